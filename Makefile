@@ -1,0 +1,51 @@
+PYTHON ?= python3
+# Large environments live outside the checkout, so that every checkout reuses them.
+TORCHPORT_ENVS ?= $(HOME)/.cache/torchport
+export TORCHPORT_ENVS
+
+BIN := .venv/bin
+TF1 := $(TORCHPORT_ENVS)/tf1
+TF2 := $(TORCHPORT_ENVS)/tf2
+XLA := $(TORCHPORT_ENVS)/xla
+
+.PHONY: install demo test test-xla check format tf-envs fixtures bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,check]'
+	touch $@
+
+demo: install
+	$(BIN)/torchport demo
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla'
+
+check: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+test-xla:
+	tools/environment.sh xla
+	PYTHONPATH=$(CURDIR):$(CURDIR)/compat $(XLA)/bin/python -m pytest -m xla
+
+tf-envs:
+	tools/environment.sh tf1
+	tools/environment.sh tf2
+
+# Recorders named *_tf2.py run on current TensorFlow, the others on 1.15. Modules named _* are parts.
+fixtures: tf-envs
+	set -e; for script in tools/record/[a-z]*.py; do \
+		case $$script in *_tf2.py) $(TF2)/bin/python $$script;; *) $(TF1)/bin/python $$script;; esac; \
+	done
+
+bench: install tf-envs
+	set -e; for script in tools/bench/bench_*.py; do $(BIN)/python $$script; done

@@ -1,0 +1,5 @@
+"""TensorFlow's side of torchport: its checkpoints and recipes, read without TensorFlow."""
+
+from torchport_compat.errors import CheckpointError, TorchportError
+
+__all__ = ["CheckpointError", "TorchportError"]

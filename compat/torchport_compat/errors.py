@@ -1,0 +1,38 @@
+"""The errors that users are meant to read, and helpers for wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+__all__ = ["CheckpointError", "ConfigError", "TorchportError", "TorchportWarning"]
+
+
+class TorchportError(Exception):
+    """A fault in the input or the setup. The message names the cause and the remedy."""
+
+
+class CheckpointError(TorchportError):
+    """A checkpoint is missing, damaged or of a kind that cannot be read."""
+
+
+class ConfigError(TorchportError, ValueError):
+    """An argument or a configuration file holds something that cannot be used."""
+
+
+class TorchportWarning(UserWarning):
+    """The work goes on, but its result may not be what the user expects."""
+
+
+def printable(text: str, *, keep_lines: bool = False) -> str:
+    """Escape control characters, so that text from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or (keep_lines and char == "\n") else ascii(char)[1:-1]
+        for char in text
+    )
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the closest choice, or nothing if none is close."""
+    close = get_close_matches(str(name), list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

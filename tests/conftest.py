@@ -1,0 +1,43 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+# Tests run side by side and start processes of their own; spinning thread pools would starve them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and find_spec("torch_xla") is None:
+        pytest.skip("needs torch-xla: run `make test-xla`")
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    """The folder of files that `tools/record` recorded from TensorFlow."""
+    return Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's checkpoints, recipes and runs, which are not part of the project."""
+    folder = os.environ.get("TORCHPORT_SHARED")
+    if not folder:
+        pytest.skip("set TORCHPORT_SHARED to the folder of public checkpoints and recipes")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a `torchport` command in this process, and return (status, stdout, stderr)."""
+    from torchport.cli import main
+
+    def run(*args):
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run

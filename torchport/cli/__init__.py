@@ -1,0 +1,69 @@
+"""The `torchport` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from torchport import __version__
+from torchport_compat.errors import TorchportError, printable
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "demo": "migrate a bundled TensorFlow run from end to end",
+    "inspect": "list the tensors of a TensorFlow checkpoint",
+    "convert": "write a TensorFlow checkpoint as .safetensors or a Lightning .ckpt",
+    "verify": "compare a module's outputs with those that TensorFlow recorded",
+    "fit": "train a module from a YAML configuration",
+    "export": "write a model as ONNX",
+    "recipe": "convert or show a SparseML recipe",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. TORCHPORT_DEBUG=1 shows tracebacks."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again while flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("TORCHPORT_DEBUG"):
+            raise
+        print(f"error: {printable(_describe(error), keep_lines=True)}", file=sys.stderr)
+        return 1
+
+
+def _run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="torchport", description="Carry a TensorFlow 1 run on in PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"torchport {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:  # only the chosen command pays for its imports
+            command = import_module(f"torchport.cli.{name}")
+            command.configure(subparser)
+    args = parser.parse_args(argv)
+    return command.run(args) or 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TorchportError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return f"{type(error).__name__}: {error} (TORCHPORT_DEBUG=1 shows the traceback)"
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {printable(str(message), keep_lines=True)}", file=sys.stderr)
