@@ -1,0 +1,111 @@
+"""Batch normalization with TensorFlow's settings and moving statistics."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from torchport.nn.batch_statistics import has_peers, normalize_batch
+from torchport.nn.regularizers import Regularizer, add_regularizers
+from torchport_compat.errors import ConfigError
+
+# TensorFlow raises a smaller epsilon to this one for its fused kernel, as cuDNN once required.
+_MIN_FUSED_EPSILON = 1.001e-5
+
+
+class BatchNorm(_BatchNorm):
+    """What `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d` share."""
+
+    momentum: float
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        fused: bool | None = None,
+        gamma_regularizer: Regularizer | None = None,
+        beta_regularizer: Regularizer | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if not 0 <= momentum <= 1:
+            raise ConfigError(f"momentum must lie in [0, 1], as 0.99 does, but is {momentum}.")
+        if not epsilon > 0:
+            raise ConfigError(f"epsilon must be above 0, but is {epsilon}.")
+        self.fused = isinstance(self, nn.BatchNorm2d) if fused is None else fused
+        self.synchronized = False
+        epsilon = max(epsilon, _MIN_FUSED_EPSILON) if self.fused else epsilon
+        super().__init__(num_features, epsilon, 1 - momentum, device=device, dtype=dtype)
+        self.affine = center or scale
+        if not scale:
+            self.register_parameter("weight", None)
+        if not center:
+            self.register_parameter("bias", None)
+        add_regularizers(self, weight=gamma_regularizer, bias=beta_regularizer)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        mean, variance, rate = self.running_mean, self.running_var, self.momentum
+        if not self.training:
+            return F.batch_norm(input, mean, variance, self.weight, self.bias, False, 0, self.eps)
+        self.num_batches_tracked.add_(1)
+        count = input.numel() // input.shape[1]
+        joined = self.synchronized and has_peers()
+        if joined or count < 2:
+            return normalize_batch(
+                input, mean, variance, self.weight, self.bias, rate, self.eps,
+                bessel=self.fused, joined=joined,
+            )  # fmt: skip
+        if self.fused:
+            return F.batch_norm(input, mean, variance, self.weight, self.bias, True, rate, self.eps)
+        # torch's kernel always applies Bessel's correction, so take its update apart and undo that.
+        update = torch.zeros_like(variance)
+        output = F.batch_norm(input, mean, update, self.weight, self.bias, True, rate, self.eps)
+        variance.mul_(1 - rate).add_(update, alpha=(count - 1) / count)
+        return output
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_features}, momentum={1 - self.momentum:g}, epsilon={self.eps:g}, "
+            f"center={self.bias is not None}, scale={self.weight is not None}, fused={self.fused}"
+        )
+
+
+class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
+    """`nn.BatchNorm1d` with TensorFlow's behaviour: see `BatchNorm2d`."""
+
+
+class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d` with the arguments and arithmetic of `tf.layers.batch_normalization`.
+
+    The attributes `momentum` and `eps` keep torch's meaning, for code that reads any batch norm.
+
+    Args:
+        num_features: The number of channels.
+        momentum: TensorFlow's: `moving = momentum * moving + (1 - momentum) * batch`.
+        epsilon: Added to the variance.
+        center: Whether to learn an offset, beta (`bias`).
+        scale: Whether to learn a factor, gamma (`weight`).
+        fused: Whether the moving variance takes Bessel's correction, as in TensorFlow's fused
+            kernel. By default it does for images only, as in `tf.layers`.
+        gamma_regularizer: A penalty on `weight`.
+        beta_regularizer: A penalty on `bias`.
+    """
+
+
+class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
+    """`nn.BatchNorm3d` with TensorFlow's behaviour: see `BatchNorm2d`."""

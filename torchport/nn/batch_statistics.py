@@ -1,0 +1,84 @@
+"""Batch normalization written out, for what torch's kernel cannot do.
+
+That is a batch of one value, and a batch spread over processes on any backend.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+def has_peers() -> bool:
+    """Whether this process is one of several in a live process group."""
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
+
+
+def normalize_batch(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+    *,
+    bessel: bool,
+    joined: bool,
+) -> Tensor:
+    """Do what `F.batch_norm` does in training.
+
+    Args:
+        bessel: Whether the moving variance takes Bessel's correction.
+        joined: Whether the batch is those of all processes together. Their sizes may differ.
+    """
+    values = input.to(torch.promote_types(input.dtype, torch.float32))
+    per_channel = [-1] + [1] * (input.dim() - 2)
+    count, mean, variance = _moments(values, joined)
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            rate = (momentum * (count > 0)).to(running_mean.dtype)
+            correction = count / (count - 1).clamp(min=1) if bessel else 1
+            running_mean.lerp_(mean.to(running_mean.dtype), rate)
+            running_var.lerp_((variance * correction).to(running_var.dtype), rate)
+    factor = torch.rsqrt(variance + eps)
+    if weight is not None:
+        factor = factor * weight
+    output = (values - mean.view(per_channel)) * factor.view(per_channel)
+    return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)
+
+
+def _moments(values: Tensor, joined: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and biased variance of each channel."""
+    axes = [0, *range(2, values.dim())]
+    if values.numel():
+        variance, mean = torch.var_mean(values, axes, correction=0)
+    else:
+        variance = mean = values.sum(axes)
+    count = torch.full_like(mean, values.numel() // values.shape[1])
+    if not joined:
+        return count, mean, variance
+    # Sums of squares need only one exchange, and in float64 they do not cancel.
+    count, mean = count.double(), mean.double()
+    sums = torch.stack([count, count * mean, count * (variance + mean.square())])
+    count, total, squares = _SumOverProcesses.apply(sums)
+    mean = total / count.clamp(min=1)
+    variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
+    return count.to(values.dtype), mean.to(values.dtype), variance.to(values.dtype)
+
+
+class _SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        # Every process's loss depends on this process's share of the sum.
+        return _SumOverProcesses.apply(gradient)

@@ -1,0 +1,167 @@
+"""Convolutions and transposed convolutions with SAME padding at any stride."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.conv import _ConvNd
+
+from torchport.nn.initializers import Initializer, initialize
+from torchport.nn.padding import (
+    Ints,
+    is_symmetric,
+    pad,
+    padding_name,
+    same_margins,
+    window_spans,
+)
+from torchport.nn.regularizers import Regularizer, add_regularizers
+from torchport_compat.errors import ConfigError
+
+_CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+_TRANSPOSE: dict[int, Callable[..., Tensor]] = {
+    1: F.conv_transpose1d,
+    2: F.conv_transpose2d,
+    3: F.conv_transpose3d,
+}
+
+
+class _TensorFlowConv(_ConvNd):
+    """The constructor of all six layers. Arguments after `padding` go to torch's."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: str | Ints = 0,
+        *args: Any,
+        kernel_initializer: Initializer = "glorot_uniform",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer | None = None,
+        bias_regularizer: Regularizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.kernel_initializer = kernel_initializer
+        self.bias_initializer = bias_initializer
+        name = padding_name(padding)
+        # torch refuses named padding with a stride, so it is set afterwards.
+        leading: Any = (in_channels, out_channels, kernel_size, stride, 0 if name else padding)
+        super().__init__(*leading, *args, **kwargs)
+        if name and any(self.output_padding):
+            raise ConfigError(
+                f"padding={name!r} fixes the size of the output, so output_padding cannot be set. "
+                "For another size, call the layer with output_size."
+            )
+        self.padding = name or self.padding
+        add_regularizers(self, weight=kernel_regularizer, bias=bias_regularizer)
+
+    def reset_parameters(self) -> None:
+        initialize(self.weight, self.kernel_initializer)
+        initialize(self.bias, self.bias_initializer)
+
+
+class _Conv(_TensorFlowConv):
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.padding != "same":
+            return super()._conv_forward(input, weight, bias)
+        axes = len(self.kernel_size)
+        spans = window_spans(self.kernel_size, self.dilation)
+        margins = same_margins(input.shape[-axes:], spans, self.stride)
+        if self.padding_mode == "zeros" and is_symmetric(margins):
+            padding = [before for before, _ in margins]
+        else:
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            input, padding = pad(input, margins, mode=mode), [0] * axes
+        return _CONVOLVE[axes](
+            input, weight, bias, self.stride, padding, self.dilation, self.groups
+        )
+
+
+class _ConvTranspose(_TensorFlowConv):
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        if not isinstance(self.padding, str):
+            output: Tensor = super().forward(input, output_size)
+            return output
+        axes = len(self.kernel_size)
+        spans = window_spans(self.kernel_size, self.dilation)
+        extras = self._extras(input.shape[-axes:], spans, output_size)
+        # This is the gradient of a convolution, so what that would have padded is cut off.
+        same = self.padding == "same"
+        cuts = [
+            torch.sym_max(span - extra, 0) // 2 if same else 0
+            for span, extra in zip(spans, extras, strict=True)
+        ]
+        surplus = [
+            span - 2 * cut - extra for span, cut, extra in zip(spans, cuts, extras, strict=True)
+        ]
+        output_padding = [max(-amount, 0) for amount in surplus]
+        output = _TRANSPOSE[axes](
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            cuts,
+            output_padding,
+            self.groups,
+            self.dilation,
+        )
+        for axis, amount in enumerate(surplus, -axes):
+            if amount > 0:
+                output = output.narrow(axis, 0, output.shape[axis] - amount)
+        return output
+
+    def _extras(
+        self, sizes: Sequence[int], spans: Sequence[int], output_size: Sequence[int] | None
+    ) -> list[int]:
+        """How far the output reaches past `(size - 1) * stride` along each axis."""
+        least = [1] * len(spans) if self.padding == "same" else spans
+        if output_size is None:
+            return [max(pair) for pair in zip(least, self.stride, strict=True)]
+        starts = [(size - 1) * stride for size, stride in zip(sizes, self.stride, strict=True)]
+        wanted = list(output_size[-len(spans) :])
+        lows = [start + extra for start, extra in zip(starts, least, strict=True)]
+        highs = [low + stride - 1 for low, stride in zip(lows, self.stride, strict=True)]
+        if len(wanted) != len(spans) or not all(
+            low <= size <= high for low, size, high in zip(lows, wanted, highs, strict=True)
+        ):
+            raise ConfigError(
+                f"output_size must lie between {lows} and {highs} for an input of "
+                f"{list(sizes)}, but is {wanted}."
+            )
+        return [size - start for size, start in zip(wanted, starts, strict=True)]
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`nn.Conv1d` with TensorFlow's behaviour: see `Conv2d`."""
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`nn.Conv2d` with `padding="same"` at any stride, and `Dense`'s initializers and regularizers.
+
+    SAME padding gives `ceil(size / stride)` outputs. An odd amount puts the extra row below and
+    the extra column on the right. A depthwise convolution is `groups=in_channels`.
+    """
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`nn.Conv3d` with TensorFlow's behaviour: see `Conv2d`."""
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    """`nn.ConvTranspose1d` with TensorFlow's behaviour: see `ConvTranspose2d`."""
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    """`nn.ConvTranspose2d` with named padding, and `Dense`'s initializers and regularizers.
+
+    "same" gives `size * stride` outputs, and "valid" `max(kernel_size - stride, 0)` more. Call
+    the layer with `output_size` where TensorFlow was given another `output_shape`.
+    """
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    """`nn.ConvTranspose3d` with TensorFlow's behaviour: see `ConvTranspose2d`."""

@@ -1,0 +1,67 @@
+"""Making a module's batch norms see the batches of all processes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from torchport.nn.batch_norm import BatchNorm
+from torchport.nn.batch_statistics import has_peers, normalize_batch
+
+
+def synchronize_batch_norm(module: nn.Module) -> nn.Module:
+    """Make every batch norm in `module` train on the statistics of all processes' batches.
+
+    Several processes then compute what one would on the joined batch. Unlike
+    `nn.SyncBatchNorm`, this works on a CPU, and changes no layer's class, parameters or
+    `state_dict`. It has no effect in evaluation mode or without a process group. In training
+    mode, every process must call the same batch norms in the same order.
+
+    Returns:
+        `module`, which is changed in place.
+    """
+    for layer in module.modules():
+        if isinstance(layer, BatchNorm):
+            layer.synchronized = True
+        elif isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    return module
+
+
+def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not (layer.training and has_peers()):
+        return type(layer).forward(layer, *args, **kwargs)
+    # Only the kernel is replaced, so a subclass keeps whatever else its forward does.
+    with _JoinedBatches():
+        return type(layer).forward(layer, *args, **kwargs)
+
+
+class _JoinedBatches(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return (_joined_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+def _joined_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    tensors = (input, running_mean, running_var, weight, bias)
+    if not training:
+        return F.batch_norm(*tensors, eps=eps)
+    return normalize_batch(*tensors, momentum, eps, bessel=True, joined=True)
