@@ -1,0 +1,191 @@
+"""The optimizers that scale each weight's step by the size of its past gradients."""
+
+import math
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from torchport.optim.base import Group, TFOptimizer
+from torchport.optim.bucket import Bucket, add_ratio, add_scaled, average_squares, padded_roots
+from torchport.optim.clock import LearningRate
+
+
+class AdamOptimizer(TFOptimizer):
+    """`tf.train.AdamOptimizer`. At update `t`::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)
+
+    torch adds epsilon after correcting `v`, so its first steps on small gradients are longer.
+    A sparse gradient counts as zero in the rows that it leaves out, and those rows still move.
+    """
+
+    _slots = {"m": 0.0, "v": 0.0}
+    _has_decaying_slots = True
+    _updates_absent_rows = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        learning_rate: LearningRate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adam",
+    ) -> None:
+        super().__init__(params, learning_rate, name, beta1=beta1, beta2=beta2, epsilon=epsilon)
+
+    def _update(self, bucket: Bucket, group: Group) -> None:
+        means, squares = bucket.slots
+        beta1, beta2 = bucket.rounded(group["beta1"]), bucket.rounded(group["beta2"])
+        rate = group["lr"] * math.sqrt(1 - beta2**bucket.updates) / (1 - beta1**bucket.updates)
+        if bucket.fusable:
+            torch._fused_adam_(
+                bucket.params,
+                bucket.grads,
+                means,
+                squares,
+                [],
+                bucket.late_steps(),
+                lr=rate,
+                beta1=beta1,
+                beta2=beta2,
+                weight_decay=0.0,
+                eps=group["epsilon"],
+                amsgrad=False,
+                maximize=False,
+            )
+            return
+        torch._foreach_lerp_(means, bucket.grads, 1 - beta1)
+        average_squares(squares, bucket.grads, beta2)
+        divisors = torch._foreach_sqrt(squares)
+        torch._foreach_add_(divisors, group["epsilon"])
+        add_ratio(bucket.params, means, divisors, bucket.varying(-rate))
+
+
+class RMSPropOptimizer(TFOptimizer):
+    """`tf.train.RMSPropOptimizer`. With `a` for the slot `momentum`::
+
+        rms = decay * rms + (1 - decay) * g**2
+        mg = decay * mg + (1 - decay) * g                   # if centered, else 0
+        a = momentum * a + rate * g / sqrt(rms - mg**2 + epsilon)
+        w -= a
+
+    In torch, `rms` starts at 0 and not 1, epsilon is outside the root, and `a` holds no rate.
+    """
+
+    _slots = {"rms": 1.0, "mg": 0.0, "momentum": 0.0}
+    _has_decaying_slots = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        learning_rate: LearningRate,
+        decay: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-10,
+        use_locking: bool = False,
+        centered: bool = False,
+        name: str = "RMSProp",
+    ) -> None:
+        settings = {"decay": decay, "momentum": momentum, "epsilon": epsilon, "centered": centered}
+        super().__init__(params, learning_rate, name, **settings)
+
+    def _slot_names(self, group: Group) -> tuple[str, ...]:
+        return ("rms", "mg", "momentum") if group["centered"] else ("rms", "momentum")
+
+    def _update(self, bucket: Bucket, group: Group) -> None:
+        squares, moves = bucket.slots[0], bucket.slots[-1]
+        decay = bucket.rounded(group["decay"])
+        average_squares(squares, bucket.grads, decay)
+        if group["centered"]:
+            means = bucket.slots[1]
+            torch._foreach_lerp_(means, bucket.grads, 1 - decay)
+            squares = list(torch._foreach_addcmul(squares, means, means, -1))
+            torch._foreach_clamp_min_(squares, 0.0)  # rounding can leave a variance below zero
+        divisors = padded_roots(squares, group["epsilon"])
+        torch._foreach_mul_(moves, group["momentum"])
+        add_ratio(moves, bucket.grads, divisors, bucket.varying(group["lr"]))
+        torch._foreach_sub_(bucket.params, moves)
+
+
+class AdagradOptimizer(TFOptimizer):
+    """`tf.train.AdagradOptimizer`::
+
+        accumulator += g**2
+        w -= rate * g / sqrt(accumulator)
+
+    In torch the accumulator starts at 0, so the first step has the full length of the rate.
+    """
+
+    _slots = {"accumulator": "initial_accumulator_value"}
+    _positive_settings = ("initial_accumulator_value",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        learning_rate: LearningRate,
+        initial_accumulator_value: float = 0.1,
+        use_locking: bool = False,
+        name: str = "Adagrad",
+    ) -> None:
+        super().__init__(
+            params, learning_rate, name, initial_accumulator_value=initial_accumulator_value
+        )
+
+    def _update(self, bucket: Bucket, group: Group) -> None:
+        (sums,) = bucket.slots
+        if bucket.fusable and bucket.params[0].is_cpu:
+            torch._fused_adagrad_(
+                bucket.params,
+                bucket.grads,
+                sums,
+                bucket.late_steps(),
+                lr=group["lr"],
+                lr_decay=0.0,
+                weight_decay=0.0,
+                eps=0.0,
+                maximize=False,
+            )
+            return
+        torch._foreach_addcmul_(sums, bucket.grads, bucket.grads)
+        divisors = torch._foreach_sqrt(sums)
+        add_ratio(bucket.params, bucket.grads, divisors, bucket.varying(-group["lr"]))
+
+
+class AdadeltaOptimizer(TFOptimizer):
+    """`tf.train.AdadeltaOptimizer`.
+
+    The rule is torch's, with other defaults::
+
+        accum = rho * accum + (1 - rho) * g**2
+        u = g * sqrt(accum_update + epsilon) / sqrt(accum + epsilon)
+        accum_update = rho * accum_update + (1 - rho) * u**2
+        w -= rate * u
+    """
+
+    _slots = {"accum": 0.0, "accum_update": 0.0}
+    _has_decaying_slots = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        learning_rate: LearningRate = 0.001,
+        rho: float = 0.95,
+        epsilon: float = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adadelta",
+    ) -> None:
+        super().__init__(params, learning_rate, name, rho=rho, epsilon=epsilon)
+
+    def _update(self, bucket: Bucket, group: Group) -> None:
+        squares, squared_moves = bucket.slots
+        rho, epsilon = bucket.rounded(group["rho"]), group["epsilon"]
+        average_squares(squares, bucket.grads, rho)
+        moves = padded_roots(squared_moves, epsilon)
+        torch._foreach_div_(moves, padded_roots(squares, epsilon))
+        torch._foreach_mul_(moves, bucket.grads)
+        average_squares(squared_moves, moves, rho)
+        add_scaled(bucket.params, moves, bucket.varying(-group["lr"]))

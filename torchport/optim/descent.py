@@ -1,0 +1,73 @@
+"""Gradient descent, plain and with momentum."""
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from torchport.optim.base import Group, TFOptimizer
+from torchport.optim.bucket import Bucket, add_scaled
+from torchport.optim.clock import LearningRate
+
+
+class GradientDescentOptimizer(TFOptimizer):
+    """`tf.train.GradientDescentOptimizer`: `w -= rate * g`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        learning_rate: LearningRate,
+        use_locking: bool = False,
+        name: str = "GradientDescent",
+    ) -> None:
+        super().__init__(params, learning_rate, name)
+
+    def _update(self, bucket: Bucket, group: Group) -> None:
+        add_scaled(bucket.params, bucket.grads, bucket.varying(-group["lr"]))
+
+
+class MomentumOptimizer(TFOptimizer):
+    """`tf.train.MomentumOptimizer`. With `a` for the slot `momentum`::
+
+        a = momentum * a + g
+        w -= rate * a                       # or, with use_nesterov:
+        w -= rate * (g + momentum * a)
+
+    The slot holds no rate, so a new rate applies to past gradients too.
+    """
+
+    _slots = {"momentum": 0.0}
+    _has_decaying_slots = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        learning_rate: LearningRate,
+        momentum: float,
+        use_locking: bool = False,
+        name: str = "Momentum",
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(params, learning_rate, name, momentum=momentum, use_nesterov=use_nesterov)
+
+    def _update(self, bucket: Bucket, group: Group) -> None:
+        (velocities,) = bucket.slots
+        rate, momentum = group["lr"], group["momentum"]
+        if bucket.fusable and momentum:
+            torch._fused_sgd_(
+                bucket.params,
+                bucket.grads,
+                velocities,
+                weight_decay=0.0,
+                momentum=momentum,
+                lr=rate,
+                dampening=0.0,
+                nesterov=group["use_nesterov"],
+                maximize=False,
+                is_first_step=False,
+            )
+            return
+        torch._foreach_mul_(velocities, momentum)
+        torch._foreach_add_(velocities, bucket.grads)
+        if group["use_nesterov"]:
+            add_scaled(bucket.params, bucket.grads, bucket.varying(-rate))
+            rate = rate * momentum
+        add_scaled(bucket.params, velocities, bucket.varying(-rate))
