@@ -1,0 +1,156 @@
+"""Metrics of the confusion matrix, as `tf.keras.metrics` defines them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.classification import BinaryAUROC, MulticlassJaccardIndex
+
+from torchport.metrics.functional import EPSILON
+from torchport.metrics.means import KerasNames
+from torchport.metrics.shapes import aligned, class_indices, spread, true_classes
+from torchport_compat.errors import ConfigError
+
+
+class _PositiveCounts(KerasNames, Metric):
+    # torchmetrics has neither a list of thresholds nor top_k together with a threshold.
+    full_state_update = False
+    higher_is_better = True
+    thresholds: Tensor
+    true_positives: Tensor
+    predicted: Tensor
+    actual: Tensor
+    out_of_range: Tensor
+
+    def __init__(
+        self,
+        thresholds: float | Sequence[float] | None = None,
+        top_k: int | None = None,
+        class_id: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        if top_k is not None and top_k < 1:
+            raise ConfigError(f"top_k must be 1 or more, but is {top_k!r}.")
+        if thresholds is None:
+            levels = torch.tensor([0.5 if top_k is None else -torch.inf])
+        else:
+            levels = torch.as_tensor(thresholds, dtype=torch.float32).flatten()
+            if not len(levels) or not ((levels >= 0) & (levels <= 1)).all():
+                raise ConfigError(f"thresholds must be from 0 to 1, but are {thresholds!r}.")
+        self.name = name
+        self.top_k = top_k
+        self.class_id = class_id
+        self._needs_probabilities = thresholds is not None or top_k is None
+        self.register_buffer("thresholds", levels, persistent=False)
+        for state in ("true_positives", "predicted"):
+            self.add_state(state, torch.zeros(len(levels)), dist_reduce_fx="sum")
+        for state in ("actual", "out_of_range"):
+            self.add_state(state, torch.zeros(()), dist_reduce_fx="sum")
+
+    def update(self, preds: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> None:
+        target, preds = _indicators(target, preds)
+        if self._needs_probabilities:
+            self.out_of_range.add_(((preds < 0) | (preds > 1)).sum())
+        weights = torch.ones_like(preds) if sample_weight is None else spread(sample_weight, preds)
+        classes = preds.shape[-1]
+        if self.top_k is not None:
+            if self.top_k > classes:
+                raise ConfigError(f"top_k is {self.top_k}, but there are only {classes} classes.")
+            # The sort is stable, so that a tie goes to the lower class as it does in TensorFlow.
+            order = preds.argsort(dim=-1, descending=True, stable=True)
+            preds = preds.scatter(-1, order[..., self.top_k :], -torch.inf)
+        if self.class_id is not None:
+            if not -classes <= self.class_id < classes:
+                raise ConfigError(f"class_id is {self.class_id}, but there are {classes} classes.")
+            preds, target, weights = (each[..., self.class_id] for each in (preds, target, weights))
+        is_true = (target != 0).flatten()
+        predicted = (preds.flatten() > self.thresholds[:, None]) * weights.flatten()
+        self.true_positives.add_((predicted * is_true).sum(1))
+        self.predicted.add_(predicted.sum(1))
+        self.actual.add_((weights.flatten() * is_true).sum())
+
+    def _share_of(self, total: Tensor) -> Tensor:
+        if self.out_of_range:
+            raise ConfigError(
+                f"{type(self).__name__} needs predictions from 0 to 1, and some were not. "
+                "Apply a sigmoid or a softmax first, or use top_k without thresholds."
+            )
+        return torch.where(total == 0, 0.0, self.true_positives / total).squeeze(0)
+
+
+class Precision(_PositiveCounts):
+    """The share of predicted positives that are true, or 0 if none were predicted.
+
+    Args:
+        thresholds: A prediction above the threshold is positive. Several give a vector of
+            results. The default is 0.5, or no threshold with `top_k`.
+        top_k: Only an example's `top_k` highest predictions can be positive.
+        class_id: Count only this class.
+
+    Example:
+        >>> Precision()(torch.tensor([1.0, 0.0, 1.0, 1.0]), torch.tensor([0, 1, 1, 1]))
+        tensor(0.6667)
+    """
+
+    def compute(self) -> Tensor:
+        return self._share_of(self.predicted)
+
+
+class Recall(_PositiveCounts):
+    """The share of actual positives that were predicted. The arguments are `Precision`'s."""
+
+    def compute(self) -> Tensor:
+        return self._share_of(self.actual)
+
+
+class AUC(KerasNames, BinaryAUROC):
+    """The area under the ROC curve, through Keras's `num_thresholds` evenly spaced points."""
+
+    def __init__(self, num_thresholds: int = 200, name: str | None = None) -> None:
+        if num_thresholds < 2:
+            raise ConfigError(f"num_thresholds must be 2 or more, but is {num_thresholds!r}.")
+        levels = np.linspace(0, 1, num_thresholds).astype(np.float32)
+        levels[[0, -1]] = -EPSILON, 1 + EPSILON
+        # torchmetrics counts a prediction that equals a threshold, and Keras does not.
+        above = torch.from_numpy(np.nextafter(levels, np.float32(2)))
+        super().__init__(thresholds=above, validate_args=False)
+        self.name = name
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        target, preds = _indicators(target, preds)
+        super().update(preds, (target != 0).long())
+
+
+class MeanIoU(KerasNames, MulticlassJaccardIndex):
+    """Intersection over union, averaged over the classes that occur.
+
+    Predictions are class indices, or scores along `axis`. With two classes, a single score above
+    0.5 means class 1.
+    """
+
+    def __init__(self, num_classes: int, name: str | None = None, *, axis: int = -1) -> None:
+        super().__init__(num_classes, validate_args=False)
+        self.name = name
+        self.axis = axis
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        are_scores = preds.is_floating_point()
+        if are_scores and preds.ndim > 1 and preds.shape[self.axis] == self.num_classes:
+            target, preds = true_classes(target, preds, self.axis), preds.argmax(self.axis)
+        else:
+            target, preds = aligned(target, preds > 0.5 if self.num_classes == 2 else preds)
+        super().update(preds.long().flatten(), target.long().flatten())
+
+
+MeanIou = MeanIoU  # tensorlib's spelling
+
+
+def _indicators(target: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a target for each prediction, turning class indices into one-hot rows."""
+    if preds.ndim > 1 and target.numel() != preds.numel():
+        target = F.one_hot(class_indices(target, preds), preds.shape[-1])
+    return aligned(target, preds)

@@ -1,0 +1,211 @@
+"""Loss classes, under tensorlib's names and Keras's. The formulas are in `functional`."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor
+
+from torchport.metrics import functional
+from torchport.metrics.shapes import spread
+from torchport_compat.errors import ConfigError
+
+
+class Loss:
+    """The mean, over a batch, of the values that `forward` gives.
+
+    Example:
+        >>> class Cubed(Loss):
+        ...     def forward(self, y_true, y_pred):
+        ...         return (y_pred - y_true).abs() ** 3
+        >>> Cubed()(torch.zeros(2), torch.tensor([0.0, 2.0]))
+        tensor(4.)
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        """Return a loss for each example, or for each position in each example."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(y_true, y_pred).")
+
+    def __call__(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
+    ) -> Tensor:
+        values = self.forward(y_true, y_pred)
+        if sample_weight is not None:
+            values = values * spread(sample_weight, values)
+        return values.mean()
+
+
+class _Formula(Loss):
+    formula: ClassVar[Callable[[Tensor, Tensor], Tensor]]
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return type(self).formula(y_true, y_pred)
+
+
+class MeanSquaredError(_Formula):
+    """The loss named `mse`."""
+
+    formula = functional.mean_squared_error
+
+
+class MeanAbsoluteError(_Formula):
+    """The loss named `mae`."""
+
+    formula = functional.mean_absolute_error
+
+
+class MeanAbsolutePercentageError(_Formula):
+    """The loss named `mape`."""
+
+    formula = functional.mean_absolute_percentage_error
+
+
+class MeanSquaredLogError(_Formula):
+    """The loss named `msle`."""
+
+    formula = functional.mean_squared_logarithmic_error
+
+
+class LogCosh(_Formula):
+    """The loss named `log_cosh`."""
+
+    formula = functional.log_cosh
+
+
+class Poisson(_Formula):
+    """The loss named `poisson`."""
+
+    formula = functional.poisson
+
+
+class KullbackLeiblerDivergence(_Formula):
+    """The loss named `kld`."""
+
+    formula = functional.kl_divergence
+
+
+class Hinge(_Formula):
+    """The loss named `hinge`."""
+
+    formula = functional.hinge
+
+
+class SquaredHinge(_Formula):
+    """The loss named `square_hinge`."""
+
+    formula = functional.squared_hinge
+
+
+class CategoricalHinge(_Formula):
+    """The loss named `categorical_hinge`."""
+
+    formula = functional.categorical_hinge
+
+
+class Huber(Loss):
+    """Half the squared error up to `delta`, and linear beyond it."""
+
+    def __init__(self, delta: float = 1.0, name: str | None = None) -> None:
+        super().__init__(name)
+        if not delta > 0:
+            raise ConfigError(f"Huber's delta must be above 0, but is {delta!r}.")
+        self.delta = delta
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return functional.huber(y_true, y_pred, self.delta)
+
+
+class CosineProximity(Loss):
+    """Minus the cosine of the angle between target and prediction, along `axis`."""
+
+    def __init__(self, name: str | None = None, *, axis: int = -1) -> None:
+        super().__init__(name)
+        self.axis = axis
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return -functional.cosine_similarity(y_true, y_pred, self.axis)
+
+
+class SparseCategoricalCrossEntropy(Loss):
+    """Cross-entropy against class indices.
+
+    Args:
+        from_logits: Whether predictions are logits. By default they are probabilities.
+        axis: The class axis.
+    """
+
+    def __init__(self, from_logits: bool = False, axis: int = -1, name: str | None = None) -> None:
+        super().__init__(name)
+        self.from_logits = from_logits
+        self.axis = axis
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return functional.sparse_categorical_crossentropy(
+            y_true, y_pred, self.from_logits, self.axis
+        )
+
+
+class CategoricalCrossEntropy(Loss):
+    """Cross-entropy against distributions, such as one-hot rows, or against class indices.
+
+    Args:
+        from_logits: Whether predictions are logits. By default they are probabilities.
+        axis: The class axis.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+    """
+
+    def __init__(
+        self,
+        from_logits: bool = False,
+        axis: int = -1,
+        name: str | None = None,
+        *,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(name)
+        self.from_logits = from_logits
+        self.axis = axis
+        self.label_smoothing = _checked_smoothing(label_smoothing)
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return functional.categorical_crossentropy(
+            y_true, y_pred, self.from_logits, self.axis, self.label_smoothing
+        )
+
+
+class BinaryCrossEntropy(Loss):
+    """Cross-entropy of independent yes-or-no predictions.
+
+    Args:
+        from_logits: Whether predictions are logits. By default they are probabilities.
+        label_smoothing: How far each target moves towards 0.5, from 0 to 1.
+    """
+
+    def __init__(
+        self, from_logits: bool = False, name: str | None = None, *, label_smoothing: float = 0.0
+    ) -> None:
+        super().__init__(name)
+        self.from_logits = from_logits
+        self.label_smoothing = _checked_smoothing(label_smoothing)
+
+    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return functional.binary_crossentropy(
+            y_true, y_pred, self.from_logits, self.label_smoothing
+        )
+
+
+def _checked_smoothing(label_smoothing: float) -> float:
+    if not 0 <= label_smoothing <= 1:
+        raise ConfigError(f"label_smoothing must be from 0 to 1, but is {label_smoothing!r}.")
+    return label_smoothing
+
+
+# Keras's spellings.
+BinaryCrossentropy = BinaryCrossEntropy
+CategoricalCrossentropy = CategoricalCrossEntropy
+CosineSimilarity = CosineProximity
+KLDivergence = KullbackLeiblerDivergence
+MeanSquaredLogarithmicError = MeanSquaredLogError
+SparseCategoricalCrossentropy = SparseCategoricalCrossEntropy

@@ -1,0 +1,121 @@
+"""Metrics that are the running mean of a formula."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from torchport.metrics import functional
+from torchport.metrics.shapes import spread
+from torchport_compat.errors import ConfigError
+
+
+class KerasNames:
+    """Keras's method names and argument order, for a torchmetrics `Metric`."""
+
+    name: str | None
+
+    def update_state(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        """`update`, with the targets first. Also takes arrays and lists."""
+        weights = () if sample_weight is None else (sample_weight,)
+        values = (y_pred, y_true, *weights)
+        self.update(*(torch.as_tensor(value, device=self.device) for value in values))
+
+    def result(self: Any) -> Any:
+        """`compute`."""
+        return self.compute()
+
+    def reset_states(self: Any) -> None:
+        """`reset`."""
+        self.reset()
+
+
+class _RunningMean(Metric):
+    # torchmetrics' MeanMetric looks for NaNs in each update, which waits for the device.
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.add_state("total", torch.zeros(()), dist_reduce_fx="sum")
+        self.add_state("count", torch.zeros(()), dist_reduce_fx="sum")
+
+    def _add(self, values: Tensor, sample_weight: Tensor | float | None) -> None:
+        if sample_weight is None:
+            self.total.add_(values.sum(dtype=self.total.dtype))
+            self.count.add_(values.numel())
+        else:
+            weights = spread(sample_weight, values)
+            self.total.add_((values * weights).sum())
+            self.count.add_(weights.sum())
+
+    def compute(self) -> Tensor:
+        return torch.where(self.count == 0, 0.0, self.total / self.count)
+
+
+class Mean(_RunningMean):
+    """The weighted mean of all the values given so far."""
+
+    def update(self, values: Tensor, sample_weight: Tensor | float | None = None) -> None:
+        self._add(torch.as_tensor(values), sample_weight)
+
+
+class MeanMetricWrapper(KerasNames, _RunningMean):
+    """The mean of `function(y_true, y_pred, **arguments)` over all examples.
+
+    The function gives a value for each example, or one mean for the batch.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], name: str | None = None, **arguments: Any
+    ) -> None:
+        super().__init__(name)
+        self.function = function
+        self.arguments = arguments
+
+    def update(self, preds: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> None:
+        values = torch.as_tensor(self.function(target, preds, **self.arguments))
+        if values.ndim == 0:
+            values = values.expand(preds.shape[:1])
+        self._add(values, sample_weight)
+
+
+class Accuracy(MeanMetricWrapper):
+    """How often predictions equal their targets. For scores, ask for `"accuracy"` by name."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(functional.exact_accuracy, name)
+
+
+class BinaryAccuracy(MeanMetricWrapper):
+    """How often a prediction is above `threshold` exactly where its label is 1."""
+
+    def __init__(self, name: str | None = None, *, threshold: float = 0.5) -> None:
+        super().__init__(functional.binary_accuracy, name, threshold=threshold)
+
+
+class CategoricalAccuracy(MeanMetricWrapper):
+    """How often the true class scores highest along `axis`. Targets are one-hot or indices."""
+
+    def __init__(self, name: str | None = None, *, axis: int = -1) -> None:
+        super().__init__(functional.categorical_accuracy, name, axis=axis)
+
+
+class SparseCategoricalAccuracy(MeanMetricWrapper):
+    """How often the true class scores highest along `axis`. Targets are class indices."""
+
+    def __init__(self, name: str | None = None, *, axis: int = -1) -> None:
+        super().__init__(functional.sparse_categorical_accuracy, name, axis=axis)
+
+
+class TopKCategoricalAccuracy(MeanMetricWrapper):
+    """How often the true class is among the `k` highest. Targets are one-hot or indices."""
+
+    def __init__(self, k: int = 5, name: str | None = None) -> None:
+        if k < 1:
+            raise ConfigError(f"k must be 1 or more, but is {k!r}.")
+        super().__init__(functional.top_k_categorical_accuracy, name, k=k)
