@@ -134,7 +134,9 @@ class AdagradDAOptimizer(TFOptimizer):
             _shrink(bucket.params, [bucket.varying(steps * l1)] * len(sums))
         divisors = torch._foreach_sqrt(squares)
         if l2:
-            torch._foreach_add_(divisors, bucket.varying(rate * steps * l2))
+            # As a list: given one tensor, torch would read it back to the host.
+            penalties = [bucket.varying(rate * steps * l2)] * len(sums)
+            torch._foreach_add_(divisors, penalties)  # type: ignore[arg-type]
         torch._foreach_mul_(bucket.params, bucket.varying(-rate))
         torch._foreach_div_(bucket.params, divisors)
 
