@@ -4,6 +4,7 @@ Tensors keep torch's layout, `[batch, channels, *space]`, and parameters keep to
 """
 
 from torchport.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from torchport.nn.cells import GRUCell, LSTMCell, RNNCell, StackedRNNCells
 from torchport.nn.conv import (
     Conv1d,
     Conv2d,
@@ -14,6 +15,7 @@ from torchport.nn.conv import (
 )
 from torchport.nn.dense import Dense, Flatten
 from torchport.nn.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from torchport.nn.recurrent import RNN, Bidirectional
 from torchport.nn.regularizers import L1, L2, add_regularizers, regularization_loss
 from torchport.nn.resizing import Resize, resize
 from torchport.nn.synchronize import synchronize_batch_norm
@@ -21,12 +23,14 @@ from torchport.nn.synchronize import synchronize_batch_norm
 __all__ = [
     "L1",
     "L2",
+    "RNN",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Bidirectional",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -35,10 +39,14 @@ __all__ = [
     "ConvTranspose3d",
     "Dense",
     "Flatten",
+    "GRUCell",
+    "LSTMCell",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "RNNCell",
     "Resize",
+    "StackedRNNCells",
     "add_regularizers",
     "regularization_loss",
     "resize",

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
@@ -88,43 +87,34 @@ class _ConvTranspose(_TensorFlowConv):
             return output
         axes = len(self.kernel_size)
         spans = window_spans(self.kernel_size, self.dilation)
-        extras = self._extras(input.shape[-axes:], spans, output_size)
+        sizes = self._output_sizes(input.shape[-axes:], spans, output_size)
         # This is the gradient of a convolution, so what that would have padded is cut off.
-        same = self.padding == "same"
-        cuts = [
-            torch.sym_max(span - extra, 0) // 2 if same else 0
-            for span, extra in zip(spans, extras, strict=True)
-        ]
-        surplus = [
-            span - 2 * cut - extra for span, cut, extra in zip(spans, cuts, extras, strict=True)
-        ]
-        output_padding = [max(-amount, 0) for amount in surplus]
+        margins = same_margins(self.stride if output_size is None else sizes, spans, self.stride)
+        cuts = [before if self.padding == "same" else 0 for before, _ in margins]
+        if output_size is None:
+            # Every multiple of the stride has the same cuts, so the kernel can make them itself.
+            padding, cuts = cuts, [0] * axes
+            extra = [max(step - span, 0) for step, span in zip(self.stride, spans, strict=True)]
+        else:
+            padding, extra = [0] * axes, [step - 1 for step in self.stride]
         output = _TRANSPOSE[axes](
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            cuts,
-            output_padding,
-            self.groups,
-            self.dilation,
+            input, self.weight, self.bias, self.stride, padding, extra, self.groups, self.dilation
         )
-        for axis, amount in enumerate(surplus, -axes):
-            if amount > 0:
-                output = output.narrow(axis, 0, output.shape[axis] - amount)
+        for axis, (cut, size) in enumerate(zip(cuts, sizes, strict=True), -axes):
+            if output_size is not None or output.shape[axis] != size:
+                output = output.narrow(axis, cut, size)
         return output
 
-    def _extras(
+    def _output_sizes(
         self, sizes: Sequence[int], spans: Sequence[int], output_size: Sequence[int] | None
     ) -> list[int]:
-        """How far the output reaches past `(size - 1) * stride` along each axis."""
-        least = [1] * len(spans) if self.padding == "same" else spans
+        reaches = [1] * len(spans) if self.padding == "same" else spans
+        axes = list(zip(sizes, self.stride, reaches, strict=True))
         if output_size is None:
-            return [max(pair) for pair in zip(least, self.stride, strict=True)]
-        starts = [(size - 1) * stride for size, stride in zip(sizes, self.stride, strict=True)]
-        wanted = list(output_size[-len(spans) :])
-        lows = [start + extra for start, extra in zip(starts, least, strict=True)]
+            return [size * stride + max(reach - stride, 0) for size, stride, reach in axes]
+        lows = [(size - 1) * stride + reach for size, stride, reach in axes]
         highs = [low + stride - 1 for low, stride in zip(lows, self.stride, strict=True)]
+        wanted = list(output_size[-len(spans) :])
         if len(wanted) != len(spans) or not all(
             low <= size <= high for low, size, high in zip(lows, wanted, highs, strict=True)
         ):
@@ -132,7 +122,7 @@ class _ConvTranspose(_TensorFlowConv):
                 f"output_size must lie between {lows} and {highs} for an input of "
                 f"{list(sizes)}, but is {wanted}."
             )
-        return [size - start for size, start in zip(wanted, starts, strict=True)]
+        return wanted
 
 
 class Conv1d(_Conv, nn.Conv1d):

@@ -46,8 +46,9 @@ def same_margins(sizes: Sequence[int], spans: Sequence[int], strides: Sequence[i
     """
     margins = []
     for size, span, stride in zip(sizes, spans, strides, strict=True):
-        # At stride 1 the size must stay out of it: during export it may be a symbol.
-        total = span - 1 if stride == 1 else torch.sym_max(span - 1 - (size - 1) % stride, 0)
+        total = span - 1
+        if stride > 1 and span > 1:  # only then does the size matter; in export it is a symbol
+            total = torch.sym_max(total - (size - 1) % stride, 0)
         margins.append((total // 2, total - total // 2))
     return margins
 

@@ -1,0 +1,284 @@
+"""Recurrent cells with Keras's parameters: one bias vector, and kernels laid out `[in, out]`.
+
+A cell is any module with a `state_size` whose `forward(inputs, states)` returns
+`(output, new_states)`, for one time step.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, ClassVar, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from torchport.nn.activations import Activation, find_activation
+from torchport.nn.initializers import Initializer, initialize
+from torchport.nn.regularizers import Regularizer, add_regularizers
+from torchport_compat.errors import ConfigError
+
+Step = tuple[Tensor, list[Tensor]]
+
+
+class Cell(nn.Module):
+    """What the built-in cells share. Its first state is also its output."""
+
+    gates: ClassVar[int]
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        bias: bool = True,
+        *,
+        activation: str | Activation | None = "tanh",
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer | None = None,
+        recurrent_regularizer: Regularizer | None = None,
+        bias_regularizer: Regularizer | None = None,
+    ) -> None:
+        super().__init__()
+        if input_size < 1 or units < 1:
+            raise ConfigError(f"input_size and units must be positive, not {input_size}, {units}.")
+        self.input_size, self.units = input_size, units
+        self.activation = find_activation(activation)
+        self.kernel_initializer = kernel_initializer
+        self.recurrent_initializer = recurrent_initializer
+        self.bias_initializer = bias_initializer
+        self.kernel = nn.Parameter(torch.empty(input_size, self.gates * units))
+        self.recurrent_kernel = nn.Parameter(torch.empty(units, self.gates * units))
+        self.register_parameter("bias", nn.Parameter(self._empty_bias()) if bias else None)
+        self.reset_parameters()
+        add_regularizers(
+            self,
+            kernel=kernel_regularizer,
+            recurrent_kernel=recurrent_regularizer,
+            bias=bias_regularizer,
+        )
+
+    @property
+    def state_size(self) -> int | tuple[int, ...]:
+        return self.units
+
+    def reset_parameters(self) -> None:
+        initialize(self.kernel.T, self.kernel_initializer)
+        initialize(self.recurrent_kernel.T, self.recurrent_initializer)
+        initialize(self.bias, self.bias_initializer)
+
+    def forward(self, inputs: Tensor, states: Sequence[Tensor]) -> Step:
+        """Take one step: `[batch, input_size]` and the states give an output and new states."""
+        return self.advance(self.project(inputs), states)
+
+    def project(self, inputs: Tensor) -> Tensor:
+        """The part of a step that needs no state, and so can be done for all steps at once."""
+        return nn.functional.linear(inputs, self.kernel.T, self.biases()[0])
+
+    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
+        """The rest of the step."""
+        raise NotImplementedError
+
+    def biases(self) -> tuple[Tensor, Tensor]:
+        """All that is added to the input's product, and to the state's."""
+        zeros = self.kernel.new_zeros(self.gates * self.units)
+        return zeros if self.bias is None else self.bias, zeros
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.units}"
+
+    def _empty_bias(self) -> Tensor:
+        return torch.empty(self.gates * self.units)
+
+
+class RNNCell(Cell):
+    """A plain cell: `h = activation(x @ kernel + h @ recurrent_kernel + bias)`.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        units: The size of the state and the output.
+        bias: Whether there is a bias.
+        activation: "tanh", "relu", "sigmoid", "hard_sigmoid", "linear" or a function.
+        kernel_initializer: As for `Dense`. Likewise `recurrent_initializer`, `bias_initializer`.
+        kernel_regularizer: As for `Dense`. Likewise `recurrent_regularizer`, `bias_regularizer`.
+    """
+
+    gates = 1
+
+    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
+        hidden = self.activation(torch.addmm(projected, states[0], self.recurrent_kernel))
+        return hidden, [hidden]
+
+
+class LSTMCell(Cell):
+    """An LSTM cell with the gates i, f, g, o and the states `[h, c]`.
+
+    It takes the arguments of `RNNCell`, and these:
+
+    Args:
+        recurrent_activation: The gates' activation. `tf.keras` in TensorFlow 1 had "hard_sigmoid".
+        forget_bias: A constant added to the forget gate at every step, which no checkpoint
+            stores. The cells of `tf.nn.rnn_cell` have 1.
+        unit_forget_bias: Start the forget gate's own bias at 1, as Keras does. By default it
+            does unless there is a `forget_bias`.
+    """
+
+    gates = 4
+
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        bias: bool = True,
+        *,
+        recurrent_activation: str | Activation = "sigmoid",
+        forget_bias: float = 0.0,
+        unit_forget_bias: bool | None = None,
+        **options: Any,
+    ) -> None:
+        self.forget_bias = forget_bias
+        self.unit_forget_bias = not forget_bias if unit_forget_bias is None else unit_forget_bias
+        super().__init__(input_size, units, bias, **options)
+        self.recurrent_activation = find_activation(recurrent_activation)
+
+    @property
+    def state_size(self) -> tuple[int, int]:
+        return self.units, self.units
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.unit_forget_bias and self.bias is not None:
+            initialize(self.bias[self.units : 2 * self.units], "ones")
+
+    def biases(self) -> tuple[Tensor, Tensor]:
+        bias, zeros = super().biases()
+        if self.forget_bias:
+            i, f, g, o = bias.chunk(4)
+            bias = torch.cat([i, f + self.forget_bias, g, o])
+        return bias, zeros
+
+    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
+        hidden, memory = states
+        gate = self.recurrent_activation
+        i, f, g, o = torch.addmm(projected, hidden, self.recurrent_kernel).chunk(4, dim=1)
+        memory = gate(f) * memory + gate(i) * self.activation(g)
+        hidden = gate(o) * self.activation(memory)
+        return hidden, [hidden, memory]
+
+
+class GRUCell(Cell):
+    """A GRU cell with the gates z, r, h. The new state is `z * old + (1 - z) * candidate`.
+
+    It takes the arguments of `RNNCell`, and these:
+
+    Args:
+        recurrent_activation: The gates' activation. `tf.keras` in TensorFlow 1 had "hard_sigmoid".
+        reset_after: Apply the reset gate after the recurrent product, as torch, cuDNN and
+            TensorFlow 2 do. `bias` then has two rows: the input's and the state's.
+    """
+
+    gates = 3
+
+    def __init__(
+        self,
+        input_size: int,
+        units: int,
+        bias: bool = True,
+        *,
+        recurrent_activation: str | Activation = "sigmoid",
+        reset_after: bool = False,
+        **options: Any,
+    ) -> None:
+        self.reset_after = reset_after
+        super().__init__(input_size, units, bias, **options)
+        self.recurrent_activation = find_activation(recurrent_activation)
+
+    def biases(self) -> tuple[Tensor, Tensor]:
+        if self.reset_after and self.bias is not None:
+            return self.bias[0], self.bias[1]
+        return super().biases()
+
+    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
+        (hidden,), sizes = states, [2 * self.units, self.units]
+        gates, candidate = projected.split(sizes, dim=1)
+        if self.reset_after:
+            recurrent = torch.addmm(self.biases()[1], hidden, self.recurrent_kernel)
+            recurrent_gates, recurrent_candidate = recurrent.split(sizes, dim=1)
+            z, r = self.recurrent_activation(gates + recurrent_gates).chunk(2, dim=1)
+            candidate = candidate + r * recurrent_candidate
+        else:
+            gate_kernel, candidate_kernel = self.recurrent_kernel.split(sizes, dim=1)
+            z, r = self.recurrent_activation(torch.addmm(gates, hidden, gate_kernel)).chunk(2, 1)
+            candidate = torch.addmm(candidate, r * hidden, candidate_kernel)
+        hidden = z * hidden + (1 - z) * self.activation(candidate)
+        return hidden, [hidden]
+
+    def _empty_bias(self) -> Tensor:
+        return torch.empty(2, 3 * self.units) if self.reset_after else super()._empty_bias()
+
+
+class StackedRNNCells(nn.Module):
+    """Cells that each feed the next. Their states form one flat list, the first cell's first."""
+
+    def __init__(self, cells: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.cells = nn.ModuleList(cells)
+        if not self.cells:
+            raise ConfigError("StackedRNNCells needs at least one cell.")
+        self.state_size = [shape for cell in self.cells for shape in state_shapes(cell)]
+
+    def forward(self, inputs: Tensor, states: Sequence[Tensor]) -> Step:
+        new_states = []
+        for cell, own in zip(self.cells, self.split(states), strict=True):
+            inputs, own = call_cell(cell, inputs, own)
+            new_states += own
+        return inputs, new_states
+
+    def split(self, states: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Deal a flat list of states out to the cells."""
+        remaining = iter(states)
+        return [list(islice(remaining, len(state_shapes(cell)))) for cell in self.cells]
+
+
+def state_shapes(cell: nn.Module) -> list[tuple[int, ...]]:
+    """The shape of each of a cell's states, without the batch."""
+    sizes: Any = getattr(cell, "state_size", None)
+    if not isinstance(cell, nn.Module) or not isinstance(sizes, int | Sequence):
+        raise ConfigError(
+            f"{type(cell).__name__} is no cell. Use torchport.nn's RNNCell, LSTMCell or GRUCell, "
+            "or a module with a state_size whose forward(inputs, states) returns (output, states)."
+        )
+    sizes = [sizes] if isinstance(sizes, int) else sizes
+    return [tuple(size) if isinstance(size, Sequence) else (size,) for size in sizes]
+
+
+def call_cell(cell: nn.Module, inputs: Tensor, states: Sequence[Tensor]) -> Step:
+    """Take one step with any cell, and check what it returns."""
+    result = cell(inputs, list(states))
+    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
+        new_states = [result[1]] if isinstance(result[1], Tensor) else list(result[1])
+        if len(new_states) == len(states):
+            return result[0], new_states
+    raise ConfigError(
+        f"{type(cell).__name__}.forward must return (output, states), with {len(states)} "
+        "state(s) as its state_size says."
+    )
+
+
+def is_unmodified(cell: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Whether `cell` computes just what one of `kinds` does, so that a shortcut may bypass it."""
+    if cell._forward_hooks or cell._forward_pre_hooks or "forward" in vars(cell):
+        return False
+    return any(
+        isinstance(cell, kind)
+        and all(
+            getattr(type(cell), method, None) is getattr(kind, method, None)
+            for method in ("forward", "project", "advance")
+        )
+        for kind in kinds
+    )
+
+
+def is_built_in(cell: nn.Module) -> TypeGuard[Cell]:
+    """Whether `cell` is a plain, LSTM or GRU cell that no subclass or hook has changed."""
+    return is_unmodified(cell, RNNCell, LSTMCell, GRUCell)
