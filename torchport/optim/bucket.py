@@ -29,7 +29,7 @@ class Bucket:
     def varying(self, value: float) -> Scalar:
         """Prepare a number that changes between steps, so that XLA compiles the step only once."""
         like = self.params[0]
-        if not like.is_xla:
+        if like.device.type != "xla":
             return value
         # XLA would compile a tensor of no dimensions into the graph whenever it held 0 or 1.
         return torch.tensor([value], dtype=like.dtype).to(like.device)[0]
