@@ -1,0 +1,152 @@
+"""What every format has in common: a lazy mapping from names to arrays."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from torchport_compat.checkpoint import dtypes
+from torchport_compat.checkpoint.damage import Damage, Unsupported, reading
+from torchport_compat.checkpoint.limits import MAX_ELEMENTS, MAX_RANK
+from torchport_compat.checkpoint.locate import Source
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+class TensorInfo(NamedTuple):
+    """A tensor's shape, and TensorFlow's name for its type: "float32", "bfloat16", "string"..."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the data, or 0 where the elements have no fixed size."""
+        return math.prod(self.shape) * dtypes.describe(self.dtype).itemsize
+
+    @property
+    def readable(self) -> bool:
+        """Whether there is an array form. Variants and resources have none."""
+        return dtypes.describe(self.dtype).numpy is not None
+
+
+def checked_shape(sizes: Iterable[int]) -> tuple[int, ...]:
+    """Return a shape from a file as a tuple, if an array can have it."""
+    shape = tuple(sizes)
+    if len(shape) > MAX_RANK:
+        raise Unsupported(f"its rank of {len(shape)} is over the limit of {MAX_RANK}")
+    if shape and (min(shape) < 0 or math.prod(filter(None, shape)) > MAX_ELEMENTS):
+        raise Damage(f"its shape {list(shape)} is impossible")
+    return shape
+
+
+class Checkpoint(Mapping[str, "NDArray[Any]"]):
+    """A checkpoint's tensors, under TensorFlow's names and in its layouts.
+
+    Each look-up reads one tensor, verifies it and returns a new writable array. Strings come as
+    object arrays of `bytes`, quantized integers as plain ones, bfloat16 as `ml_dtypes.bfloat16`.
+
+    Attributes:
+        format: "bundle", "v1", "savedmodel", "hdf5" or "keras".
+        path: The prefix or the file that was opened.
+        graph_path: The `.meta`, `saved_model.pb` or `graph.pbtxt` that belongs to it, or None.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.path: Path = source.path
+        self.graph_path: Path | None = source.graph_path()
+        is_saved_model = self.graph_path is not None and self.graph_path.stem == "saved_model"
+        self.format: str = "savedmodel" if is_saved_model else source.format
+        self._infos: dict[str, TensorInfo] = {}
+
+    def info(self, name: str) -> TensorInfo:
+        """A tensor's shape and type, without reading it."""
+        return self._infos[name]
+
+    @cached_property
+    def step(self) -> int | None:
+        """The training step: from a step variable, an optimizer's count or the prefix's number."""
+        from torchport_compat.checkpoint.step import find_step
+
+        return find_step(self)
+
+    def object_graph(self) -> Any:
+        """The `TrackableObjectGraph` message of an object-based checkpoint, or None."""
+        if self._infos.get(OBJECT_GRAPH_KEY) != TensorInfo((), "string"):
+            return None
+        from tensorboard.compat.proto.trackable_object_graph_pb2 import TrackableObjectGraph
+
+        from torchport_compat.checkpoint.protos import parse
+
+        with reading(self.path, OBJECT_GRAPH_KEY):
+            graph = parse(TrackableObjectGraph, self._read_text(OBJECT_GRAPH_KEY))
+            for node in graph.nodes:
+                linked = [child.node_id for child in node.children]
+                for slot in node.slot_variables:
+                    linked += [slot.original_variable_node_id, slot.slot_variable_node_id]
+                if not all(0 <= node_id < len(graph.nodes) for node_id in linked):
+                    raise Damage("it refers to an object that is not there")
+        return graph
+
+    def keras_config(self) -> dict[str, Any] | None:
+        """The model's configuration, where a Keras file holds it."""
+        return None
+
+    def keras_layers(self) -> dict[str, list[str]]:
+        """A Keras file's layers that have weights, each with its tensors' names, in model order."""
+        return {}
+
+    def chunks(self, name: str) -> Iterator[bytes | memoryview]:
+        """A numeric tensor's little-endian bytes in C order, a piece at a time.
+
+        A bad checksum is raised after the last piece, so trust none of them before the end.
+        """
+        yield self[name].reshape(-1).view("uint8").data
+
+    def check_files(self) -> None:
+        """Raise CheckpointError if a data file is missing or too short. Reads no tensor."""
+
+    def close(self) -> None:
+        """Release what is held open. Only Keras files hold anything."""
+
+    @abstractmethod
+    def _read(self, name: str) -> "NDArray[Any]": ...
+
+    def _read_text(self, name: str) -> bytes:
+        text: bytes = self[name].item()
+        return text
+
+    def __getitem__(self, name: str) -> "NDArray[Any]":
+        info = self._infos[name]
+        if not info.readable:
+            with reading(self.path, name):
+                raise Unsupported(f"its type, {info.dtype}, has no array form. Leave it out")
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._infos
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._infos)
+
+    def __len__(self) -> int:
+        return len(self._infos)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {str(self.path)!r}: {self.format}, {len(self)} tensors>"

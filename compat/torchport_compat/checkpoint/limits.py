@@ -1,0 +1,18 @@
+"""The bounds within which a checkpoint is read. Each lies far above any real file."""
+
+MAX_INDEX_BYTES = 256 * 2**20  # a whole index, decompressed and with its names written out
+MAX_TENSORS = 2_000_000
+MAX_NAME_BYTES = 16 * 2**10
+MAX_RANK = 32
+MAX_ELEMENTS = 2**48
+MAX_BLOCK_BYTES = 2**31 + 2**20  # a V1 block ends in one protobuf message, of 2 GiB at most
+MAX_CONFIG_BYTES = 64 * 2**20
+
+# Compressed data may always expand to the first size, and past it by at most the second factor.
+FREE_EXPANSION_BYTES = 256 * 2**20
+MAX_EXPANSION = 200
+
+
+def expands_too_far(stored: int, expanded: int) -> bool:
+    """Whether `stored` bytes that claim to hold `expanded` bytes are a decompression bomb."""
+    return expanded > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored)

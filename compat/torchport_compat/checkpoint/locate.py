@@ -1,0 +1,221 @@
+"""From any way of naming a checkpoint to its files."""
+
+import os
+import re
+from collections.abc import Iterable
+from os.path import isdir, isfile  # unlike pathlib's, these answer False for an impossible name
+from pathlib import Path
+from typing import NamedTuple
+
+from torchport_compat.checkpoint.damage import Damage, head, is_lfs_pointer, reading
+from torchport_compat.checkpoint.state_file import STATE_FILE, local_paths, read_latest
+from torchport_compat.errors import CheckpointError, printable
+from torchport_compat.files import StrPath
+
+TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_ZIP_MAGIC = b"PK\x03\x04"
+_KERAS_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".keras": "keras"}
+_SAVED_MODEL_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
+_COMPANION = re.compile(r"(.+)\.(index|meta|data-\d{5}-of-\d{5})", re.DOTALL)
+_V1_SHARD = re.compile(r"(.+)(?<!\.data)-[\d?]{5}-of-(\d{5})", re.DOTALL)
+_MOST_LISTED = 20
+
+
+class Source(NamedTuple):
+    """A checkpoint on disk: its format, its prefix or file, and the files to open first."""
+
+    format: str
+    path: Path
+    files: tuple[Path, ...]
+
+    def graph_path(self) -> Path | None:
+        """The file that holds the graph of these variables, if it is there."""
+        if self.format in _KERAS_SUFFIXES.values():
+            return None
+        folder = self.path.parent
+        choices = [Path(f"{self.path}.meta")]
+        if self.path.name == "variables":
+            choices += [Path(os.path.abspath(folder)).parent / name for name in _SAVED_MODEL_GRAPHS]
+        # Many programs write the graph once, beside a prefix that has no step.
+        choices += [Path(re.sub(r"-\d+$", "", str(self.path)) + ".meta"), folder / "graph.pbtxt"]
+        return next(filter(isfile, choices), None)
+
+
+def locate(path: StrPath) -> Source:
+    """Find the one checkpoint that `path` means, or raise CheckpointError."""
+    if "://" in os.fspath(path):
+        raise _error(f"{os.fspath(path)} is a URL. Copy the checkpoint to this machine first.")
+    given = Path(path)
+    with reading(given):
+        if isfile(f"{given}.index"):
+            return _bundle(given)
+        if isdir(given):
+            return _in_folder(given)
+        if isfile(given):
+            return _from_file(given)
+        return _from_prefix(given)
+
+
+def holds_checkpoint(folder: StrPath) -> bool:
+    """Whether `folder` holds a TensorFlow run or a SavedModel, even a damaged one."""
+    path = Path(folder)
+    return isdir(path) and bool(
+        _has_state_file(path)
+        or _variables_folder(path)
+        or any(source.format in ("bundle", "v1") for source in _sources(path))
+    )
+
+
+def natural_key(name: str) -> list[tuple[str, int, str]]:
+    """A sort key that puts `weights_2` before `weights_10`."""
+    runs = re.findall(r"(\D*)0*(\d*)", name)
+    return [(text, len(digits), digits) for text, digits in runs]
+
+
+def _bundle(prefix: Path) -> Source:
+    return Source("bundle", prefix, (Path(f"{prefix}.index"),))
+
+
+def _v1_shards(prefix: Path, count: int) -> Source:
+    files = (Path(f"{prefix}-{shard:05d}-of-{count:05d}") for shard in range(max(count, 1)))
+    return Source("v1", prefix, tuple(files))
+
+
+def _in_folder(folder: Path) -> Source:
+    if _has_state_file(folder):
+        return _from_state_file(folder / STATE_FILE)
+    if variables := _variables_folder(folder):
+        return _from_prefix(variables / "variables")
+    sources = _sources(folder)
+    if len(sources) == 1:
+        return sources[0]
+    if sources:
+        raise _error(f"{folder} holds several checkpoints.{_present(folder)}")
+    if any(isfile(folder / name) for name in _SAVED_MODEL_GRAPHS):
+        raise _error(
+            f"{folder} is a SavedModel with no variables/variables.index. Copy that folder too; "
+            "if the graph was frozen, use the checkpoint that it was made from."
+        )
+    raise _error(f"{folder} holds no TensorFlow checkpoint.{_present(folder)}")
+
+
+def _from_file(file: Path) -> Source:
+    if companion := _COMPANION.fullmatch(file.name):
+        return _from_prefix(file.with_name(companion[1]))
+    if file.name in (*_SAVED_MODEL_GRAPHS, "graph.pbtxt", "keras_metadata.pb"):
+        return _in_folder(file.parent)
+    if source := _self_contained(file):
+        return source
+    if file.name == STATE_FILE or read_latest(file):
+        return _from_state_file(file)
+    if head(file).startswith(_ZIP_MAGIC):  # a Keras archive, or a file of PyTorch's
+        return Source("keras", file, (file,))
+    if file.suffix in (".pb", ".pbtxt", ".tflite"):
+        raise _error(f"{file} is a graph. Give the checkpoint or SavedModel it was made from.")
+    raise Damage("it is cut short, or is not a TensorFlow checkpoint or a Keras file")
+
+
+def _from_prefix(prefix: Path) -> Source:
+    if source := _at_prefix(prefix):
+        return source
+    raise _error(f"There is no checkpoint at {prefix}.{_present(prefix.parent)}")
+
+
+def _at_prefix(prefix: Path) -> Source | None:
+    if isfile(f"{prefix}.index"):
+        return _bundle(prefix)
+    if isfile(prefix):
+        return _self_contained(prefix) or Source("v1", prefix, (prefix,))
+    if shard := _V1_SHARD.fullmatch(prefix.name):  # a state file writes -?????-of-00002
+        prefix = prefix.with_name(shard[1])
+    return next((source for source in _sources(prefix.parent) if source.path == prefix), None)
+
+
+def _from_state_file(file: Path) -> Source:
+    named = read_latest(file)
+    if named is None:
+        if len(sources := _sources(file.parent)) == 1:
+            return sources[0]
+        raise _error(f"The state file {file} names no checkpoint.{_present(file.parent)}")
+    for prefix in local_paths(named, file.parent):
+        if source := _at_prefix(prefix):
+            return source
+    raise _error(f"{file} names {named!r}, which is not in that folder.{_present(file.parent)}")
+
+
+def _has_state_file(folder: Path) -> bool:
+    return isfile(folder / STATE_FILE) and not _is_table(folder / STATE_FILE)
+
+
+def _variables_folder(folder: Path) -> Path | None:
+    variables = folder / "variables"
+    return variables if isdir(variables) and _at_prefix(variables / "variables") else None
+
+
+def _self_contained(file: Path) -> Source | None:
+    """The V1 checkpoint or the Keras file that `file` is, or is a shard of."""
+    shard = _V1_SHARD.fullmatch(file.name)
+    if _is_table(file) or (shard and is_lfs_pointer(file)):
+        if shard:
+            return _v1_shards(file.with_name(shard[1]), int(shard[2]))
+        return Source("v1", file, (file,))
+    magic = head(file)
+    if magic.startswith(_HDF5_MAGIC):
+        return Source("hdf5", file, (file,))
+    if kind := _KERAS_SUFFIXES.get(file.suffix.lower()):
+        return Source("keras" if magic.startswith(_ZIP_MAGIC) else kind, file, (file,))
+    return None
+
+
+def _sources(folder: Path) -> list[Source]:
+    """Every checkpoint in a folder, with those that have lost a file."""
+    found: dict[Path, Source] = {}
+    for name in _names(folder):
+        file, companion = folder / name, _COMPANION.fullmatch(name)
+        if companion is None:
+            if source := _self_contained(file):
+                found.setdefault(source.path, source)
+        elif companion[2] != "meta" and (
+            companion[2] != "index" or _is_table(file) or is_lfs_pointer(file)
+        ):
+            found[folder / companion[1]] = _bundle(folder / companion[1])
+    return list(found.values())
+
+
+def _names(folder: Path) -> list[str]:
+    """A folder's entries, less hidden ones and those that TensorFlow was still writing."""
+    names = os.listdir(folder) if isdir(folder) else []
+    return [name for name in names if not name.startswith(".") and ".tempstate" not in name]
+
+
+def _is_table(file: Path) -> bool:
+    if not isfile(file):
+        return False
+    try:
+        with open(file, "rb") as stream:
+            stream.seek(-len(TABLE_MAGIC), os.SEEK_END)
+            return stream.read() == TABLE_MAGIC
+    except OSError:
+        return False
+
+
+def _present(folder: Path) -> str:
+    """A sentence that lists what could be opened instead."""
+    if sources := _sources(folder):
+        return f" Give one of those in {folder}: {_listed(s.path.name for s in sources)}."
+    children = [name for name in _names(folder)[:1000] if os.access(folder / name, os.R_OK)]
+    if runs := [name for name in children if holds_checkpoint(folder / name)]:
+        return f" Give one of these folders in {folder}: {_listed(runs)}."
+    return " Give a model directory, a checkpoint prefix, a SavedModel or a Keras file."
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names, key=natural_key)
+    earlier = len(ordered) - _MOST_LISTED
+    return ", ".join(ordered[-_MOST_LISTED:]) + (f" and {earlier} more" if earlier > 0 else "")
+
+
+def _error(message: str) -> CheckpointError:
+    return CheckpointError(printable(message))

@@ -1,0 +1,112 @@
+"""The messages of TensorFlow's checkpoint formats, declared for the protobuf runtime.
+
+Only the fields that are read appear. Packed floats are declared as `bytes`, which they are on the
+wire, so that NumPy can take them whole.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from torchport_compat.checkpoint.base import TensorInfo, checked_shape
+from torchport_compat.checkpoint.damage import Damage, Unsupported
+from torchport_compat.checkpoint.dtypes import dtype_name
+
+_FORMAT_VERSION = 1  # of both formats, since they began
+
+_MESSAGES = {
+    "Version": {2: "int32 min_consumer"},
+    "Dimension": {1: "int64 size"},
+    "Shape": {2: "repeated Dimension dim", 3: "bool unknown_rank"},
+    "Extent": {1: "int64 start", 2: "int64 length"},
+    "Slice": {1: "repeated Extent extent"},
+    # tensorflow/core/protobuf/tensor_bundle.proto
+    "BundleHeader": {1: "int32 num_shards", 2: "int32 endianness", 3: "Version version"},
+    "BundleEntry": {
+        1: "int32 dtype",
+        2: "bytes shape",
+        3: "int32 shard_id",
+        4: "int64 offset",
+        5: "int64 size",
+        6: "fixed32 crc32c",
+        7: "repeated Slice slices",
+    },
+    # tensorflow/core/util/saved_tensor_slice.proto
+    "SavedTensor": {
+        1: "bytes name",
+        2: "bytes shape",
+        3: "int32 dtype",
+        4: "repeated Slice slices",
+    },
+    "SavedHeader": {1: "repeated SavedTensor tensors", 2: "Version version"},
+    "Values": {
+        4: "bytes tensor_content",
+        5: "repeated bytes float_val",
+        6: "repeated bytes double_val",
+        7: "repeated int32 int_val",
+        8: "repeated bytes string_val",
+        9: "repeated bytes scomplex_val",
+        10: "repeated int64 int64_val",
+        11: "repeated bool bool_val",
+        12: "repeated bytes dcomplex_val",
+        13: "repeated int32 half_val",
+        16: "repeated uint32 uint32_val",
+        17: "repeated uint64 uint64_val",
+    },
+    "SavedSlice": {1: "bytes name", 3: "Values values"},
+    "SavedRecord": {1: "SavedHeader header", 2: "SavedSlice data"},
+}
+
+
+def _declare() -> dict[str, Any]:
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="checkpoint.proto")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for number, declaration in fields.items():
+            *repeated, kind, name = declaration.split()
+            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            added = message.field.add(name=name, number=number, label=label)
+            if kind in _MESSAGES:
+                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                added.type = field.Type.Value(f"TYPE_{kind.upper()}")
+    # A pool of our own cannot clash with TensorFlow's or TensorBoard's declarations.
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
+
+
+_CLASSES = _declare()
+BundleHeader = _CLASSES["BundleHeader"]
+BundleEntry = _CLASSES["BundleEntry"]
+SavedRecord = _CLASSES["SavedRecord"]
+
+
+def parse(message_class: Any, data: bytes) -> Any:
+    """Decode one message."""
+    try:
+        return message_class.FromString(data)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise Damage("a record is malformed") from error
+
+
+def check_version(header: Any) -> None:
+    """Refuse a file which says that it needs a newer reader."""
+    if header.version.min_consumer > _FORMAT_VERSION:
+        raise Unsupported(
+            f"it needs version {header.version.min_consumer} of the format, and this reader "
+            f"knows version {_FORMAT_VERSION}. Upgrade torchport"
+        )
+
+
+def tensor_info(shape: bytes, dtype: int) -> TensorInfo:
+    """Decode and check a tensor's shape and type."""
+    message = parse(_CLASSES["Shape"], shape)
+    if message.unknown_rank:
+        raise Damage("its shape is unknown")
+    return TensorInfo(checked_shape(dim.size for dim in message.dim), dtype_name(dtype))
+
+
+def tensor_name(key: bytes) -> str:
+    """A tensor's name as text. Bytes that are not UTF-8 are written as escapes."""
+    return key.decode("utf-8", "backslashreplace")
