@@ -1,0 +1,23 @@
+"""The one engine behind every front end: steps, ranks, input, checkpoints and summaries."""
+
+from torchport.runtime.arrays import array_input_fn
+from torchport.runtime.checkpointer import Checkpointer
+from torchport.runtime.config import RunConfig
+from torchport.runtime.engine import Engine
+from torchport.runtime.evaluation import evaluate_in_place
+from torchport.runtime.module import StepModule
+from torchport.runtime.step_callback import StepCallback
+from torchport.runtime.stepper import NanLossError
+from torchport.runtime.summaries import Summaries
+
+__all__ = [
+    "Checkpointer",
+    "Engine",
+    "NanLossError",
+    "RunConfig",
+    "StepCallback",
+    "StepModule",
+    "Summaries",
+    "array_input_fn",
+    "evaluate_in_place",
+]

@@ -1,0 +1,79 @@
+"""Batches: tensors, or any nesting of tuples, lists and dictionaries of them."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_FINGERPRINT_VALUES = 2**16
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    """Everything in the batch that is not itself a container."""
+    if isinstance(batch, Mapping | tuple | list):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from leaves(part)
+    else:
+        yield batch
+
+
+def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply `function` to every tensor and NumPy array, keeping the nesting."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return function(batch)
+    if isinstance(batch, tuple | list):
+        parts = [map_arrays(function, part) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if isinstance(batch, Mapping):
+        return {key: map_arrays(function, part) for key, part in batch.items()}
+    return batch
+
+
+def to_tensors(batch: Any) -> Any:
+    """Turn numeric NumPy arrays into tensors; float64 ones take torch's default dtype."""
+    return map_arrays(_to_tensor, batch)
+
+
+def to_numpy(batch: Any) -> Any:
+    """Turn tensors into NumPy arrays on the host."""
+    return map_arrays(_to_numpy, batch)
+
+
+def count_examples(batch: Any) -> int:
+    """The length of the batch's first array, or 1 if it has none."""
+    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
+    return next((len(array) for array in arrays), 1)
+
+
+def take_examples(batch: Any, rows: int | slice) -> Any:
+    """Index the first axis of every array."""
+    return map_arrays(lambda array: array[rows] if array.ndim else array, batch)
+
+
+def fingerprint(batch: Any) -> int:
+    """A checksum of the batch's contents, to tell one input from another."""
+    checksum = 0
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            leaf = _to_numpy(leaf.flatten()[:_FINGERPRINT_VALUES])
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            checksum = zlib.crc32(leaf.ravel()[:_FINGERPRINT_VALUES].tobytes(), checksum)
+        elif isinstance(leaf, str | bytes | int | float | np.generic):
+            checksum = zlib.crc32(repr(leaf).encode(), checksum)
+    return checksum
+
+
+def _to_tensor(array: Any) -> Any:
+    if isinstance(array, Tensor) or array.dtype.kind not in "biufc":
+        return array
+    tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    return tensor.to(torch.get_default_dtype()) if tensor.dtype == torch.float64 else tensor
+
+
+def _to_numpy(array: Any) -> Any:
+    if not isinstance(array, Tensor):
+        return array
+    return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)

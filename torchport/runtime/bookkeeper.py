@@ -1,0 +1,191 @@
+"""The callback that every StepModule brings along, so that any Trainer can run and resume it."""
+
+import math
+import warnings
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+
+from torchport.runtime import lightning_internals
+from torchport.runtime.collectives import gather_objects, share_buffers
+from torchport.runtime.feed import FeedLoader
+from torchport.runtime.passes import loader_generators
+from torchport.runtime.progress import Progress
+from torchport.runtime.randomness import (
+    RandomState,
+    capture_random,
+    derive_seed,
+    preserved_random,
+    restore_random,
+    seed_random,
+)
+from torchport.runtime.step_callback import StepCallback
+from torchport.runtime.stepper import GradientRules, Stepper
+
+if TYPE_CHECKING:
+    from torchport.runtime.module import StepModule
+
+
+class Bookkeeper(StepCallback):
+    """Starts the stepper, and restores the random state and a stock Trainer's place in its data."""
+
+    def __init__(self, module: "StepModule", trainer: Trainer) -> None:
+        self._module = module
+        self._is_resuming = False
+        self._paused_random: RandomState | None = None
+        self._epoch_start: tuple[int, RandomState, list[Any] | None] | None = None
+        # Lightning refuses these under manual optimization, so the stepper takes them over.
+        earlier = [c for c in lightning_internals.callbacks(trainer) if isinstance(c, Bookkeeper)]
+        for bookkeeper in earlier:
+            bookkeeper.give_back(trainer)
+            lightning_internals.callbacks(trainer).remove(bookkeeper)
+        algorithm = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
+        self.rules = GradientRules(
+            trainer.accumulate_grad_batches, trainer.gradient_clip_val, algorithm
+        )
+        trainer.accumulate_grad_batches, trainer.gradient_clip_val = 1, None
+
+    def give_back(self, trainer: Trainer) -> None:
+        trainer.accumulate_grad_batches = self.rules.accumulate
+        trainer.gradient_clip_val = self.rules.clip
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._module.ensure_built(partial(self._first_batch, trainer))
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._is_resuming = True
+        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = self._module
+        module.ensure_started(partial(self._first_batch, trainer))
+        progress = module.run_progress
+        lightning_internals.set_step(trainer, progress.step)
+        _hold_masks(trainer, progress)
+        if (last := module.last_step()) is not None and progress.step >= last:
+            trainer.should_stop = True
+        if self._is_resuming:  # Lightning opens the loader next, which draws its order
+            self._restore(trainer, progress.epoch_random if progress.batches else progress.random)
+        self._epoch_start = (progress.epoch, capture_random(module.device), None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, progress = self._module, self._module.run_progress
+        loader = trainer.train_dataloader
+        if isinstance(loader, FeedLoader):
+            self._epoch_start = None
+            self._restore(trainer, progress.random)
+        else:
+            if math.isfinite(batches := trainer.num_training_batches):
+                module.steps_per_epoch = math.ceil(batches / self.rules.accumulate)
+            progress.input_fingerprint = None
+            if self._is_resuming:
+                self._seek(trainer)
+            else:
+                progress.epoch, progress.batches = trainer.current_epoch, 0
+                self._epoch_start = self._epoch_start and (progress.epoch, *self._epoch_start[1:])
+        module.run_stepper = Stepper(module, trainer, self.rules)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._epoch_start is not None and self._epoch_start[0] != trainer.current_epoch:
+            progress = self._module.run_progress
+            progress.epoch, progress.batches = trainer.current_epoch, 0
+            self._mark_epoch_start(trainer)
+
+    def pause_random(self) -> None:
+        """Keep validation's draws out of training, since a resumed run may not repeat them."""
+        self._paused_random = capture_random(self._module.device)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._paused_random is not None:
+            restore_random(self._paused_random, pl_module.device)
+            self._paused_random = None
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._module.run_stepper is not None
+        self._module.run_stepper.check_losses()
+        share_buffers(trainer, pl_module)
+        self.record(trainer)
+        self._module.run_stepper = None
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._module.run_stepper = None
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.give_back(trainer)
+
+    def record(self, trainer: Trainer) -> None:
+        """Bring the module's progress up to date, for a checkpoint. All ranks must call this."""
+        progress = self._module.run_progress
+        now = self._paused_random or capture_random(self._module.device)
+        progress.random = gather_objects(trainer, now)
+        if self._epoch_start is not None:
+            _, random, states = self._epoch_start
+            progress.epoch_random = gather_objects(trainer, random) if progress.batches else []
+            progress.loader_states = states if progress.batches else _loader_states(trainer)
+        for callback in lightning_internals.callbacks(trainer):
+            if state := callback.state_dict():
+                progress.callback_states[callback.state_key] = state
+
+    def _first_batch(self, trainer: Trainer) -> Any:
+        with preserved_random(self._module.device):
+            batch = lightning_internals.peek_batch(trainer)
+        return move_data_to_device(batch, self._module.device)
+
+    def _mark_epoch_start(self, trainer: Trainer) -> None:
+        random = capture_random(self._module.device)
+        self._epoch_start = (self._module.run_progress.epoch, random, _loader_states(trainer))
+
+    def _seek(self, trainer: Trainer) -> None:
+        progress = self._module.run_progress
+        loaders = lightning_internals.train_loaders(trainer)
+        if not all(hasattr(loader, "load_state_dict") for loader in loaders):
+            reopen = progress.epoch > 0 or bool(progress.loader_states)
+            if reopen:
+                generators = [g for loader in loaders for g in loader_generators(loader)]
+                for generator, state in zip(generators, progress.loader_states or [], strict=False):
+                    generator.set_state(state)
+                self._restore(
+                    trainer, progress.epoch_random if progress.batches else progress.random
+                )
+                self._mark_epoch_start(trainer)
+            batches = progress.batches // trainer.world_size
+            lightning_internals.seek_train_loader(trainer, progress.epoch, batches, reopen=reopen)
+        if progress.batches:
+            self._restore(trainer, progress.random)
+
+    def _restore(self, trainer: Trainer, states: list[RandomState]) -> None:
+        progress = self._module.run_progress
+        if len(states) == trainer.world_size:
+            restore_random(states[trainer.global_rank], self._module.device)
+        elif progress.seed is not None:  # a new run, or one whose number of ranks has changed
+            seed_random(derive_seed(progress.seed, progress.step, trainer.global_rank, "model"))
+
+
+def find_bookkeeper(trainer: Trainer) -> Bookkeeper | None:
+    found = (c for c in lightning_internals.callbacks(trainer) if isinstance(c, Bookkeeper))
+    return next(found, None)
+
+
+def _hold_masks(trainer: Trainer, progress: Progress) -> None:
+    """Keep a pruned run pruned when it goes on without its recipe."""
+    state = progress.callback_states.get("RecipeCallback")
+    if not (state or (progress.tf_import or {}).get("masks")):
+        return
+    from torchport.recipes import RecipeCallback  # which is itself built on the runtime
+
+    callbacks = lightning_internals.callbacks(trainer)
+    if not any(isinstance(callback, RecipeCallback) for callback in callbacks):
+        callbacks.append(RecipeCallback(None))
+        if state:
+            callbacks[-1].load_state_dict(state)
+
+
+def _loader_states(trainer: Trainer) -> list[Any]:
+    loaders = lightning_internals.train_loaders(trainer)
+    return [g.get_state() for loader in loaders for g in loader_generators(loader)]

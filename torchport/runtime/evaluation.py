@@ -1,0 +1,114 @@
+"""Adding up an evaluation, so that every example counts once whatever the batches and ranks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+from torchport.runtime.batches import count_examples, take_examples, to_numpy
+from torchport.runtime.collectives import gather_objects, share_buffers
+from torchport.runtime.passes import InputFn, each_batch_once
+from torchport.runtime.randomness import preserved_random
+from torchport_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torchport.runtime.module import StepModule
+
+
+class Evaluation:
+    """One pass of `evaluate_batch` over a rank's batches."""
+
+    def __init__(self, module: "StepModule", trainer: Trainer, loader: Any = None) -> None:
+        self._module, self._trainer = module, trainer
+        self._sums: dict[str, tuple[Tensor, Tensor]] = {}
+        self._examples = 0
+        self._limit = _examples_before_padding(loader)
+        share_buffers(trainer, module)
+        for metric in module.evaluation_metrics().values():
+            metric.reset()
+
+    def add(self, batch: Any) -> None:
+        examples = count_examples(batch)
+        if self._limit is not None and self._examples + examples > self._limit:
+            examples = self._limit - self._examples
+            batch = take_examples(batch, slice(examples))
+        if not examples:
+            return
+        self._examples += examples
+        for name, mean in self._module.evaluate_batch(batch).items():
+            value = torch.as_tensor(mean).detach().cpu().double()
+            weight = torch.full_like(value, examples)
+            if self._module.skips_nan:
+                weight = weight.masked_fill(value.isnan(), 0)
+                value = value.masked_fill(value.isnan(), 0)
+            _accumulate(self._sums, name, value * weight, weight)
+
+    def finish(self) -> dict[str, Any]:
+        """The results for all ranks together: floats, or arrays where a metric has several."""
+        totals: dict[str, tuple[Tensor, Tensor]] = {}
+        parts = gather_objects(self._trainer, (self._examples, self._sums))
+        if not any(examples for examples, _ in parts):
+            raise ConfigError(
+                "The input gave no examples to evaluate. Check what input_fn returns."
+            )
+        for _, sums in parts:
+            for name, (total, weight) in sums.items():
+                _accumulate(totals, name, total, weight)
+        results = {name: total / weight for name, (total, weight) in totals.items()}
+        for name, metric in self._module.evaluation_metrics().items():
+            value = metric.compute()
+            results |= value if isinstance(value, Mapping) else {name: value}
+        return {name: _plain(value) for name, value in results.items()}
+
+
+def evaluate_in_place(
+    module: "StepModule", input_fn: InputFn, steps: int | None = None
+) -> dict[str, Any]:
+    """Evaluate from a callback of a running `fit`, on all ranks, without disturbing training."""
+    trainer, device = module.trainer, module.device
+    with preserved_random(device), evaluation_mode(module):
+        evaluation = Evaluation(module, trainer)
+        for batch in each_batch_once(input_fn, trainer.global_rank, trainer.world_size, steps):
+            batch = move_data_to_device(trainer.precision_plugin.convert_input(batch), device)
+            with trainer.precision_plugin.forward_context():
+                evaluation.add(batch)
+        return evaluation.finish()
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """No gradients and `eval()`; afterwards each layer has the mode that it had."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def _accumulate(
+    sums: dict[str, tuple[Tensor, Tensor]], name: str, total: Tensor, weight: Tensor
+) -> None:
+    before = sums.get(name, (0.0, 0.0))
+    sums[name] = (total + before[0], weight + before[1])
+
+
+def _examples_before_padding(loader: Any) -> int | None:
+    """A DistributedSampler evens out its shards by repeating examples at their ends."""
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
+        return None
+    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+
+
+def _plain(value: Any) -> Any:
+    value = to_numpy(value)
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value

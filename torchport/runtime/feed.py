@@ -1,0 +1,132 @@
+"""The training input of one rank, which repeats and can return to any place."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from torchport.runtime.passes import InputFn, Share, call_input_fn, loader_generators, open_pass
+from torchport.runtime.progress import Progress
+from torchport.runtime.randomness import PrivateRandom, derive_seed
+from torchport_compat.errors import ConfigError
+
+logger = logging.getLogger("torchport")
+
+
+class Feed:
+    """Deals batches from where `progress` stands, and moves it on as steps complete."""
+
+    def __init__(self, input_fn: InputFn, progress: Progress, rank: int, world: int) -> None:
+        self.input_fn = input_fn
+        self.rank, self.world = rank, world
+        self.length: int | None = None  # batches of a pass, for all ranks together
+        self._progress = progress
+        self._can_seek = True
+        self._source: Iterable[Any] | None = None
+        self._shares: Iterator[Share] | None = None
+        self._peeked: Share | None = None
+
+    @classmethod
+    def resume(cls, input_fn: InputFn, progress: Progress, rank: int, world: int) -> "Feed":
+        """The feed that an earlier call left open on this input, or else a new one."""
+        feed: Feed | None = progress.open_feed
+        if feed is None or feed.input_fn is not input_fn or not feed.world == world == 1:
+            feed = cls(input_fn, progress, rank, world)
+        progress.open_feed = None
+        return feed
+
+    def leave_open(self) -> None:
+        """Offer the feed to the next call, if returning to its place would mean a replay."""
+        if self._shares is not None and not self._can_seek:
+            self._progress.open_feed = self
+
+    def rounds_per_pass(self) -> int | None:
+        self.peek()
+        return None if self.length is None else math.ceil(self.length / self.world)
+
+    def peek(self) -> Share:
+        """The share that `take` returns next."""
+        if self._peeked is None:
+            if self._shares is None:
+                self._shares = self._open()
+            self._peeked = next(self._shares)
+        return self._peeked
+
+    def take(self) -> Share:
+        share, self._peeked = self.peek(), None
+        return share
+
+    def commit(self, share: Share) -> None:
+        """Record that a step has trained on everything up to `share`."""
+        self._progress.batches = share.taken
+        if share.is_last:
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        self._progress.epoch += 1
+        self._progress.batches = 0
+        self._progress.loader_states = [g.get_state() for g in loader_generators(self._source)]
+        self._shares = None
+
+    def _open(self) -> Iterator[Share]:
+        progress = self._progress
+        random = PrivateRandom(derive_seed(progress.seed, progress.epoch))
+        if self._source is None or isinstance(self._source, Iterator):
+            # A loader is made once, and what that draws must not shift this one pass's order.
+            with PrivateRandom(derive_seed(progress.seed, progress.epoch, "input_fn")):
+                self._source = call_input_fn(self.input_fn)
+        generators = loader_generators(self._source)
+        for generator, state in zip(generators, progress.loader_states or [], strict=False):
+            generator.set_state(state)
+        progress.loader_states = [generator.get_state() for generator in generators]
+
+        opened = open_pass(self._source, progress.epoch, random)
+        self.length, self._can_seek = opened.length, opened.can_seek
+        if progress.batches and progress.input_fingerprint not in (None, opened.fingerprint):
+            logger.info("This input is not the one that the run stopped in; starting at its top.")
+            progress.batches = 0
+        progress.input_fingerprint = opened.fingerprint
+        shares = opened.shares(progress.batches, self.rank, self.world)
+        if head := list(islice(shares, 1)):
+            return chain(head, shares)
+        if progress.batches:  # the input has become shorter than the place in it
+            self._end_pass()
+            return self._open()
+        raise ConfigError(
+            "input_fn gave no batches. If it returns an iterator that has been used up, make it "
+            "return a new one at each call, so that training can repeat the input."
+        )
+
+
+class FeedLoader:
+    """A feed as Lightning sees it: a loader whose epoch is the rest of the present pass."""
+
+    # Lightning reads ahead on loaders without a length, which would run past the stored place.
+    _UNKNOWN_LENGTH = 2**31 - 1
+
+    def __init__(self) -> None:
+        self.feed: Feed | None = None  # set once the ranks have started
+        self.share: Share | None = None  # the one dealt last
+
+    def __len__(self) -> int:
+        assert self.feed is not None
+        if self.feed.length is None:
+            return self._UNKNOWN_LENGTH
+        return math.ceil(self.feed.length / self.feed.world)
+
+    def __iter__(self) -> "FeedLoader":
+        self.share = None
+        return self
+
+    def __next__(self) -> Any:
+        assert self.feed is not None
+        if self.share is not None and self.share.is_last:
+            raise StopIteration
+        self.share = self.feed.take()
+        return self.share.batch
+
+    def commit(self) -> None:
+        assert self.feed is not None
+        assert self.share is not None
+        self.feed.commit(self.share)

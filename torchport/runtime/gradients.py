@@ -1,0 +1,138 @@
+"""One step's gradients: taken per loss, summed over batches and averaged over ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+# For each optimizer's name, the gradient of each parameter that its loss reached.
+Gradients = dict[str, dict[Tensor, Tensor]]
+
+
+def trainable(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def take_gradients(
+    losses: Mapping[str, Tensor],
+    parameters: Mapping[str, list[Tensor]],
+    *,
+    restrict: bool,
+    scaler: Any = None,
+) -> Gradients:
+    """Differentiate each loss by its own optimizer's parameters, and leave no `.grad` behind.
+
+    Args:
+        losses: The loss of each optimizer. Those that share a tensor share a backward pass.
+        parameters: The trainable parameters of each optimizer.
+        restrict: Whether the graph may reach other parameters, which must be left alone.
+        scaler: The `GradScaler` of float16 training.
+    """
+    sharing: dict[Tensor, list[str]] = {}
+    for name, loss in losses.items():
+        sharing.setdefault(loss, []).append(name)
+    gradients: Gradients = {}
+    for remaining, (loss, names) in zip(range(len(sharing))[::-1], sharing.items(), strict=True):
+        wanted = [p for name in names for p in parameters[name]]
+        if wanted:
+            torch.autograd.backward(
+                loss if scaler is None else scaler.scale(loss),
+                retain_graph=remaining > 0,
+                inputs=wanted if restrict else None,
+            )
+        for name in names:
+            gradients[name] = {p: p.grad for p in parameters[name] if p.grad is not None}
+        if len(names) > 1 and len(set(wanted)) < len(wanted):  # clipping works in place
+            gradients |= {n: {p: g.clone() for p, g in gradients[n].items()} for n in names}
+        for parameter in wanted:
+            parameter.grad = None
+    return gradients
+
+
+class StepSum:
+    """Sums over the batches of a step, each weighted by its examples.
+
+    Dividing by all the examples gives the gradient of the joined batch's mean loss, also when
+    the last batch is short or a rank has none.
+    """
+
+    def __init__(self) -> None:
+        self.gradients: Gradients = {}
+        self.losses: dict[str, Tensor] = {}
+        self.examples = 0
+
+    def add(self, gradients: Gradients, losses: Mapping[str, Tensor], examples: int) -> None:
+        self.examples += examples
+        for name, loss in losses.items():
+            self.losses[name] = loss.detach().float() * examples + self.losses.get(name, 0.0)
+            sums = self.gradients.setdefault(name, {})
+            for parameter, gradient in gradients[name].items():
+                gradient.mul_(examples)
+                sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient
+
+    def mean(self) -> tuple[Gradients, dict[str, Tensor]]:
+        for sums in self.gradients.values():
+            for gradient in sums.values():
+                gradient.div_(self.examples)
+        return self.gradients, {name: loss / self.examples for name, loss in self.losses.items()}
+
+    def mean_over_ranks(
+        self, parameters: Mapping[str, list[Tensor]], all_sum: Callable[[Tensor], Tensor]
+    ) -> tuple[Gradients, dict[str, Tensor]]:
+        """The same for all ranks' sums together, which travel as one flat tensor."""
+        if not self.losses:
+            return {}, {}
+        slots = [(name, p) for name in self.losses for p in parameters[name]]
+        local = [self.gradients[name].get(p) for name, p in slots]
+        losses = torch.stack(list(self.losses.values()))
+        facts = losses.new_tensor([self.examples, *(g is not None for g in local)])
+        parts = [_dense(g, p).flatten() for (_, p), g in zip(slots, local, strict=True)]
+        flat = all_sum(torch.cat([facts, losses, *parts]))
+        facts, means = flat[: len(facts)], flat[len(facts) :].div_(flat[0])
+        losses, *parts = means.split([len(losses), *(len(part) for part in parts)])
+
+        # Reading the flags waits for the device, so only ranks that lack a gradient do.
+        reached = facts[1:].tolist() if any(g is None for g in local) else [True] * len(local)
+        gradients: Gradients = {name: {} for name in self.losses}
+        for (name, parameter), own, part, used in zip(slots, local, parts, reached, strict=True):
+            if own is not None and own.is_sparse:
+                gradients[name][parameter] = _touched_rows(part.view(own.shape), own, all_sum)
+            elif used:
+                gradients[name][parameter] = _in_layout_of(parameter, part)
+        return gradients, dict(zip(self.losses, losses.clone().unbind(), strict=True))
+
+
+def clip_gradients(gradients: Sequence[Tensor], limit: float, algorithm: str) -> None:
+    """Clip in place, as `tf.clip_by_global_norm` ("norm") or `tf.clip_by_value` ("value")."""
+    values = [g.copy_(g.coalesce())._values() if g.is_sparse else g for g in gradients]
+    if algorithm == "value":
+        for value in values:
+            value.clamp_(-limit, limit)
+    elif values:
+        norm = torch.stack([torch.linalg.vector_norm(value) for value in values]).norm()
+        scale = limit / norm.clamp(min=limit)
+        for value in values:
+            value.mul_(scale)
+
+
+def _dense(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    if gradient is None:
+        return torch.zeros_like(parameter)
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _in_layout_of(parameter: Tensor, flat: Tensor) -> Tensor:
+    gradient = flat.view(parameter.shape)
+    if parameter.is_contiguous() and parameter.dtype == flat.dtype:
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)  # fused kernels need equal strides
+
+
+def _touched_rows(mean: Tensor, own: Tensor, all_sum: Callable[[Tensor], Tensor]) -> Tensor:
+    # TensorFlow's sparse rules update every row that was looked up, even with a zero gradient.
+    touched = mean.new_zeros(len(mean)).index_fill_(0, own._indices()[0], 1)
+    rows = all_sum(touched).nonzero().flatten()
+    values = mean[rows].to(own.dtype)
+    return torch.sparse_coo_tensor(rows[None], values, mean.shape, check_invariants=False)

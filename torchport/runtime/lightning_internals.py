@@ -1,0 +1,136 @@
+"""Every reach into Lightning's private state, in one place. pyproject.toml bounds its version."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
+
+from torchport.runtime.passes import loader_generators
+from torchport.runtime.progress import Progress
+
+_BATCH_HOOKS = [
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+]
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    found: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return found
+
+
+def has_batch_hooks(module: LightningModule) -> bool:
+    """Whether the module expects Lightning to show it every batch."""
+    return any(getattr(type(module), n) is not getattr(LightningModule, n) for n in _BATCH_HOOKS)
+
+
+def step_counter(trainer: Trainer) -> Any:
+    """What `trainer.global_step` reads. Left to Lightning, it counts every optimizer's step."""
+    return trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+
+
+def set_limits(trainer: Trainer, max_steps: int | None, max_epochs: int | None) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = -1 if max_steps is None else max_steps
+    trainer.fit_loop.max_epochs = -1 if max_epochs is None else max_epochs
+
+
+def set_step(trainer: Trainer, step: int) -> None:
+    counter = step_counter(trainer)
+    counter.ready = counter.completed = step
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def set_epoch(trainer: Trainer, epoch: int) -> None:
+    trainer.fit_loop.epoch_progress.load_state_dict(_tracker(epoch, epoch))
+
+
+def loop_states(progress: Progress, world: int, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """A checkpoint's "loops", standing just after the last complete step.
+
+    Lightning's own depend on the hook that saved them, and some resume with an empty epoch or
+    count a pass that was cut short as complete.
+    """
+    loops = saved or _fresh_loop_states()
+    batches = progress.batches // world
+    epoch = _tracker(progress.epoch + (batches > 0), progress.epoch)
+    totals = loops["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
+    steps = {"ready": progress.step, "completed": progress.step}
+    loops["fit_loop"] |= {
+        "epoch_progress": epoch,
+        "epoch_loop.state_dict": {"_batches_that_stepped": progress.step},
+        "epoch_loop.batch_progress": {
+            "total": _counts(max(totals, progress.step)),
+            "current": _counts(batches),
+            "is_last_batch": False,
+        },
+        "epoch_loop.manual_optimization.optim_step_progress": {"total": steps, "current": steps},
+    }
+    return loops
+
+
+def peek_batch(trainer: Trainer) -> Any:
+    """The first batch that the Trainer will see, or None. The loader loses nothing by it."""
+    assert trainer.state.fn is not None
+    loop = getattr(trainer, f"{trainer.state.fn.value}_loop")
+    loader = loop._data_source.dataloader()
+    if isinstance(loader, Iterator) and loader is loop._data_source.instance:
+        head = list(islice(loader, 1))
+        loop._data_source.instance = chain(head, loader)
+        return head[0] if head else None
+    combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader)
+    states = {g: g.get_state() for part in combined.flattened for g in loader_generators(part)}
+    batch = next((batch for batch, *_ in combined), None)
+    for generator, state in states.items():
+        generator.set_state(state)
+    return batch
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def seek_train_loader(trainer: Trainer, epoch: int, batches: int, *, reopen: bool) -> None:
+    """Read past the batches that a resumed epoch has had, which Lightning would give again."""
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    for loader in train_loaders(trainer):
+        _set_sampler_epoch(loader, epoch)
+    if reopen:
+        iter(fetcher)
+    for _ in range(batches):
+        next(fetcher, None)
+    fetcher.fetched -= batches  # the loop adds them again as it starts
+
+
+def _fresh_loop_states() -> dict[str, Any]:
+    nobody: Any = None
+    return {
+        "fit_loop": _FitLoop(nobody).state_dict(),
+        "validate_loop": _EvaluationLoop(
+            nobody, TrainerFn.VALIDATING, RunningStage.VALIDATING
+        ).state_dict(),
+        "test_loop": _EvaluationLoop(nobody, TrainerFn.TESTING, RunningStage.TESTING).state_dict(),
+        "predict_loop": _PredictionLoop(nobody).state_dict(),
+    }
+
+
+def _counts(done: int) -> dict[str, int]:
+    return dict.fromkeys(["ready", "started", "processed", "completed"], done)
+
+
+def _tracker(begun: int, done: int) -> dict[str, dict[str, int]]:
+    counts = {**_counts(done), "ready": begun, "started": begun}
+    return {"total": counts, "current": dict(counts)}

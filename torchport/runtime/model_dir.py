@@ -1,0 +1,143 @@
+"""Keeping a module in step with its model directory."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from torchport.runtime.checkpoints import (
+    Checkpoint,
+    checkpoint_path,
+    is_native,
+    list_checkpoints,
+    read_checkpoint,
+    read_newest,
+    remove_old,
+    write_checkpoint,
+)
+from torchport.runtime.module import StepModule
+from torchport.runtime.progress import Progress
+from torchport.runtime.snapshots import load_snapshot, take_snapshot
+from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
+from torchport_compat.errors import ConfigError
+from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torchport.migrate import LoadReport
+
+logger = logging.getLogger("torchport")
+
+_UNSEEN = object()
+
+
+class ModelDir:
+    """Loads what the folder holds, unless the module has that state already.
+
+    Attributes:
+        tf_report: What mapped to what, if a TensorFlow run was taken up.
+    """
+
+    def __init__(
+        self,
+        module: StepModule,
+        folder: StrPath | None,
+        restore: bool,
+        warm_start: Callable[[Any], object] | None,
+        tf_options: Mapping[str, Any],
+    ) -> None:
+        self.folder = None if folder is None else Path(folder)
+        if self.folder is not None and self.folder.exists() and not self.folder.is_dir():
+            raise ConfigError(f"model_dir must be a folder, and {self.folder} is a file.")
+        self.tf_options = tf_options
+        self.tf_report: LoadReport | None = None
+        self._module = module
+        self._warm_start = warm_start
+        self._seen: object = _UNSEEN if restore else self._newest_file()
+
+    def latest(self) -> Path | None:
+        if self.folder is None:
+            return None
+        if native := list_checkpoints(self.folder):
+            return native[max(native)]
+        if not holds_checkpoint(self.folder):
+            return None
+        with open_checkpoint(self.folder) as checkpoint:
+            return Path(checkpoint.path)
+
+    def restore(self, get_batch: Callable[[], Any]) -> Checkpoint | None:
+        """Build the module and load it. Returns the native checkpoint, if one was read now."""
+        module, newest_file = self._module, self._newest_file()
+        is_stale = self._seen is _UNSEEN or newest_file not in (None, self._seen)
+        found = read_newest(self.folder) if is_stale and self.folder else None
+        if found:
+            # The place in the input comes first, since building takes a batch from there.
+            before, progress = module.run_progress, Progress.from_checkpoint(found[1])
+            module.run_progress = progress
+            try:
+                module.ensure_built(get_batch)
+                load_snapshot(module, found[1], found[0])
+            except BaseException:
+                module.run_progress = before
+                raise
+            module.run_progress = progress
+            logger.info("Resuming from %s.", found[0])
+        else:
+            module.ensure_built(get_batch)
+            if is_stale and self.folder and holds_checkpoint(self.folder):
+                self.tf_report = module.import_tf_checkpoint(
+                    self.folder, get_batch(), **self.tf_options
+                )
+                logger.info("Carrying on from TensorFlow's step %d.", module.global_step)
+            elif is_stale and self._warm_start and not module.global_step:
+                self._warm_start(get_batch())
+            module.ensure_started(get_batch)
+        self._seen = newest_file
+        return found[1] if found else None
+
+    def save(self, path: StrPath | None, keep: int | None) -> Path:
+        step = self._module.global_step
+        if path is None and self.folder is not None:
+            target = checkpoint_path(self.folder, step)
+        elif path is None:
+            raise ConfigError("There is no model_dir to save into. Give a path.")
+        else:
+            target = Path(path)
+        checkpoint = take_snapshot(self._module)
+        if rank_zero_only.rank == 0:
+            write_checkpoint(checkpoint, target)
+            if path is None:
+                remove_old(target.parent, step, keep)
+        self.trust_module()
+        return target
+
+    def trust_module(self) -> None:
+        """Note that the module is at least as new as the files."""
+        self._seen = self._newest_file()
+
+    def distrust_module(self) -> None:
+        """Make the next call load from the files again."""
+        self._seen = _UNSEEN
+        self._module.run_progress.open_feed = None
+
+    def _newest_file(self) -> tuple[int, int] | None:
+        found = list_checkpoints(self.folder) if self.folder else {}
+        return (max(found), found[max(found)].stat().st_mtime_ns) if found else None
+
+
+def load_any(
+    module: StepModule,
+    path: StrPath,
+    get_batch: Callable[[], Any],
+    tf_options: Mapping[str, Any],
+    *,
+    optimizers: bool,
+) -> None:
+    """Load a native or a TensorFlow checkpoint. Evaluating and predicting need no optimizers."""
+    module.ensure_built(get_batch)
+    if is_native(path):
+        load_snapshot(module, read_checkpoint(path), path, optimizers=optimizers)
+    else:
+        options = tf_options if optimizers else {**tf_options, "optimizer": None}
+        module.import_tf_checkpoint(path, get_batch(), **options)

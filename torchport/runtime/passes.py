@@ -1,0 +1,218 @@
+"""One pass over an input, dealt out to the ranks in rounds of one batch each.
+
+Rank `r` of `w` takes batches `r`, `r + w`, ... So the ranks of a round together hold the batch
+that one process would hold at `w` times the size, and no example is repeated.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import chain, islice
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from torchport.runtime.arrays import ArrayInput
+from torchport.runtime.batches import fingerprint, to_tensors
+from torchport.runtime.randomness import PrivateRandom, derive_seed, seed_host
+from torchport_compat.errors import ConfigError
+
+InputFn = Callable[[], Iterable[Any]] | Iterable[Any]
+
+
+class Share(NamedTuple):
+    """One rank's part of a round."""
+
+    batch: Any
+    is_filler: bool  # the pass ran out before this rank; the batch is another's and must not count
+    taken: int  # batches that all ranks have taken, this round's included
+    is_last: bool
+
+
+class Pass(Protocol):
+    length: int | None
+    fingerprint: int
+    can_seek: bool
+
+    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]: ...
+
+
+def call_input_fn(input_fn: InputFn) -> Iterable[Any]:
+    """Get the batches from an `input_fn`. A loader or an iterable may stand in for one."""
+    source = input_fn() if callable(input_fn) else input_fn
+    is_one_batch = isinstance(source, torch.Tensor | np.ndarray | Mapping | str) or (
+        isinstance(source, tuple) and any(isinstance(x, torch.Tensor | np.ndarray) for x in source)
+    )
+    if is_one_batch or not isinstance(source, Iterable):
+        raise ConfigError(
+            f"input_fn must return a DataLoader or an iterable of batches, not a "
+            f"{type(source).__name__}. For arrays, use torchport.array_input_fn(x, y)."
+        )
+    return source
+
+
+def open_pass(source: Iterable[Any], epoch: int, random: PrivateRandom) -> Pass:
+    """Fix the order of one pass. Whatever the input draws, it draws from `random`."""
+    with random:
+        if isinstance(source, ArrayInput):
+            return _IndexedPass(source.batches(epoch), len(source))
+        if isinstance(source, Sequence):
+            return _IndexedPass(lambda index: to_tensors(source[index]), len(source))
+        for part in (source, getattr(source, "sampler", None), getattr(source, "dataset", None)):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        if type(source) is DataLoader and _has_plan(source):
+            return _LoaderPass(source, epoch, random)
+    return _StreamPass(source, random)
+
+
+def each_batch_once(
+    input_fn: InputFn, rank: int = 0, world: int = 1, steps: int | None = None
+) -> Iterator[Any]:
+    """This rank's batches of one pass, for evaluation: the same at every call, and no filler."""
+    random = PrivateRandom(0)
+    with random:
+        source = call_input_fn(input_fn)
+    for share in islice(open_pass(source, 0, random).shares(0, rank, world), steps):
+        if not share.is_filler:
+            yield share.batch
+
+
+def loader_generators(source: Any) -> list[torch.Generator]:
+    """The generators of a loader's own, whose state carries from one pass to the next."""
+    owners = [source, getattr(source, "sampler", None)]
+    owners.append(getattr(getattr(source, "batch_sampler", None), "sampler", None))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(g for g in found if isinstance(g, torch.Generator)))
+
+
+class _IndexedPass:
+    """Batches that can be fetched by number, so resuming and sharding cost nothing."""
+
+    length: int | None
+    can_seek = True
+
+    def __init__(self, batch_at: Callable[[int], Any], length: int) -> None:
+        self._batch_at = batch_at
+        self.length = self._length = length
+        self.fingerprint = derive_seed(length, fingerprint(batch_at(0))) if length else 0
+
+    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
+        for index, is_filler, taken, is_last in _rounds(start, self._length, rank, world):
+            yield Share(self._batch_at(index), is_filler, taken, is_last)
+
+
+class _LoaderPass:
+    """A DataLoader over a map-style dataset: each rank loads only its own batches."""
+
+    length: int | None
+
+    def __init__(self, loader: DataLoader[Any], epoch: int, random: PrivateRandom) -> None:
+        self._loader, self._random = loader, random
+        self.can_seek = not loader.num_workers
+        # A DataLoader draws this seed before its order. Doing the same keeps the order users know.
+        self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        self._plan = _plan(loader, epoch)
+        self.length = len(self._plan)
+        first = self._plan[0] if self._plan else []
+        # With workers, the dataset may not expect to be read in this process.
+        example = loader.dataset[first[0]] if len(first) and not loader.num_workers else None
+        self.fingerprint = fingerprint([self.length, first, example])
+
+    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
+        loader = self._loader
+        # A worker's random state depends on all that it has loaded, so workers replay the pass.
+        rounds = list(
+            _rounds(start % world if loader.num_workers else start, len(self._plan), rank, world)
+        )
+        own = DataLoader(
+            loader.dataset,
+            batch_sampler=[self._plan[index] for index, *_ in rounds],
+            generator=torch.Generator().manual_seed(derive_seed(self._seed, rank)),
+            **{name: getattr(loader, name) for name in _LOADER_SETTINGS},
+        )
+        batches = iter(own)
+        for index, is_filler, taken, is_last in rounds:
+            with self._random:
+                seed_host(derive_seed(self._seed, index))
+                batch = next(batches)
+            if taken > start:
+                yield Share(to_tensors(batch), is_filler, taken, is_last)
+
+
+class _StreamPass:
+    """Any other iterable: every rank reads all of it, one batch ahead, and keeps its own part."""
+
+    can_seek = False
+
+    def __init__(self, source: Iterable[Any], random: PrivateRandom) -> None:
+        self.length = _length(source)
+        stream = _read(source, random)
+        head = list(islice(stream, 1))
+        self._stream = chain(head, stream)
+        self.fingerprint = fingerprint(head)
+
+    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
+        taken = start
+        ahead = list(islice(self._stream, start, start + 1))
+        while ahead:
+            dealt = [*ahead, *islice(self._stream, world - 1)]
+            ahead = list(islice(self._stream, 1))
+            taken += len(dealt)
+            is_filler = rank >= len(dealt)
+            yield Share(to_tensors(dealt[0 if is_filler else rank]), is_filler, taken, not ahead)
+
+
+_LOADER_SETTINGS = [
+    "collate_fn",
+    "multiprocessing_context",
+    "num_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+]
+
+
+def _rounds(
+    start: int, length: int, rank: int, world: int
+) -> Iterator[tuple[int, bool, int, bool]]:
+    for first in range(start, length, world):
+        is_filler = first + rank >= length
+        taken = min(first + world, length)
+        yield first if is_filler else first + rank, is_filler, taken, taken == length
+
+
+def _has_plan(loader: DataLoader[Any]) -> bool:
+    is_map_style = not isinstance(loader.dataset, IterableDataset)
+    return is_map_style and loader.batch_sampler is not None and _length(loader) is not None
+
+
+def _plan(loader: DataLoader[Any], epoch: int) -> list[Any]:
+    sampler = loader.sampler
+    if type(sampler) is not DistributedSampler or loader.batch_size is None:
+        return list(loader.batch_sampler or [])
+    # It has been sharded already, and padded. Take the order of the whole dataset instead.
+    whole: DistributedSampler[Any] = DistributedSampler(
+        loader.dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed
+    )
+    whole.set_epoch(epoch)
+    return list(BatchSampler(whole, loader.batch_size, loader.drop_last))
+
+
+def _length(source: Iterable[Any]) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # a DataLoader has __len__ even when its dataset has none
+        return None
+
+
+def _read(source: Iterable[Any], random: PrivateRandom) -> Iterator[Any]:
+    with random:
+        batches = iter(source)
+    while True:
+        with random:
+            following = list(islice(batches, 1))
+        if not following:
+            return
+        yield following[0]

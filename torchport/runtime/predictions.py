@@ -1,0 +1,40 @@
+"""Predictions in the form that `tf.estimator` gave them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from torchport.runtime.batches import leaves, take_examples, to_numpy
+from torchport_compat.errors import ConfigError, suggest
+
+
+def estimator_predictions(
+    batches: Iterable[Any], predict_keys: str | Iterable[str] | None, yield_single_examples: bool
+) -> Iterator[Any]:
+    """Yield NumPy predictions, only those under `predict_keys`, by example or by batch."""
+    keys = [predict_keys] if isinstance(predict_keys, str) else list(predict_keys or [])
+    for batch in batches:
+        predictions = to_numpy(_select(batch, keys) if keys else batch)
+        if not yield_single_examples:
+            yield predictions
+            continue
+        arrays = [leaf for leaf in leaves(predictions) if isinstance(leaf, np.ndarray)]
+        lengths = {array.shape[:1] for array in arrays}
+        if len(lengths) != 1 or lengths == {()}:
+            raise ConfigError(
+                f"Predictions of shapes {[list(array.shape) for array in arrays]} cannot be split "
+                "into examples. Pass yield_single_examples=False, or choose with predict_keys."
+            )
+        for row in range(len(arrays[0])):
+            yield take_examples(predictions, row)
+
+
+def _select(predictions: Any, keys: list[str]) -> dict[str, Any]:
+    if not isinstance(predictions, Mapping):
+        raise ConfigError("predict_keys needs predictions that are a dictionary.")
+    for key in keys:
+        if key not in predictions:
+            hint = suggest(key, map(str, predictions))
+            raise ConfigError(f"There is no prediction {key!r}, only {list(predictions)}.{hint}")
+    return {key: predictions[key] for key in keys}

@@ -1,0 +1,107 @@
+"""A module's whole state as a Lightning checkpoint, and back, with or without a Trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from torchport.runtime.checkpoints import Checkpoint
+from torchport.runtime.module import StepModule
+from torchport.runtime.stepper import NanLossError
+from torchport_compat.errors import CheckpointError
+
+
+def take_snapshot(module: StepModule) -> Checkpoint:
+    """The checkpoint of the module as it stands. While it trains, all ranks must call this."""
+    checkpoint: Checkpoint = {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": module.state_dict(),
+        "callbacks": module.run_progress.callback_states,
+        "optimizer_states": [o.state_dict() for o in module.named_optimizers.values()],
+        "lr_schedulers": [],
+    }
+    if module.run_stepper is not None:
+        precision = module.trainer.precision_plugin
+        if state := precision.state_dict():
+            checkpoint[type(precision).__qualname__] = state
+        for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+            callback.on_save_checkpoint(module.trainer, module, checkpoint)
+    module.on_save_checkpoint(checkpoint)
+    on_host: Checkpoint = (
+        checkpoint if module.device.type == "cpu" else move_data_to_device(checkpoint, "cpu")
+    )
+    return on_host
+
+
+def check_finite(module: StepModule, checkpoint: Checkpoint) -> None:
+    """Refuse weights that the last update has ruined, which no loss has shown yet."""
+    if module.tolerates_nan:
+        return
+    for name, _ in module.named_parameters():
+        value = checkpoint["state_dict"].get(name)
+        if value is not None and not torch.isfinite(value).all():
+            raise NanLossError(f"{name} is NaN or infinite after step {module.global_step}")
+
+
+def load_snapshot(
+    module: StepModule, checkpoint: Checkpoint, source: object, *, optimizers: bool = True
+) -> None:
+    """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
+    _check_weights_fit(module.state_dict(), checkpoint["state_dict"], source)
+    states = (checkpoint.get("optimizer_states") or []) if optimizers else []
+    if states:
+        _check_optimizers_fit(module, states, source)
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"])
+    for optimizer, state in zip(
+        module.named_optimizers.values() if states else [], states, strict=True
+    ):
+        # As in TensorFlow, settings come from the code and only the slots from the file.
+        groups = [
+            {**saved, **_settings(group), "params": saved["params"]}
+            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
+        ]
+        optimizer.load_state_dict({**state, "param_groups": groups})
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "global_step"}
+
+
+def _check_weights_fit(own: Mapping[str, Any], saved: Mapping[str, Any], source: object) -> None:
+    faults = [f"{name} is not in the file" for name in own if name not in saved]
+    faults += [f"{name} is not in the module" for name in saved if name not in own]
+    faults += [
+        f"{name} is {list(value.shape)} in the module and {list(saved[name].shape)} in the file"
+        for name, value in own.items()
+        if isinstance(value, Tensor)
+        and isinstance(saved.get(name), Tensor)
+        and not nn.parameter.is_lazy(value)
+        and value.shape != saved[name].shape
+    ]
+    if faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise CheckpointError(
+            f"{source} does not fit this module: {'; '.join(faults[:5])}{more}. Use the module "
+            "that wrote it, or start in another model_dir."
+        )
+
+
+def _check_optimizers_fit(module: StepModule, states: list[Any], source: object) -> None:
+    own = [optimizer.param_groups for optimizer in module.named_optimizers.values()]
+    saved = [state["param_groups"] for state in states]
+    sizes = [[[len(g["params"]) for g in groups] for groups in side] for side in (own, saved)]
+    # Kinds of optimizer differ in the names of their settings.
+    same_kind = sizes[0] == sizes[1] and all(
+        optimizer.defaults.keys() <= groups[0].keys()
+        for optimizer, groups in zip(module.named_optimizers.values(), saved, strict=True)
+    )
+    if not same_kind:
+        raise CheckpointError(
+            f"{source} was saved with other optimizers, or over other parameters, than this "
+            "module's. Use the same ones, or take only its weights as a warm start in a new "
+            "model_dir."
+        )

@@ -1,0 +1,128 @@
+"""TensorBoard summaries under TensorFlow's tags, and the step counter."""
+
+import logging
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from torchport.runtime import lightning_internals
+from torchport.runtime.module import StepModule
+from torchport.runtime.step_callback import Scalars, StepCallback
+from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+logger = logging.getLogger("torchport")
+
+
+class EventFiles:
+    """The TensorBoard writers of a folder and its subfolders, each opened on first use."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = Path(folder)
+        self._writers: dict[str, SummaryWriter] = {}
+
+    def writer(self, subfolder: str = "") -> "SummaryWriter":
+        from torch.utils.tensorboard import SummaryWriter
+
+        if subfolder not in self._writers:
+            self._writers[subfolder] = SummaryWriter(str(self.folder / subfolder), flush_secs=10)
+        return self._writers[subfolder]
+
+    def write(self, scalars: Scalars, step: int) -> None:
+        """Write the values that are single numbers."""
+        for key, value in scalars.items():
+            subfolder, tag = ("", key) if isinstance(key, str) else key
+            if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):
+                self.writer(subfolder).add_scalar(tag, float(value), step)
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+
+class Summaries(StepCallback):
+    """Writes `loss`, the module's and the callbacks' summaries, and `global_step/sec`.
+
+    Values stay on the device between intervals. Only rank 0 writes.
+
+    Args:
+        folder: Where the event files go. With None, only the `torchport` logger hears of steps.
+        every_steps: Write summaries after a run's first step and at multiples of this one.
+        count_every_steps: Log the loss and the step rate at multiples of this step.
+        count_every_secs: The same by time, in place of `count_every_steps`.
+    """
+
+    def __init__(
+        self,
+        folder: StrPath | None,
+        every_steps: int | None = 100,
+        *,
+        count_every_steps: int | None = 100,
+        count_every_secs: float | None = None,
+    ) -> None:
+        self.files = None if folder is None else EventFiles(folder)
+        self.every_steps = every_steps
+        self.count_every_steps, self.count_every_secs = count_every_steps, count_every_secs
+        self._counted = (0, 0.0)
+
+    def is_due(self, step: int) -> bool:
+        """Whether to write summaries now that `step` steps are complete."""
+        return bool(self.every_steps and (step == 1 or step % self.every_steps == 0))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._counted = (pl_module.global_step, time.monotonic())
+
+    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+        if self.is_due(step):
+            assert module.run_stepper is not None
+            module.run_stepper.check_losses()
+            if self.files is not None:
+                self.write(trainer, collect_summaries(trainer, module), step)
+        if self.count_every_secs:
+            is_time = time.monotonic() - self._counted[1] >= self.count_every_secs
+        else:
+            is_time = bool(self.count_every_steps and step % self.count_every_steps == 0)
+        if is_time and trainer.is_global_zero:
+            self._count(trainer, module, step)
+
+    def write(self, trainer: Trainer, scalars: Scalars, step: int) -> None:
+        if self.files is not None and trainer.is_global_zero:
+            self.files.write(scalars, step)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.files is not None:
+            self.files.close()
+
+    on_exception = on_train_end
+
+    def _count(self, trainer: Trainer, module: StepModule, step: int) -> None:
+        now = time.monotonic()
+        rate = (step - self._counted[0]) / max(now - self._counted[1], 1e-9)
+        self._counted = (step, now)
+        self.write(trainer, {"global_step/sec": rate}, step)
+        if logger.isEnabledFor(logging.INFO) and module.last_loss is not None:
+            logger.info("step %d: loss %.6g, %.4g steps/sec", step, module.last_loss.item(), rate)
+
+
+def find_summaries(trainer: Trainer) -> Summaries | None:
+    """The run's Summaries, for a callback that has scalars or images of its own to write."""
+    callbacks = lightning_internals.callbacks(trainer)
+    return next((callback for callback in callbacks if isinstance(callback, Summaries)), None)
+
+
+def collect_summaries(trainer: Trainer, module: StepModule) -> Scalars:
+    """All that the last step has to show, `self.log`'s values included."""
+    scalars: dict[Any, Any] = dict(trainer.callback_metrics)
+    scalars.pop("loss", None)
+    if module.last_loss is not None:
+        scalars["loss"] = module.last_loss
+    scalars.update(module.summaries())
+    for callback in lightning_internals.callbacks(trainer):
+        if isinstance(callback, StepCallback):
+            scalars.update(callback.summaries(module.global_step))
+    return scalars

@@ -1,0 +1,157 @@
+"""From a RunConfig to a `lightning.Trainer` that runs quietly."""
+
+import logging
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from torchport.runtime.config import RunConfig
+from torchport.runtime.ranks import can_fork, forked_ranks
+from torchport_compat.errors import ConfigError, TorchportWarning
+
+# These follow from how the runtime drives Lightning, so a user could do nothing about them.
+_NOISE = [
+    "You defined a `validation_step` but have no `val_dataloader`",
+    r"Found \d+ module\(s\) in eval mode",
+    "(GPU|TPU) available but not used",
+    r".*isinstance\(treespec, LeafSpec\)",
+    "The number of training batches",
+    "Using `DistributedSampler` with the dataloaders",
+    r"The ``compute`` method of metric .* was called before the ``update``",  # a rank with no batch
+]
+
+
+@contextmanager
+def running_trainer(
+    config: RunConfig, callbacks: Sequence[Callback], root: os.PathLike[str] | None = None
+) -> Iterator[Trainer]:
+    """A Trainer for one call. On a CPU with several devices, every rank runs the block."""
+    with ExitStack() as stack:
+        stack.enter_context(quiet_lightning())
+        stack.enter_context(_threads(config))
+        options: dict[str, Any] = {"default_root_dir": root}
+        if _forks(config):
+            assert isinstance(config.devices, int)
+            stack.enter_context(forked_ranks(config.devices, config.threads))
+            options["strategy"] = DDPStrategy(cluster_environment=LightningEnvironment())
+            rank_zero_only.rank = dist.get_rank()
+        yield make_trainer(config, callbacks, **options)
+
+
+def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: Any) -> Trainer:
+    extra = config.trainer_options.get("callbacks") or []
+    options = {
+        "accelerator": config.accelerator,
+        "devices": config.devices,
+        "num_nodes": config.num_nodes,
+        "precision": config.precision,
+        "gradient_clip_val": config.gradient_clip_val,
+        "gradient_clip_algorithm": config.gradient_clip_algorithm,
+        "accumulate_grad_batches": config.accumulate_grad_batches,
+        "max_epochs": -1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "inference_mode": False,  # evaluation must not leave tensors that training cannot use
+        "use_distributed_sampler": False,
+        **config.trainer_options,
+        **changes,
+        "callbacks": [*callbacks, *(extra if isinstance(extra, list | tuple) else [extra])],
+    }
+    try:
+        return Trainer(**options)
+    except (MisconfigurationException, ValueError) as error:
+        raise ConfigError(f"Lightning cannot run with {config!r}: {error}") from error
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hold back Lightning's tips and banners, and undo its change to Ctrl-C."""
+    names = ["lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"]
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        for logger in levels:
+            logger.setLevel(logging.WARNING)
+        with warnings.catch_warnings():
+            for message in _NOISE:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+        if threading.current_thread() is threading.main_thread() and on_interrupt is not None:
+            signal.signal(signal.SIGINT, on_interrupt)
+
+
+@contextmanager
+def compiled(
+    network: nn.Module, owner: nn.Module, options: bool | Mapping[str, Any]
+) -> Iterator[None]:
+    """Compile the network in place, so that parameter names stay, and undo it afterwards."""
+    layers = list(_callable_parts(network, owner)) if options else []
+    for layer in layers:
+        layer.compile(**(options if isinstance(options, Mapping) else {}))
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._compiled_call_impl = None
+
+
+def _callable_parts(module: nn.Module, owner: nn.Module) -> Iterator[nn.Module]:
+    if module is not owner and type(module).forward is not nn.Module.forward:
+        yield module
+    else:
+        for child in module.children():
+            if any(True for _ in child.parameters()):
+                yield from _callable_parts(child, owner)
+
+
+def _forks(config: RunConfig) -> bool:
+    is_launched = "LOCAL_RANK" in os.environ or SLURMEnvironment.detect() or dist.is_initialized()
+    return (
+        config.accelerator in ("cpu", "auto")
+        and isinstance(config.devices, int)
+        and config.devices > 1
+        and config.num_nodes == 1
+        and "strategy" not in config.trainer_options
+        and not is_launched
+        and can_fork()
+    )
+
+
+@contextmanager
+def _threads(config: RunConfig) -> Iterator[None]:
+    if config.inter_op_threads not in (None, torch.get_num_interop_threads()):
+        try:
+            torch.set_num_interop_threads(config.inter_op_threads)
+        except RuntimeError:
+            warnings.warn(
+                "inter_op_threads has no effect, because this process has fixed it already.",
+                TorchportWarning,
+                stacklevel=2,
+            )
+    before = torch.get_num_threads()
+    if config.threads is None or config.threads == before:
+        yield
+        return
+    torch.set_num_threads(config.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
