@@ -40,6 +40,11 @@ class TensorInfo(NamedTuple):
         return dtypes.describe(self.dtype).numpy is not None
 
 
+def tensor_name(key: bytes) -> str:
+    """A tensor's name as text. Bytes that are not UTF-8 are written as escapes."""
+    return key.decode("utf-8", "backslashreplace")
+
+
 def checked_shape(sizes: Iterable[int]) -> tuple[int, ...]:
     """Return a shape from a file as a tuple, if an array can have it."""
     shape = tuple(sizes)
@@ -130,7 +135,7 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         info = self._infos[name]
         if not info.readable:
             with reading(self.path, name):
-                raise Unsupported(f"its type, {info.dtype}, has no array form. Leave it out")
+                raise Unsupported(f"{info.dtype} entries are listed, but cannot be read")
         return self._read(name)
 
     def __contains__(self, name: object) -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import google_crc32c
 
 from torchport_compat.checkpoint import protos, slices
-from torchport_compat.checkpoint.base import Checkpoint, TensorInfo
+from torchport_compat.checkpoint.base import Checkpoint, TensorInfo, tensor_name
 from torchport_compat.checkpoint.damage import Damage, reading
 from torchport_compat.checkpoint.locate import Source
 from torchport_compat.checkpoint.table import Table, masked, read_varint
@@ -74,7 +74,7 @@ class BundleCheckpoint(Checkpoint):
     def _add_entries(self, records: Iterator[tuple[bytes, bytes]]) -> None:
         tensor_info = cache(protos.tensor_info)  # thousands of tensors share a few shapes
         for key, value in records:
-            name = protos.tensor_name(key)
+            name = tensor_name(key)
             try:
                 record = protos.parse(protos.BundleEntry, value)
                 info = tensor_info(record.shape, record.dtype)

@@ -105,8 +105,3 @@ def tensor_info(shape: bytes, dtype: int) -> TensorInfo:
     if message.unknown_rank:
         raise Damage("its shape is unknown")
     return TensorInfo(checked_shape(dim.size for dim in message.dim), dtype_name(dtype))
-
-
-def tensor_name(key: bytes) -> str:
-    """A tensor's name as text. Bytes that are not UTF-8 are written as escapes."""
-    return key.decode("utf-8", "backslashreplace")

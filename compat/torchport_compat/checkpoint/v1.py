@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchport_compat.checkpoint import arrays, protos, slices
-from torchport_compat.checkpoint.base import Checkpoint, TensorInfo
+from torchport_compat.checkpoint.base import Checkpoint, TensorInfo, tensor_name
 from torchport_compat.checkpoint.damage import Damage, reading
 from torchport_compat.checkpoint.locate import Source
 from torchport_compat.checkpoint.table import Table
@@ -55,7 +55,7 @@ class V1Checkpoint(Checkpoint):
         self._infos = dict(sorted(self._infos.items()))
 
     def _add(self, table: Table, tensor: Any) -> None:
-        name = protos.tensor_name(tensor.name)
+        name = tensor_name(tensor.name)
         with reading(table.path, name):
             info = protos.tensor_info(tensor.shape, tensor.dtype)
             if self._infos.setdefault(name, info) != info:

@@ -1,6 +1,7 @@
 """What each tensor of a checkpoint is for: a weight, an optimizer's slot, a mask and so on."""
 
 from torchport_compat.checkpoint.base import Checkpoint
+from torchport_compat.checkpoint.roles.keras import classify_keras
 from torchport_compat.checkpoint.roles.names import NamedVariables
 from torchport_compat.checkpoint.roles.objects import ObjectVariables
 from torchport_compat.checkpoint.roles.role import VALUE_SUFFIX, Kind, Role
@@ -14,6 +15,8 @@ def classify(checkpoint: Checkpoint) -> dict[str, Role]:
     A variable that nothing marks as training state counts as a weight, so that it cannot be
     dropped unnoticed.
     """
+    if checkpoint.format in ("hdf5", "keras"):
+        return classify_keras(checkpoint)
     if (graph := checkpoint.object_graph()) is not None:
         return ObjectVariables(checkpoint, graph).classify()
     return NamedVariables({name: checkpoint.info(name) for name in checkpoint}).classify()

@@ -4,7 +4,6 @@ A key is only the shortest path to a variable, and that path may lead through th
 weight is told from a slot by what else refers to it.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.roles.names import NamedVariables
 from torchport_compat.checkpoint.roles.role import (
+    OPTIMIZER_ATTRIBUTE,
     OTHER,
     VALUE_SUFFIX,
     Kind,
@@ -20,7 +20,6 @@ from torchport_compat.checkpoint.roles.role import (
     plain_role,
 )
 
-_OPTIMIZER_ATTRIBUTE = re.compile(r"(.*_)?(optimizer|optim|opt)(_.*|\d*)", re.IGNORECASE)
 _COUNTS = {"iter", "iterations", "_iterations"}
 _RATES = {"learning_rate", "_learning_rate", "_current_learning_rate", "_variables", "decay"}
 _WEIGHT_LIST = "_trainable_variables"  # Keras 3's optimizers keep the model's variables here
@@ -80,7 +79,7 @@ class ObjectVariables:
                 found.add(node_id)
             for name, child in children.items():
                 state = self._children[child].keys()
-                if _OPTIMIZER_ATTRIBUTE.fullmatch(name) and state & {
+                if OPTIMIZER_ATTRIBUTE.fullmatch(name) and state & {
                     *_COUNTS,
                     *_RATES,
                     "step",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torchport_compat.checkpoint.base import TensorInfo
 
 VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"  # ends each variable's name in an object checkpoint
+OPTIMIZER_ATTRIBUTE = re.compile(r"(.*_)?(optimizer|optim|opt)(_.*|\d*)", re.IGNORECASE)
 
 
 class Kind(StrEnum):

@@ -1,0 +1,55 @@
+"""A `.keras` file: a zip archive of `config.json` and `model.weights.h5`."""
+
+import io
+import shutil
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO
+
+from torchport_compat.checkpoint import limits
+from torchport_compat.checkpoint.damage import Damage, Unsupported
+
+CONFIG = "config.json"
+WEIGHTS = "model.weights.h5"
+
+_IN_MEMORY_BYTES = 32 * 2**20
+
+
+def unpack(path: Path) -> tuple[IO[bytes], bytes | None]:
+    """Return the weights, verified and in a temporary file, and the configuration's text."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names, size = archive.namelist(), path.stat().st_size
+            if WEIGHTS not in names:
+                is_torch = any(name.endswith("/data.pkl") for name in names)
+                raise Unsupported(
+                    "it is a PyTorch file, not a TensorFlow checkpoint"
+                    if is_torch
+                    else f"it is a zip archive with no {WEIGHTS}. Unpack it and give what it holds"
+                )
+            config = io.BytesIO()
+            if CONFIG in names:
+                if archive.getinfo(CONFIG).file_size > limits.MAX_CONFIG_BYTES:
+                    raise Unsupported(f"{CONFIG} is over {limits.MAX_CONFIG_BYTES:,} bytes")
+                _copy(archive, CONFIG, size, config)
+            weights = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+            try:
+                _copy(archive, WEIGHTS, size, weights)
+            except BaseException:
+                weights.close()
+                raise
+            return weights, config.getvalue() or None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise Damage(f"the archive is cut short or damaged ({error})") from error
+
+
+def _copy(archive: zipfile.ZipFile, name: str, archive_size: int, target: IO[bytes]) -> None:
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise Unsupported(f"{name} uses zip method {member.compress_type}, which Keras does not")
+    if limits.expands_too_far(archive_size, member.file_size):
+        raise Unsupported(f"{name} would expand to {member.file_size:,} bytes, over the limit")
+    with archive.open(member) as source:  # stops at the declared size, and checks the CRC there
+        shutil.copyfileobj(source, target, 2**20)

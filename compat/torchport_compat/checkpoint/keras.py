@@ -1,0 +1,97 @@
+"""Keras's files: `.h5`, `.weights.h5` and `.keras`. Tensors are named by their dataset's path.
+
+Keras 1 and 2 list their layers and weights in attributes. Keras 3, and the `.keras` files of Keras
+2, number each object's variables instead: `layers/dense/vars/0`.
+"""
+
+import json
+import re
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import count, takewhile
+from typing import Any
+
+import h5py
+from numpy.typing import NDArray
+
+from torchport_compat.checkpoint import archive, hdf5, limits
+from torchport_compat.checkpoint.base import Checkpoint
+from torchport_compat.checkpoint.damage import Damage, Unsupported, head, reading
+from torchport_compat.checkpoint.locate import Source, natural_key
+from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE, is_training_state
+
+
+class KerasCheckpoint(Checkpoint):
+    """A Keras file. It stays open until `close`."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._config: str | bytes | None = None
+        with reading(self.path), ExitStack() as resources:
+            if source.format == "keras":
+                stream, self._config = archive.unpack(self.path)
+                resources.enter_context(stream)
+            else:
+                stream = resources.enter_context(open(self.path, "rb"))
+            with hdf5.library_errors():
+                # Given a stream and not a path, the library takes no lock and can open nothing.
+                self._file = resources.enter_context(h5py.File(stream, "r"))
+                self._datasets, self._attributes = hdf5.list_contents(self._file)
+            self._infos = {name: self._datasets[name].info for name in sorted(self._datasets)}
+            self._layers = self._listed_layers() or self._numbered_layers()
+            self._resources = resources.pop_all()
+
+    def keras_config(self) -> dict[str, Any] | None:
+        text = self._config or "".join(self._attribute("", "model_config"))
+        if not text and self.path.name == archive.WEIGHTS:  # an archive that was unpacked
+            text = head(self.path.with_name(archive.CONFIG), limits.MAX_CONFIG_BYTES)
+        with reading(self.path):
+            try:
+                config = json.loads(text) if text else None
+            except (ValueError, RecursionError) as error:
+                raise Damage("the model's configuration is not valid JSON") from error
+        return config if isinstance(config, dict) else None
+
+    def keras_layers(self) -> dict[str, list[str]]:
+        return {layer: list(names) for layer, names in self._layers.items() if names}
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_resources"):
+            self.close()
+
+    def _read(self, name: str) -> NDArray[Any]:
+        with reading(self.path, name):
+            if not self._file:
+                raise Unsupported("the file has been closed. Read it inside the `with` block")
+            with hdf5.library_errors():
+                return hdf5.read_dataset(self._file, self._datasets[name])
+
+    def _attribute(self, group: str, key: str) -> list[str]:
+        """A list of texts. Keras cuts one that is too long into `key0`, `key1`..."""
+        found = self._attributes.get(group, {})
+        pieces = takewhile(found.__contains__, (f"{key}{number}" for number in count()))
+        return found.get(key) or [text for piece in pieces for text in found[piece]]
+
+    def _listed_layers(self) -> dict[str, list[str]]:
+        root = "model_weights/" if "model_weights" in self._attributes else ""
+        layers = {}
+        for layer in [*self._attribute(root[:-1], "layer_names"), "top_level_model_weights"]:
+            weights = self._attribute(root + layer, "weight_names")
+            layers[layer] = [re.sub("/+", "/", f"{root}{layer}/{weight}") for weight in weights]
+            if absent := [name for name in layers[layer] if name not in self]:
+                raise Damage(f"the weight {absent[0]!r} is listed, but is not there")
+        return layers if any(layers.values()) else {}
+
+    def _numbered_layers(self) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for name in sorted(self, key=natural_key):
+            if not is_training_state(name):
+                numbered = NUMBERED_VARIABLE.fullmatch(name)
+                groups[numbered[1] if numbered else name.rpartition("/")[0]].append(name)
+        if all(NUMBERED_VARIABLE.fullmatch(names[0]) for names in groups.values()):
+            # Nothing lists these layers, but Keras writes them in the model's order.
+            return dict(sorted(groups.items(), key=lambda item: self._datasets[item[1][0]].address))
+        return dict(groups)  # before Keras 1.0: layer_0/param_0
