@@ -53,6 +53,8 @@ class Bookkeeper(StepCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._module.ensure_built(partial(self._first_batch, trainer))
+        if stage != "fit":  # which waits to see whether it resumes
+            self._module.ensure_started(partial(self._first_batch, trainer))
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

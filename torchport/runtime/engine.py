@@ -123,6 +123,7 @@ class Engine:
             )
 
         callbacks = [_AtSetup(prepare), *_as_callbacks(hooks)]
+        module.engine_settings = (self.model_dir, self.config)
         try:
             with (
                 running_trainer(self.config, callbacks, self.model_dir) as trainer,
@@ -132,6 +133,8 @@ class Engine:
         except BaseException:
             self.files.distrust_module()  # it may have stopped within a step
             raise
+        finally:
+            module.engine_settings = None
         self.files.trust_module()
         if loader.feed is not None:
             loader.feed.leave_open()

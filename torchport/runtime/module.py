@@ -15,6 +15,7 @@ from torchport.runtime import lightning_internals
 from torchport.runtime.bookkeeper import Bookkeeper, find_bookkeeper
 from torchport.runtime.checkpoints import FORMAT_VERSION, check_format
 from torchport.runtime.collectives import all_sum
+from torchport.runtime.config import RunConfig
 from torchport.runtime.evaluation import Evaluation
 from torchport.runtime.progress import Progress
 from torchport.runtime.step_callback import Scalars
@@ -35,6 +36,7 @@ class StepModule(LightningModule):
     overrides one of Lightning's hooks must call `super()`.
 
     Attributes:
+        engine_settings: The `model_dir` and RunConfig, while an Engine trains the module.
         steps_per_epoch: Steps in one pass over the input, once training starts; None if unknown.
         last_loss: The total loss of the last step, averaged over ranks. None if it was idle.
         last_losses: The same for each optimizer that took part.
@@ -49,6 +51,7 @@ class StepModule(LightningModule):
         self.automatic_optimization = False
         self.run_progress = Progress()
         self.run_stepper: Stepper | None = None
+        self.engine_settings: tuple[Path | None, RunConfig] | None = None
         self.steps_per_epoch: int | None = None
         self.last_evaluation: dict[str, Any] = {}
         self._named_optimizers: dict[str, Optimizer] | None = None
@@ -81,6 +84,9 @@ class StepModule(LightningModule):
 
     def warm_start(self, get_batch: Callable[[], Any]) -> None:
         """Load first weights. Called once, after `build`, if there is nothing to resume from."""
+
+    def adapt_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Edit a native checkpoint before an Engine checks that it fits, to restore only a part."""
 
     def last_step(self) -> int | None:
         """The step at which training ends by itself."""

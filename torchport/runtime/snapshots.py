@@ -50,6 +50,7 @@ def load_snapshot(
     module: StepModule, checkpoint: Checkpoint, source: object, *, optimizers: bool = True
 ) -> None:
     """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
+    module.adapt_checkpoint(checkpoint)
     _check_weights_fit(module.state_dict(), checkpoint["state_dict"], source)
     states = (checkpoint.get("optimizer_states") or []) if optimizers else []
     if states:
