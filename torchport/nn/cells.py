@@ -153,8 +153,8 @@ class LSTMCell(Cell):
     def biases(self) -> tuple[Tensor, Tensor]:
         bias, zeros = super().biases()
         if self.forget_bias:
-            i, f, g, o = bias.chunk(4)
-            bias = torch.cat([i, f + self.forget_bias, g, o])
+            forget = zeros.new_full((self.units,), self.forget_bias)
+            bias = bias + nn.functional.pad(forget, (self.units, 2 * self.units))
         return bias, zeros
 
     def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:

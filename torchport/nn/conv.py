@@ -10,6 +10,7 @@ from torch.nn.modules.conv import _ConvNd
 from torchport.nn.initializers import Initializer, initialize
 from torchport.nn.padding import (
     Ints,
+    Margins,
     is_symmetric,
     pad,
     padding_name,
@@ -63,13 +64,20 @@ class _TensorFlowConv(_ConvNd):
         initialize(self.bias, self.bias_initializer)
 
 
-class _Conv(_TensorFlowConv):
+class Conv(_TensorFlowConv):
+    """What `Conv1d`, `Conv2d` and `Conv3d` share."""
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.padding != "same":
             return super()._conv_forward(input, weight, bias)
-        axes = len(self.kernel_size)
         spans = window_spans(self.kernel_size, self.dilation)
-        margins = same_margins(input.shape[-axes:], spans, self.stride)
+        margins = same_margins(input.shape[-len(spans) :], spans, self.stride)
+        return self._convolve_same(input, weight, bias, margins)
+
+    def _convolve_same(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, margins: Margins
+    ) -> Tensor:
+        axes = len(margins)
         if self.padding_mode == "zeros" and is_symmetric(margins):
             padding = [before for before, _ in margins]
         else:
@@ -125,11 +133,11 @@ class _ConvTranspose(_TensorFlowConv):
         return wanted
 
 
-class Conv1d(_Conv, nn.Conv1d):
+class Conv1d(Conv, nn.Conv1d):
     """`nn.Conv1d` with TensorFlow's behaviour: see `Conv2d`."""
 
 
-class Conv2d(_Conv, nn.Conv2d):
+class Conv2d(Conv, nn.Conv2d):
     """`nn.Conv2d` with `padding="same"` at any stride, and `Dense`'s initializers and regularizers.
 
     SAME padding gives `ceil(size / stride)` outputs. An odd amount puts the extra row below and
@@ -137,7 +145,7 @@ class Conv2d(_Conv, nn.Conv2d):
     """
 
 
-class Conv3d(_Conv, nn.Conv3d):
+class Conv3d(Conv, nn.Conv3d):
     """`nn.Conv3d` with TensorFlow's behaviour: see `Conv2d`."""
 
 

@@ -24,7 +24,7 @@ _MAX: dict[int, Callable[..., Tensor]] = {1: F.max_pool1d, 2: F.max_pool2d, 3: F
 _AVERAGE: dict[int, Callable[..., Tensor]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
 
 
-class _Pool(nn.Module):
+class Pool(nn.Module):
     """What all six pools share. Arguments after `padding` go to torch's constructor."""
 
     axes: int
@@ -62,7 +62,9 @@ class _Pool(nn.Module):
         raise NotImplementedError
 
 
-class _MaxPool(_Pool):
+class MaxPool(Pool):
+    """What the max pools share."""
+
     dilation: Any
 
     def _pool(
@@ -79,7 +81,9 @@ class _MaxPool(_Pool):
         return pool(pad(input, margins, -math.inf), window, stride, 0, self.dilation)
 
 
-class _AvgPool(_Pool):
+class AvgPool(Pool):
+    """What the average pools share."""
+
     def _pool(
         self, input: Tensor, window: tuple[int, ...], stride: tuple[int, ...], margins: Margins
     ) -> Tensor:
@@ -93,37 +97,37 @@ class _AvgPool(_Pool):
         return pool(pad(input, margins), window, stride) / share_inside
 
 
-class MaxPool1d(_MaxPool, nn.MaxPool1d):
+class MaxPool1d(MaxPool, nn.MaxPool1d):
     """`nn.MaxPool1d` that also takes `padding="same"` or `"valid"`."""
 
     axes = 1
 
 
-class MaxPool2d(_MaxPool, nn.MaxPool2d):
+class MaxPool2d(MaxPool, nn.MaxPool2d):
     """`nn.MaxPool2d` that also takes `padding="same"` or `"valid"`."""
 
     axes = 2
 
 
-class MaxPool3d(_MaxPool, nn.MaxPool3d):
+class MaxPool3d(MaxPool, nn.MaxPool3d):
     """`nn.MaxPool3d` that also takes `padding="same"` or `"valid"`."""
 
     axes = 3
 
 
-class AvgPool1d(_AvgPool, nn.AvgPool1d):
+class AvgPool1d(AvgPool, nn.AvgPool1d):
     """`nn.AvgPool1d` that also takes `padding="same"`, which it does not count, or `"valid"`."""
 
     axes = 1
 
 
-class AvgPool2d(_AvgPool, nn.AvgPool2d):
+class AvgPool2d(AvgPool, nn.AvgPool2d):
     """`nn.AvgPool2d` that also takes `padding="same"`, which it does not count, or `"valid"`."""
 
     axes = 2
 
 
-class AvgPool3d(_AvgPool, nn.AvgPool3d):
+class AvgPool3d(AvgPool, nn.AvgPool3d):
     """`nn.AvgPool3d` that also takes `padding="same"`, which it does not count, or `"valid"`."""
 
     axes = 3

@@ -73,6 +73,9 @@ class Resize(nn.Upsample):
             old * int(factor) if factor == int(factor) else torch.sym_int(old * factor)
             for old, factor in zip(input.shape[-2:], per_axis(self.scale_factor, 2), strict=True)
         ]
+        return self._resize(input, per_axis(size, 2))
+
+    def _resize(self, input: Tensor, size: Sequence[int]) -> Tensor:
         return resize(
             input,
             size,

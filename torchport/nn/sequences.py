@@ -79,8 +79,8 @@ def take_steps(sequences: Tensor, times: Tensor) -> Tensor:
 
 def reorder_gates(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """Rearrange the equal blocks along the first axis."""
-    blocks = tensor.chunk(len(order))
-    return torch.cat([blocks[gate] for gate in order])
+    units = tensor.shape[0] // len(order)
+    return torch.cat([tensor.narrow(0, gate * units, units) for gate in order])
 
 
 def _loop(

@@ -1,0 +1,171 @@
+"""Holding a written ONNX file to the module, in ONNX Runtime and at several sizes."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from torchport.export.axes import Axis, Size, fixed_remedy, resized
+from torchport.export.errors import ExportError, root_cause
+from torchport.export.flat_model import FlatModel
+from torchport_compat.errors import TorchportWarning
+
+Tensors = dict[str, Tensor]
+
+# A size at which forward changes course is tried only if the input stays under this many values.
+_MAX_PROBE_VALUES = 2**22
+
+
+class Checker:
+    """Runs an ONNX file and its module side by side. Any disagreement is an `ExportError`.
+
+    Attributes:
+        difference: The largest so far, relative to the output's largest value if that is over 1.
+    """
+
+    def __init__(
+        self, path: Path, model: FlatModel, shapes: Mapping[str, Sequence[Size]], tolerance: float
+    ) -> None:
+        self.difference = 0.0
+        self._model, self._shapes, self._tolerance = model, shapes, tolerance
+        self._session = _open(path)
+        self._random: set[str] = set()
+
+    def check_example(self) -> None:
+        """Compare the outputs on the example inputs."""
+        examples = self._model.examples
+        first, second = self._run_module(examples), self._run_module(examples)
+        self._random = {name for name in first if _difference(first[name], second[name]) > 1e-6}
+        if self._random:
+            warnings.warn(
+                f"The outputs {sorted(self._random)} are random even in evaluation mode, so only "
+                "their shapes were checked.",
+                TorchportWarning,
+                stacklevel=4,
+            )
+        self._compare(examples, first, "on the example inputs")
+
+    def check_axis(self, axis: Axis, others: Sequence[Axis], limits: Sequence[int]) -> None:
+        """Compare at a second size of `axis`, and at the edge cases that the module accepts."""
+        name, position = axis.places[0]
+        example = self._model.examples[name]
+        size = example.shape[position]
+        failure = None
+        # Many networks take only some sizes: multiples of their strides, or up to a maximum.
+        for second in (size + 1, 2 * size, size + 32, size - 1, size // 2):
+            if second and (failure := self._try({axis: second})) is None:
+                break
+        else:
+            doubled = {
+                each: 2 * self._model.examples[each.places[0][0]].shape[each.places[0][1]]
+                for each in (axis, *others)
+            }
+            if self._try(doubled) is not None:
+                raise ExportError(
+                    f"The module fails when {axis} is not {size}. {root_cause(failure)}. "
+                    + fixed_remedy(axis)
+                ) from failure
+        for edge in {1, *limits} - {size}:
+            if example.numel() // size * edge <= max(_MAX_PROBE_VALUES, example.numel()):
+                self._try({axis: edge})
+
+    def _try(self, sizes: Mapping[Axis, int]) -> Exception | None:
+        """Compare at these sizes, or return the error with which the module refuses them."""
+        places = {place: size for axis, size in sizes.items() for place in axis.places}
+        failure = None
+        for vary in (True, False):
+            inputs = resized(self._model.examples, places, vary=vary)
+            try:
+                expected = self._run_module(inputs)
+            except Exception as error:
+                failure = error
+                continue
+            where = " and ".join(f"{axis} is {size}" for axis, size in sizes.items())
+            self._compare(inputs, expected, f"when {where}")
+            return None
+        return failure
+
+    def _run_module(self, inputs: Tensors) -> Tensors:
+        with warnings.catch_warnings(action="ignore"):
+            outputs = self._model(*(tensor.clone() for tensor in inputs.values()))
+        return dict(zip(self._model.output_names, outputs, strict=True))
+
+    def _compare(self, inputs: Tensors, expected: Tensors, where: str) -> None:
+        try:
+            arrays = self._session.run(None, {name: t.numpy() for name, t in inputs.items()})
+        except Exception as error:
+            raise ExportError(f"ONNX Runtime fails {where}. {root_cause(error)}.") from error
+        actual = {name: torch.tensor(array) for name, array in zip(expected, arrays, strict=True)}
+        for name, wanted in expected.items():
+            self._compare_output(name, wanted, actual[name], where)
+        for name, declared, size in _wrong_sizes(self._shapes, inputs | actual):
+            raise ExportError(
+                f"The output {name!r} is declared as {declared}, but is {size} {where}."
+            )
+
+    def _compare_output(self, name: str, expected: Tensor, actual: Tensor, where: str) -> None:
+        # squeeze() drops a dynamic axis of size 1 in torch, and keeps it in ONNX.
+        squeezed = expected.dim() < actual.dim() and expected.shape == actual.squeeze().shape
+        if (expected.shape != actual.shape and not squeezed) or expected.dtype != actual.dtype:
+            raise ExportError(
+                f"The output {name!r} is {actual.dtype} {list(actual.shape)} in ONNX Runtime, but "
+                f"{expected.dtype} {list(expected.shape)} in torch, {where}."
+            )
+        if name in self._random:
+            return
+        difference = _difference(expected, actual.reshape(expected.shape))
+        limit = self._tolerance
+        if expected.is_floating_point():
+            limit = max(limit, 8 * torch.finfo(expected.dtype).eps * (expected.element_size() < 4))
+        if difference > limit:
+            raise ExportError(
+                f"The output {name!r} differs between ONNX Runtime and torch by {difference:.3g} "
+                f"{where}; the tolerance is {limit:.3g}. forward may branch on a size, or keep "
+                "state between calls. If it is only rounding, raise the tolerance."
+            )
+        self.difference = max(self.difference, difference)
+
+
+def _open(path: Path) -> onnxruntime.InferenceSession:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except Exception as error:
+        raise ExportError(f"onnx.checker refuses the model. {root_cause(error)}.") from error
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise ExportError(
+            f"ONNX Runtime cannot load the model. {root_cause(error)}. It supports float32 best."
+        ) from error
+
+
+def _difference(expected: Tensor, actual: Tensor) -> float:
+    if expected.shape != actual.shape:
+        return torch.inf
+    scaled = expected.is_floating_point()
+    expected, actual = expected.double(), actual.double()
+    differs = (expected != actual) & ~(expected.isnan() & actual.isnan())
+    if not differs.any():
+        return 0.0
+    scale = expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1) if scaled else 1
+    return float((expected - actual)[differs].abs().nan_to_num(torch.inf, torch.inf).max() / scale)
+
+
+def _wrong_sizes(
+    shapes: Mapping[str, Sequence[Size]], tensors: Tensors
+) -> Iterator[tuple[str, list[Size], list[int]]]:
+    sizes: dict[Size, int] = {}
+    for name, tensor in tensors.items():
+        declared = list(shapes[name])
+        if len(declared) != tensor.dim() or any(
+            size != (axis if isinstance(axis, int) else sizes.setdefault(axis, size))
+            for axis, size in zip(declared, tensor.shape, strict=True)
+        ):
+            yield name, declared, list(tensor.shape)

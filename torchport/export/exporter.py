@@ -1,0 +1,211 @@
+"""`export_onnx`: trace, translate, label, check, and only then put the file in its place."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from torchport.export.arguments import bind_examples
+from torchport.export.axes import DynamicAxes, Size, request_axes, resolve_axes
+from torchport.export.borrowing import borrowed
+from torchport.export.checking import Checker
+from torchport.export.flat_model import FlatModel
+from torchport.export.labelling import label, readable_shapes
+from torchport.export.naming import Names
+from torchport.export.opsets import lower_opset
+from torchport.export.tracing import EXPORTER_OPSET, trace, translate
+from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path
+
+OPSETS = range(11, 24)
+# Protobuf cannot write 2 GiB. The margin is for the graph.
+MAX_EMBEDDED_BYTES = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """What an export wrote. It can stand for its path, and prints as a summary.
+
+    Attributes:
+        path: The ONNX file.
+        data_path: The file of weights that belongs beside it, for a model of over 2 GB.
+        inputs: The declared shape of each input. Dynamic axes appear by name.
+        outputs: The same for the outputs.
+        opset: The version of ONNX's operators.
+        step: The training step in the metadata.
+        difference: The largest that the checks found between ONNX Runtime and torch.
+    """
+
+    path: Path
+    data_path: Path | None
+    inputs: dict[str, list[Size]]
+    outputs: dict[str, list[Size]]
+    opset: int
+    step: int | None
+    difference: float
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        files = f"{self.path}" + (f" and its weights, {self.data_path}" if self.data_path else "")
+        step = "" if self.step is None else f", step {self.step}"
+        lines = [f"Wrote {files} (opset {self.opset}{step})"]
+        for kind, shapes in (("input ", self.inputs), ("output", self.outputs)):
+            lines += [f"  {kind} {name} [{', '.join(map(str, s))}]" for name, s in shapes.items()]
+        return "\n".join([*lines, f"ONNX Runtime agrees with torch within {self.difference:.1e}"])
+
+
+def export_onnx(
+    module: nn.Module,
+    path: StrPath,
+    example_inputs: Any = None,
+    dynamic_axes: DynamicAxes | None = None,
+    *,
+    step: int | None = None,
+    opset: int = EXPORTER_OPSET,
+    channels_last: bool | Sequence[str] = False,
+    dynamic_batch: bool = True,
+    input_names: Names | None = None,
+    output_names: Names | None = None,
+    tolerance: float = 1e-4,
+    overwrite: bool = True,
+) -> ExportReport:
+    """Write what `module` computes in evaluation mode as ONNX, and check it in ONNX Runtime.
+
+    The check runs at the example's shape and at other sizes of each dynamic axis. If it fails,
+    no file is written. `module` is left as it was.
+
+    Args:
+        module: Any `nn.Module`. For a front end, its prediction path and step are exported.
+        path: The file to write.
+        example_inputs: A tuple of `forward`'s arguments, a dictionary of them by name, or the
+            only one. By default the module's `example_input_array`.
+        dynamic_axes: Further axes of the examples that take any size, by input: `{"x": [1]}`,
+            or `{"x": {1: "time"}}` to name them. An empty list fixes that input's batch too.
+        step: The training step to record in the metadata.
+        opset: The version of ONNX's operators, from 11 to 23.
+        channels_last: Make the ONNX model take and give TensorFlow's layout. True means every
+            input and output of four axes or more; a list names them. The examples stay in torch's.
+        dynamic_batch: Whether axis 0 of the inputs takes any size.
+        input_names: Names in place of `forward`'s parameters and dictionary keys: one for each
+            input, or a mapping from old to new. The other arguments use the new names.
+        output_names: Likewise, in place of "output", "output_1" and dictionary keys.
+        tolerance: The difference allowed, relative to an output's largest value if that is over 1.
+        overwrite: Whether a file that is already there may be replaced.
+
+    Raises:
+        ExportError: The module has no ONNX form, or that disagrees with it.
+    """
+    _check_options(module, opset, tolerance)
+    if example_inputs is None:
+        example_inputs = getattr(module, "example_input_array", None)
+    if example_inputs is None:
+        raise ConfigError("Exporting needs example_inputs: a tuple of forward's arguments.")
+    network, own_step = _prediction_path(module)
+    step = own_step if step is None else int(step)
+    target = Path(path)
+    with _staging(target, overwrite) as staged, borrowed(network):
+        torch.default_generator.manual_seed(0)
+        model = FlatModel(
+            network,
+            bind_examples(network, example_inputs),
+            channels_last=channels_last,
+            input_names=input_names,
+            output_names=output_names,
+        )
+        requests = request_axes(
+            model.examples,
+            dynamic_axes or {},
+            dynamic_batch=dynamic_batch,
+            transposed=model.transposed,
+        )
+        traced = trace(model, requests)
+        axes = resolve_axes(requests, traced.shapes)
+        shapes = readable_shapes(traced.shapes, axes)
+        graph = translate(traced, opset)
+        lower_opset(graph, opset)
+        label(graph, shapes, step)
+        is_large = _save(graph, staged)
+
+        checker = Checker(staged, model, shapes, tolerance)
+        checker.check_example()
+        for axis in axes:
+            checker.check_axis(axis, axes, traced.limits(axis.symbols))
+    if is_large:
+        warnings.warn(
+            f"The model is over 2 GB, so its weights are in {_data_path(target)}. "
+            f"Keep that file beside {target}.",
+            TorchportWarning,
+            stacklevel=2,
+        )
+    return ExportReport(
+        path=target,
+        data_path=_data_path(target) if is_large else None,
+        inputs={name: shapes[name] for name in model.examples},
+        outputs={name: shapes[name] for name in model.output_names},
+        opset=opset,
+        step=step,
+        difference=checker.difference,
+    )
+
+
+def _check_options(module: object, opset: int, tolerance: float) -> None:
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"export_onnx takes an nn.Module, not a {type(module).__name__}.")
+    if not isinstance(opset, int) or opset not in OPSETS:
+        raise ConfigError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}.")
+    if not tolerance >= 0:
+        raise ConfigError(f"tolerance must be 0 or more, not {tolerance}.")
+
+
+def _prediction_path(module: Any) -> tuple[nn.Module, int | None]:
+    """The plain module to export, and the step that it has been trained to, if it knows."""
+    step = getattr(module, "global_step", None)
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _prediction_path(module.module)
+    if "_orig_mod" in module._modules:  # torch.compile
+        return _prediction_path(module._orig_mod)
+    if hasattr(module, "prediction_module"):
+        network = module.prediction_module()
+        module = module if network is module else _prediction_path(network)[0]
+    return module, step if isinstance(step, int) else None
+
+
+@contextmanager
+def _staging(target: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a path of the same name in a temporary folder, and move its files in on success.
+
+    The name matters, because a model refers to its external weights by theirs.
+    """
+    with (
+        atomic_path(target, overwrite=overwrite) as partial,
+        TemporaryDirectory(PARTIAL_SUFFIX, ".", partial.parent) as folder,
+    ):
+        staged = Path(folder, target.name)
+        yield staged
+        if _data_path(staged).exists():
+            with atomic_path(_data_path(target), overwrite=overwrite) as partial_data:
+                _data_path(staged).rename(partial_data)
+        staged.rename(partial)
+
+
+def _save(graph: ir.Model, path: Path) -> bool:
+    """Write the model, and return whether its weights needed a file of their own."""
+    weights = [weight.const_value for weight in graph.graph.initializers.values()]
+    is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_EMBEDDED_BYTES
+    ir.save(
+        graph, path, format="protobuf", external_data=_data_path(path).name if is_large else None
+    )
+    return is_large
+
+
+def _data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")

@@ -1,0 +1,149 @@
+"""Layers as single ONNX operators, where tracing them would give a slower or fixed-size graph."""
+
+import builtins
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.onnx.ops import symbolic
+from torch.overrides import TorchFunctionMode
+
+from torchport.export.borrowing import restored
+from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
+from torchport.nn import RNN, Resize
+from torchport.nn.conv import Conv
+from torchport.nn.padding import Margins, is_symmetric, per_axis
+from torchport.nn.pooling import MaxPool, Pool
+
+
+@contextmanager
+def onnx_operators(module: nn.Module) -> Iterator[None]:
+    """Make the layers of `module` emit ONNX operators, which compute nothing outside a trace."""
+    with restored(module), _symbolic_len(module):
+        for layer in module.modules():
+            if isinstance(layer, Conv) and layer.padding == "same":
+                vars(layer)["_convolve_same"] = partial(_convolve, layer)
+            elif isinstance(layer, Pool):
+                vars(layer)["_pool"] = partial(_pool, layer)
+            elif isinstance(layer, Resize) and layer.mode == "bilinear":
+                vars(layer)["_resize"] = partial(_resize, layer)
+            elif isinstance(layer, RNN):
+                vars(layer)["_run_cell"] = run_cell
+        vars(module)["forward"] = _TorchFunctions().around(module.forward)
+        yield
+
+
+class _TorchFunctions(TorchFunctionMode):
+    """Replaces the torch functions that the stock exporter gets wrong at other sizes."""
+
+    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*tensors: Tensor) -> Any:
+            with self:
+                return forward(*tensors)
+
+        return wrapped
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in STOCK_KERNELS and not kwargs and not isinstance(args[3], Sequence):
+            return run_stock_kernel(func, *args)
+        if func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs:
+            # An output's rank must not change when a dynamic axis happens to be 1.
+            units = [i for i, size in enumerate(args[0].shape) if type(size) is int and size == 1]
+            return args[0].squeeze(units) if units else args[0]
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _symbolic_len(module: nn.Module) -> Iterator[None]:
+    """Shadow `len` where the layers are defined: the built-in would fix a tensor's size."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    scopes = [
+        method.__globals__
+        for kind in kinds
+        for method in vars(kind).values()
+        if inspect.isfunction(method)
+        and "len" not in method.__globals__
+        and not method.__globals__.get("__name__", "").startswith("torch.")
+    ]
+    try:
+        for scope in scopes:
+            scope["len"] = _len
+        yield
+    finally:
+        for scope in scopes:
+            scope.pop("len", None)
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else builtins.len(value)
+
+
+def _convolve(
+    layer: Conv, input: Tensor, weight: Tensor, bias: Tensor | None, margins: Margins
+) -> Tensor:
+    window, stride = layer.kernel_size, layer.stride
+    if layer.padding_mode != "zeros" or not _suits_auto_pad(layer, input, window, stride, margins):
+        return type(layer)._convolve_same(layer, input, weight, bias, margins)
+    inputs = [input, weight] if bias is None else [input, weight, bias]
+    return _same("Conv", inputs, weight.shape[0], window, stride, group=layer.groups)
+
+
+def _pool(
+    layer: Pool, input: Tensor, window: tuple[int, ...], stride: tuple[int, ...], margins: Margins
+) -> Tensor:
+    if not _suits_auto_pad(layer, input, window, stride, margins):
+        return type(layer)._pool(layer, input, window, stride, margins)
+    operator = "MaxPool" if isinstance(layer, MaxPool) else "AveragePool"
+    return _same(operator, [input], input.shape[1], window, stride)
+
+
+def _suits_auto_pad(
+    layer: nn.Module, input: Tensor, window: Sequence[int], stride: Sequence[int], margins: Margins
+) -> bool:
+    # ONNX Runtime refuses auto_pad with dilation, and pads by less than nothing if a stride is
+    # longer than its window.
+    return (
+        not is_symmetric(margins)
+        and input.dim() == len(window) + 2
+        and max(per_axis(getattr(layer, "dilation", 1), len(window))) == 1
+        and all(size >= step for size, step in zip(window, stride, strict=True))
+    )
+
+
+def _same(
+    operator: str,
+    inputs: Sequence[Tensor],
+    channels: int,
+    window: Sequence[int],
+    stride: Sequence[int],
+    **attributes: Any,
+) -> Tensor:
+    batch, _, *space = inputs[0].shape
+    space = [(size + step - 1) // step for size, step in zip(space, stride, strict=True)]
+    attributes |= {"auto_pad": "SAME_UPPER", "kernel_shape": [*window], "strides": [*stride]}
+    shape = [batch, channels, *space]
+    return symbolic(operator, inputs, attributes, dtype=inputs[0].dtype, shape=shape)
+
+
+def _resize(layer: Resize, input: Tensor, size: Sequence[int]) -> Tensor:
+    grid = "half_pixel" if layer.half_pixel_centers else "asymmetric"
+    attributes: dict[str, Any] = {
+        "mode": "linear",
+        "coordinate_transformation_mode": "align_corners" if layer.align_corners else grid,
+    }
+    input = input if input.is_floating_point() else input.float()
+    shape = [*input.shape[:2], *size]
+    sizes = torch.cat([torch.full((1,), length, dtype=torch.int64) for length in shape])
+    return symbolic(
+        "Resize", [input, None, None, sizes], attributes, dtype=input.dtype, shape=shape
+    )
