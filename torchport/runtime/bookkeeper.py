@@ -68,7 +68,8 @@ class Bookkeeper(StepCallback):
         progress = module.run_progress
         lightning_internals.set_step(trainer, progress.step)
         _hold_masks(trainer, progress)
-        if (last := module.last_step()) is not None and progress.step >= last:
+        last = module.last_step()
+        if last is not None and progress.step >= last and last != trainer.max_steps:
             trainer.should_stop = True
         if self._is_resuming:  # Lightning opens the loader next, which draws its order
             self._restore(trainer, progress.epoch_random if progress.batches else progress.random)

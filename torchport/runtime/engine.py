@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from torch.utils.data import DataLoader
 
 from torchport.runtime import lightning_internals
+from torchport.runtime.batches import to_tensors
 from torchport.runtime.bookkeeper import Bookkeeper
 from torchport.runtime.checkpointer import Checkpointer
 from torchport.runtime.checkpoints import PREFIX
@@ -29,6 +31,9 @@ from torchport.runtime.summaries import EventFiles, Summaries
 from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, running_trainer
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torchport.export import ExportReport
 
 _DEFAULT_CHECKPOINT_SECS = 600
 
@@ -97,7 +102,7 @@ class Engine:
         max_steps: int | None = None,
         epochs: int | None = None,
         hooks: Iterable[Callback] | None = None,
-    ) -> None:
+    ) -> bool:
         """Train from where the run stands, repeating the input until the first limit is met.
 
         Args:
@@ -106,6 +111,9 @@ class Engine:
             max_steps: The step to stop at.
             epochs: How many more times to reach the input's end. One, if nothing else is given.
             hooks: Lightning callbacks.
+
+        Returns:
+            Whether a hook or a recipe asked to stop.
         """
         steps, epochs = optional_count("steps", steps), optional_count("epochs", epochs)
         max_steps = optional_count("max_steps", max_steps, 0)
@@ -116,7 +124,8 @@ class Engine:
         def prepare(trainer: Trainer) -> None:
             loader.feed = self._prepare_training(trainer, input_fn)
             last = max_steps if steps is None else module.global_step + steps
-            passes = 1 if last is epochs is module.last_step() is None else epochs
+            last = min((n for n in (last, module.last_step()) if n is not None), default=None)
+            passes = 1 if last is None and epochs is None else epochs
             lightning_internals.set_epoch(trainer, module.run_progress.epoch)
             lightning_internals.set_limits(
                 trainer, last, passes and module.run_progress.epoch + passes
@@ -138,6 +147,7 @@ class Engine:
         self.files.trust_module()
         if loader.feed is not None:
             loader.feed.leave_open()
+        return trainer.should_stop
 
     def evaluate(
         self,
@@ -213,6 +223,26 @@ class Engine:
             if device.type != "cpu":
                 module.cpu()
         _notify(callbacks, "on_predict_end", trainer, module)
+
+    def export(
+        self,
+        path: StrPath,
+        example_inputs: Any,
+        *,
+        checkpoint_path: StrPath | None = None,
+        **options: Any,
+    ) -> "ExportReport":
+        """Write the newest weights as ONNX. The options are those of `export_onnx`.
+
+        `example_inputs` is a tuple of the network's arguments, or an `input_fn` to take them from.
+        """
+        module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
+        if callable(example_inputs) or isinstance(example_inputs, DataLoader):
+            batch = next(each_batch_once(example_inputs), None)
+        else:
+            batch = module.batch_of(to_tensors(example_inputs))
+        self._load(module, checkpoint_path, lambda: batch)
+        return module.export(path, module.example_inputs(batch), **options)
 
     def _load(
         self, module: StepModule, checkpoint_path: StrPath | None, get_batch: Callable[[], Any]

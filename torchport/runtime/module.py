@@ -24,6 +24,7 @@ from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
+    from torchport.export import ExportReport
     from torchport.migrate import LoadReport
 
 
@@ -55,6 +56,7 @@ class StepModule(LightningModule):
         self.steps_per_epoch: int | None = None
         self.last_evaluation: dict[str, Any] = {}
         self._named_optimizers: dict[str, Optimizer] | None = None
+        self._first_settings: list[list[dict[str, Any]]] = []
         self._evaluation: Evaluation | None = None
         self._is_built = self._is_started = False
 
@@ -122,6 +124,11 @@ class StepModule(LightningModule):
         """The arguments of the network's `forward` for this batch."""
         return (batch[0] if isinstance(batch, tuple | list) else batch,)
 
+    def batch_of(self, example_inputs: Any) -> Any:
+        """A batch without labels for these arguments: the inverse of `example_inputs`."""
+        is_one = isinstance(example_inputs, tuple | list) and len(example_inputs) == 1
+        return (example_inputs[0] if is_one else example_inputs, None)
+
     def import_tf_checkpoint(
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
@@ -176,6 +183,10 @@ class StepModule(LightningModule):
         """The optimizers. They are made on first use and last from one `fit` to the next."""
         if self._named_optimizers is None:
             self._named_optimizers = self.create_optimizers()
+            self._first_settings = [
+                [{k: v for k, v in group.items() if isinstance(v, int | float)} for group in groups]
+                for groups in (o.param_groups for o in self._named_optimizers.values())
+            ]
         return self._named_optimizers
 
     def reset_optimizers(self) -> None:
@@ -217,12 +228,11 @@ class StepModule(LightningModule):
         other.run_progress = copy.copy(other.run_progress)
         self._is_started = True
 
-    def export(self, path: StrPath, example_inputs: Any, **options: Any) -> Path:
+    def export(self, path: StrPath, example_inputs: Any = None, **options: Any) -> "ExportReport":
         """Write the prediction path as ONNX. The options are those of `export_onnx`."""
         from torchport.export import export_onnx
 
-        export_onnx(self, path, example_inputs=example_inputs, **options)
-        return Path(path)
+        return export_onnx(self, path, example_inputs, **options)
 
     # Lightning's hooks.
 
@@ -283,13 +293,32 @@ class StepModule(LightningModule):
             epoch=progress.epoch,
             global_step=progress.step,
             loops=lightning_internals.loop_states(progress, ranks, checkpoint.get("loops")),
-            torchport={"format_version": FORMAT_VERSION, **progress.to_dict()},
+            torchport={
+                "format_version": FORMAT_VERSION,
+                "first_settings": self._first_settings,
+                **progress.to_dict(),
+            },
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_format(checkpoint, "The checkpoint")
         self.run_progress = Progress.from_checkpoint(checkpoint)
         self._is_started = True
+        self._keep_edited_settings(checkpoint)
+
+    def _keep_edited_settings(self, checkpoint: dict[str, Any]) -> None:
+        """As in TensorFlow, a rate that was edited in the code wins over the saved one.
+
+        The others resume as saved, since a hook may have changed them during the run.
+        """
+        then = checkpoint.get("torchport", {}).get("first_settings")
+        if not (then and checkpoint.get("optimizer_states") and self.named_optimizers):
+            return
+        for state, *groups in zip(
+            checkpoint["optimizer_states"], then, self._first_settings, strict=False
+        ):
+            for saved, old, new in zip(state["param_groups"], *groups, strict=False):
+                saved.update({key: new[key] for key in new.keys() & old if new[key] != old[key]})
 
     def _finish_evaluation(self, prefix: str) -> None:
         assert self._evaluation is not None

@@ -60,16 +60,7 @@ def load_snapshot(
     for optimizer, state in zip(
         module.named_optimizers.values() if states else [], states, strict=True
     ):
-        # As in TensorFlow, settings come from the code and only the slots from the file.
-        groups = [
-            {**saved, **_settings(group), "params": saved["params"]}
-            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
-        ]
-        optimizer.load_state_dict({**state, "param_groups": groups})
-
-
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "global_step"}
+        optimizer.load_state_dict(state)
 
 
 def _check_weights_fit(own: Mapping[str, Any], saved: Mapping[str, Any], source: object) -> None:

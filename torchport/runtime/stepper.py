@@ -68,7 +68,9 @@ class Stepper:
 
         callbacks = lightning_internals.callbacks(trainer)
         self._at_start = _hooks(callbacks, "on_step_start", StepCallback)
-        self._at_end = _hooks(callbacks, "on_step_end", StepCallback)
+        # A recipe changes weights as a step ends, and the other callbacks must see the result.
+        recipe_first = sorted(callbacks, key=lambda c: c.state_key != "RecipeCallback")
+        self._at_end = _hooks(recipe_first, "on_step_end", StepCallback)
         self._before_update = _hooks(callbacks, "on_before_optimizer_step", Callback)
 
         loader = trainer.train_dataloader
@@ -217,9 +219,9 @@ class Stepper:
         self._module.after_step()
         for hook in self._at_end:
             hook(trainer, self._module, progress.step)
-        if progress.step >= self._last_step:
+        if progress.step >= self._last_step and progress.step != trainer.max_steps:
             trainer.should_stop = True
-        if trainer.should_stop:
+        if progress.step >= self._last_step or trainer.should_stop:
             self.end_burst()
 
 

@@ -1,0 +1,7 @@
+"""`tf.estimator` and SparseML's model functions, on Lightning."""
+
+from torchport.estimator.classification import ClassificationEstimatorModule
+from torchport.estimator.estimator import Estimator
+from torchport.estimator.module import EstimatorModule
+
+__all__ = ["ClassificationEstimatorModule", "Estimator", "EstimatorModule"]

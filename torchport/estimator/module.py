@@ -1,0 +1,210 @@
+"""`EstimatorModule`: SparseML's `EstimatorModelFn` as a LightningModule."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
+from typing import Any
+
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from torchport import optim
+from torchport.estimator.training_metrics import TrainingMetrics
+from torchport.estimator.warm_start import warm_start
+from torchport.recipes import RecipeCallback
+from torchport.runtime import StepModule, lightning_internals
+from torchport.runtime.batches import map_arrays
+from torchport.runtime.config import count
+from torchport.runtime.evaluation import evaluation_mode
+from torchport.runtime.step_callback import Scalars
+from torchport_compat.errors import ConfigError
+from torchport_compat.files import StrPath
+from torchport_compat.recipes import Recipe
+
+
+class EstimatorModule(StepModule):
+    """A network with its loss, metrics, predictions, optimizer and recipe.
+
+    Subclasses give `create_loss`, and may override the other `create_*` methods. A batch is
+    `(features, labels)`. The network gets the features as its one argument, or as several if they
+    are a tuple. Features, labels and the network's outputs may be tensors or dictionaries of them.
+
+    Args:
+        model: The network.
+        optimizer: A name for `torchport.optim.create`, or a function from parameters to one.
+        optimizer_params: Its keyword arguments, such as `learning_rate`.
+        recipe_path: A SparseML or native recipe.
+        steps_per_epoch: What the recipe's epochs mean. By default, the input's length.
+        keep_learning_rate: Ignore the recipe's rates, as SparseML did.
+        recipe_options: More arguments for `RecipeCallback`, such as `variables`.
+        sparse_transfer_learn: Keep the weights that start at zero at zero.
+        checkpoint_path: A TensorFlow or native checkpoint whose weights start a new run.
+        base_name_scope: Take only the weights under this scope, or this submodule, from it.
+        eval_every_n_steps: Training metrics are written, and start anew, at multiples of this step.
+        logs_dir: Where they are written. By default, with the run's other summaries.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        optimizer: str | Callable[..., Optimizer] = "AdamOptimizer",
+        optimizer_params: Mapping[str, Any] | None = None,
+        recipe_path: StrPath | Recipe | None = None,
+        steps_per_epoch: int | None = None,
+        keep_learning_rate: bool = False,
+        recipe_options: Mapping[str, Any] | None = None,
+        sparse_transfer_learn: bool = False,
+        checkpoint_path: StrPath | None = None,
+        base_name_scope: str | None = None,
+        eval_every_n_steps: int = 100,
+        logs_dir: StrPath | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"model must be an nn.Module, not a {type(model).__name__}.")
+        if isinstance(optimizer, str):
+            optim.optimizer_class(optimizer)  # refuses an unknown name now, not at the first step
+        elif not callable(optimizer):
+            raise ConfigError(
+                "optimizer must be a name, or a function from parameters to an optimizer. "
+                "For a ready-made one, pass `lambda parameters: optimizer`."
+            )
+        self.model = model
+        self.optimizer, self.optimizer_params = optimizer, dict(optimizer_params or {})
+        self.checkpoint_path, self.base_name_scope = checkpoint_path, base_name_scope
+        self.recipe_callback: RecipeCallback | None = None
+        if recipe_path is not None or sparse_transfer_learn:
+            self.recipe_callback = RecipeCallback(
+                recipe_path,
+                steps_per_epoch=steps_per_epoch,
+                keep_learning_rate=keep_learning_rate,
+                sparse_transfer_learn=sparse_transfer_learn,
+                **(recipe_options or {}),
+            )
+        self._training = TrainingMetrics(count("eval_every_n_steps", eval_every_n_steps), logs_dir)
+        # In a plain dictionary, which keeps them out of checkpoints and of DDP's broadcasts.
+        self._metrics: dict[str, Mapping[str, Metric]] = {}
+
+    def create_predictions(self, net_outputs: Any) -> Any:
+        """What `predict` yields and ONNX returns, as a dictionary of tensors."""
+        return net_outputs if isinstance(net_outputs, Mapping) else {"net_outputs": net_outputs}
+
+    def create_loss(self, net_outputs: Any, labels: Any) -> Tensor:
+        """The batch's mean loss. The penalties of regularizers are added to it."""
+        raise NotImplementedError(f"{type(self).__name__} must define create_loss.")
+
+    def create_metrics(self) -> Mapping[str, Metric]:
+        """New torchmetrics by name. Training and evaluation each ask for a set of their own."""
+        return {}
+
+    def update_metrics(self, metrics: Mapping[str, Metric], net_outputs: Any, labels: Any) -> None:
+        """Show a batch to the metrics. Override this to pick from dictionaries."""
+        for metric in metrics.values():
+            metric.update(net_outputs, labels)
+
+    def create_optimizer(self) -> Optimizer:
+        parameters: Iterable[nn.Parameter] = self.parameters()
+        if isinstance(self.optimizer, str):
+            return optim.create(self.optimizer, parameters, **self.optimizer_params)
+        return self.optimizer(parameters, **self.optimizer_params)
+
+    def forward(self, *features: Any, **named: Any) -> Any:
+        return self.model(*features, **named)
+
+    def get_network(self) -> nn.Module:
+        return self.model
+
+    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
+        (features,) = super().example_inputs(batch)
+        return tuple(features) if isinstance(features, tuple | list) else (features,)
+
+    def build(self, batch: Any) -> None:
+        with evaluation_mode(self):
+            self(*self.example_inputs(batch))
+
+    def ensure_built(self, get_batch: Callable[[], Any]) -> None:
+        is_lazy = any(map(nn.parameter.is_lazy, [*self.parameters(), *self.buffers()]))
+        if is_lazy or type(self).build is not EstimatorModule.build:
+            super().ensure_built(get_batch)
+
+    def warm_start(self, get_batch: Callable[[], Any]) -> None:
+        if self.checkpoint_path is not None:
+            warm_start(self, self.checkpoint_path, get_batch(), scope=self.base_name_scope)
+
+    def create_optimizers(self) -> dict[str, Optimizer]:
+        return {"optimizer": self.create_optimizer()}
+
+    def compute_losses(self, batch: Any) -> dict[str, Tensor]:
+        net_outputs, labels, loss = self._run(batch)
+        metrics = self.training_metrics()
+        if metrics and not (self.run_stepper and self.run_stepper.is_filler):
+            self.update_metrics(metrics, map_arrays(_detach, net_outputs), labels)
+        return {"optimizer": loss}
+
+    def summaries(self) -> Scalars:
+        rate = self.named_optimizers["optimizer"].param_groups[0]["lr"]
+        return {"learning_rate": rate}
+
+    def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
+        net_outputs, labels, loss = self._run(batch)
+        self.update_metrics(self.evaluation_metrics(), net_outputs, labels)
+        return {"loss": loss}
+
+    def training_metrics(self) -> Mapping[str, Metric]:
+        """The metrics of the training batches since the last multiple of `eval_every_n_steps`."""
+        return self._metrics_for("train")
+
+    def evaluation_metrics(self) -> Mapping[str, Metric]:
+        return self._metrics_for("eval")
+
+    def predict_batch(self, batch: Any) -> Any:
+        return self.create_predictions(self(*self.example_inputs(batch)))
+
+    def prediction_module(self) -> nn.Module:
+        return _PredictionPath(self)
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        recipe = [self.recipe_callback] if self.recipe_callback else []
+        if recipe and any(
+            isinstance(callback, RecipeCallback) and callback is not self.recipe_callback
+            for callback in lightning_internals.callbacks(self.trainer)
+        ):
+            raise ConfigError("Give the recipe as recipe_path or as a RecipeCallback, not both.")
+        return [*recipe, self._training, *super().configure_callbacks()]
+
+    def _run(self, batch: Any) -> tuple[Any, Any, Tensor]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+            raise ConfigError(
+                f"A batch must be (features, labels), not a {type(batch).__name__}{size}. "
+                "Put several features or labels in a dictionary."
+            )
+        net_outputs = self(*self.example_inputs(batch))
+        return net_outputs, batch[1], self.regularized(self.create_loss(net_outputs, batch[1]))
+
+    def _metrics_for(self, mode: str) -> Mapping[str, Metric]:
+        if mode not in self._metrics:
+            # Copies, in case `create_metrics` hands out the same objects twice.
+            self._metrics[mode] = {n: m.clone() for n, m in self.create_metrics().items()}
+        for metric in self._metrics[mode].values():
+            if metric.device != self.device:
+                metric.to(self.device)
+        return self._metrics[mode]
+
+
+class _PredictionPath(nn.Module):
+    def __init__(self, owner: EstimatorModule) -> None:
+        super().__init__()
+        self.owner = owner
+
+        @wraps(owner.model.forward)  # ONNX inputs are named after the network's parameters
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return owner.create_predictions(owner(*args, **kwargs))
+
+        self.forward = forward
+
+
+def _detach(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value

@@ -1,0 +1,45 @@
+"""The Estimator's metrics on training batches, over windows of steps."""
+
+from typing import TYPE_CHECKING, Any, cast
+
+from lightning.pytorch import Trainer
+
+from torchport.runtime import StepCallback, StepModule
+from torchport.runtime.summaries import EventFiles, find_summaries
+from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torchport.estimator.module import EstimatorModule
+
+
+class TrainingMetrics(StepCallback):
+    """Writes the training metrics at the end of each window, and resets them for the next."""
+
+    def __init__(self, window: int, logs_dir: StrPath | None) -> None:
+        self._window = window
+        self._files = None if logs_dir is None else EventFiles(logs_dir)
+
+    def on_step_start(self, trainer: Trainer, module: StepModule, step: int) -> None:
+        if step % self._window == 0:
+            for metric in cast("EstimatorModule", module).training_metrics().values():
+                metric.reset()
+
+    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+        if step % self._window:
+            return
+        metrics = cast("EstimatorModule", module).training_metrics()
+        values = {name: metric.compute() for name, metric in metrics.items()}
+        if not trainer.is_global_zero:
+            return
+        if self._files is not None:
+            self._files.write(values, step)
+        elif summaries := find_summaries(trainer):
+            summaries.write(trainer, values, step)
+        for logger in trainer.loggers:
+            logger.log_metrics({n: float(v) for n, v in values.items() if v.numel() == 1}, step)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._files is not None:
+            self._files.close()
+
+    on_exception = on_train_end
