@@ -1,0 +1,295 @@
+"""`BaseTrainer`: one optimizer for each loss, all stepping together."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchport.nn import regularization_loss
+from torchport.optim.settings import check_setting
+from torchport.runtime.collectives import all_sum
+from torchport.runtime.evaluation import evaluation_mode
+from torchport.runtime.gradients import trainable
+from torchport.trainers.keys import matching_parameters
+from torchport.trainers.losses import (
+    Objective,
+    check_known,
+    check_losses,
+    check_reaches,
+    resolve,
+    separate_logs,
+    trial_run,
+)
+from torchport.trainers.monitors import make_monitors, run_folder
+from torchport.trainers.restoring import Restorable
+from torchport.trainers.settings import Settings
+from torchport.trainers.tf_runs import import_run
+from torchport_compat.documents import read_settings
+from torchport_compat.errors import ConfigError
+from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torchport.migrate import LoadReport
+
+
+class BaseTrainer(Restorable):
+    """edflow's `TFBaseTrainer`. Subclasses give `make_losses`.
+
+    Each key of its result gets an optimizer over the submodule of that name. All gradients of a
+    step are taken before any update. Step 0 takes a batch and calls only `run_once`.
+
+    Args:
+        config: An edflow config, as a dictionary or a YAML file.
+        model: The network, kept as `self.model`.
+        root: The folder for logs, images and checkpoints. By default it is an Engine's
+            `model_dir`, or a Trainer's `log_dir`.
+
+    Attributes:
+        log_ops: Scalars to log, by name. One given as a function is computed only when logged.
+        img_ops: The same for batches of images, with values from -1 to 1.
+        update_ops: Functions to call after each step but step 0.
+        slow_keys: Keys that train at `slow_factor` times the rate.
+
+    Example:
+        >>> class Autoencoder(BaseTrainer):
+        ...     def make_losses(self, batch):
+        ...         error = (self.model(batch["x"]) - batch["x"]).square().mean()
+        ...         return {"encoder": error, "decoder": error}
+    """
+
+    slow_keys: Sequence[str] = ()
+    slow_factor: float
+
+    def __init__(
+        self, config: Mapping[str, Any] | StrPath, model: nn.Module, root: StrPath | None = None
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ConfigError(
+                f"model must be a torch.nn.Module, not {model!r}. The arguments are "
+                "(config, model, root=None)."
+            )
+        if not isinstance(config, Mapping | str | os.PathLike):
+            raise ConfigError(f"config must be a dictionary or a YAML file, not {config!r}.")
+        super().__init__(model)
+        self.config = dict(config) if isinstance(config, Mapping) else read_settings(config)
+        self.root = None if root is None else Path(root)
+        self.log_ops: dict[str, Any] = {}
+        self.img_ops: dict[str, Any] = {}
+        self.update_ops: list[Callable[[], object]] = []
+        self._settings = Settings.read(self.config)
+        self._keys: dict[str, str] = {}  # by optimizer, as the next is
+        self._rate_factors: dict[str, float] = {}
+        self._checked: set[str] = set()
+        self._has_run_once = False
+
+    # What subclasses give.
+
+    def make_losses(self, batch: Any) -> Any:
+        """Return `{key: loss}`, with the same keys at every step.
+
+        A loss given as a function of no arguments is computed only when it is its turn. A batch
+        that is a dictionary also holds "global_step".
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define make_losses(self, batch).")
+
+    def run_once(self, batch: Any) -> None:
+        """Called at step 0 in place of an update, without gradients. Rank 0's weights are kept."""
+
+    def get_trainable_variables(self, submodule: str) -> Iterable[nn.Parameter]:
+        """The parameters that the loss with this key trains."""
+        return matching_parameters(self.model, submodule)
+
+    # What the runtime asks for.
+
+    def build(self, batch: Any) -> None:
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            with evaluation_mode(self.model), separate_logs(self):
+                self._all_losses(batch)
+        with trial_run(self), separate_logs(self), torch.enable_grad():
+            objectives = self._objectives(batch)
+        if not objectives:
+            raise ConfigError("make_losses returned no loss. Return {submodule's name: loss}.")
+        check_known(self.slow_keys, {each.key for each in objectives.values()}, "slow_keys")
+        self._keys = {name: each.key for name, each in objectives.items()}
+        self._rate_factors = {name: self._rate_factor(each) for name, each in objectives.items()}
+        self._plan_turns()
+
+    def create_optimizers(self) -> dict[str, Optimizer]:
+        if not self._keys:
+            raise ConfigError(
+                "The optimizers follow from the keys of make_losses, so a trainer must see a batch "
+                "first. Pass one, or call initialize(path), which waits for the first batch."
+            )
+        optimizers = {}
+        for name, key in self._keys.items():
+            if not (parameters := list(dict.fromkeys(self.get_trainable_variables(key)))):
+                raise ConfigError(f"get_trainable_variables({key!r}) returned no parameter.")
+            optimizers[name] = self._settings.make_optimizer(parameters)
+        return optimizers
+
+    def compute_losses(self, batch: Any) -> Mapping[str, Tensor]:
+        if self.global_step == 0:
+            self._take_step_zero(batch)
+            return {}
+        objectives = self._objectives(batch)
+        if objectives.keys() != self._keys.keys():
+            raise ConfigError(
+                f"make_losses returned {list(objectives)} at step {self.global_step}, but "
+                f"{list(self._keys)} at first. Return every key each time; a loss given as a "
+                "function is computed only on its turn."
+            )
+        losses = self._compute({name: objectives[name] for name in self._turn_at(self.global_step)})
+        for name in losses.keys() - self._checked:
+            check_reaches(name, losses[name], trainable(self.named_optimizers[name]))
+            self._checked.add(name)
+        return losses
+
+    def learning_rates(self, step: int) -> Mapping[str, float]:
+        rate = self._settings.rate_at(step, self._num_steps())
+        return {name: rate * factor for name, factor in self._rate_factors.items()}
+
+    def last_step(self) -> int | None:
+        return self._num_steps()
+
+    def after_step(self) -> None:
+        self._has_run_once = False
+        if self.global_step > 1:
+            with torch.no_grad():
+                for update in self.update_ops:
+                    update()
+
+    def summaries(self) -> dict[str, Tensor | float]:
+        step = max(self.global_step - 1, 0)
+        rate = self._settings.rate_at(step, self._num_steps())
+        scalars: dict[str, Tensor | float] = {"global_step": step, "lr": rate}
+        if self.slow_keys:
+            scalars["slow_lr"] = rate * self.slow_factor
+        scalars |= {f"loss/{name}": loss for name, loss in self.last_losses.items()}
+        return scalars | {name: self.average(value) for name, value in self._logged().items()}
+
+    def evaluate_batch(self, batch: Any) -> Mapping[str, Tensor]:
+        """Every loss as "loss/<name>", their sum as "loss", and the scalars of `log_ops`."""
+        with separate_logs(self):
+            losses = self._all_losses(batch)
+            total = torch.stack([loss.reshape(()) for loss in dict.fromkeys(losses.values())]).sum()
+            named = {f"loss/{name}": loss.reshape(()) for name, loss in losses.items()}
+            return {"loss": total, **named, **self._logged()}
+
+    def get_network(self) -> nn.Module:
+        return self.model
+
+    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
+        """From a dictionary, the entries named like `forward`'s arguments, as edflow fed them."""
+        if isinstance(batch, Mapping):
+            arguments = inspect.signature(self.prediction_module().forward).parameters.values()
+            names = [a.name for a in arguments if a.default is a.empty]
+            if names and all(name in batch for name in names):
+                return tuple(batch[name] for name in names)
+        return super().example_inputs(batch)
+
+    def import_tf_checkpoint(
+        self, path: StrPath, batch: Any = None, **options: Any
+    ) -> "LoadReport":
+        self.ensure_built(lambda: batch)
+        self.tf_report = import_run(self, path, batch, self._chosen("restore"), options)
+        self._after_restoring()
+        return self.tf_report
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        folder = run_folder(self)
+        self._refuse_retraining_in(folder)
+        return [*super().configure_callbacks(), *make_monitors(self, self._settings, folder)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What a step left here holds its graph, which cannot be copied.
+        state = super().__getstate__()
+        for name in ("log_ops", "img_ops"):
+            state[name] = {k: v for k, v in state[name].items() if not _is_of_a_step(v)}
+        return state
+
+    # Where the four trainers differ.
+
+    def _read_objectives(self, losses: Any) -> dict[str, Objective]:
+        checked = check_losses(losses, "The result of make_losses")
+        return {key: Objective(key, loss) for key, loss in checked.items()}
+
+    def _rate_factor(self, objective: Objective) -> float:
+        if objective.key not in self.slow_keys:
+            return 1.0
+        return check_setting("slow_factor", getattr(self, "slow_factor", None))
+
+    def _plan_turns(self) -> None:
+        """Called once the optimizers' names are known."""
+
+    def _turn_at(self, step: int) -> Sequence[str]:
+        return list(self._keys)
+
+    # The parts of a step.
+
+    def _objectives(self, batch: Any) -> dict[str, Objective]:
+        return self._read_objectives(self.make_losses(self._with_step(batch)))
+
+    def _with_step(self, batch: Any) -> Any:
+        return {**batch, "global_step": self.global_step} if isinstance(batch, dict) else batch
+
+    def _compute(self, objectives: Mapping[str, Objective]) -> dict[str, Tensor]:
+        values = {loss: resolve(loss) for loss in _distinct_losses(objectives)}
+        for name, objective in objectives.items():
+            if not isinstance(value := values[objective.loss], Tensor) or value.numel() != 1:
+                found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not"
+                raise ConfigError(f"A loss must be a tensor of one number, and {name!r} {found}.")
+        if values and (penalty := regularization_loss(self.model)) is not None:
+            values = {loss: value + penalty for loss, value in values.items()}
+        return {name: values[objective.loss] for name, objective in objectives.items()}
+
+    def _all_losses(self, batch: Any) -> dict[str, Tensor]:
+        with torch.enable_grad():  # a gradient penalty needs them even to be evaluated
+            return self._compute(self._objectives(batch))
+
+    def _take_step_zero(self, batch: Any) -> None:
+        if self._has_run_once:  # the step accumulates several batches
+            return
+        self._has_run_once = True
+        with torch.no_grad():
+            self.run_once(self._with_step(batch))
+            if self.trainer.world_size > 1 and type(self).run_once is not BaseTrainer.run_once:
+                for tensor in (*self.model.parameters(), *self.model.buffers()):
+                    own = (
+                        tensor.clone() if self.trainer.is_global_zero else torch.zeros_like(tensor)
+                    )
+                    tensor.copy_(all_sum(self.trainer, own))
+        with trial_run(self), torch.enable_grad():
+            self._objectives(batch)
+
+    def _logged(self) -> dict[str, Tensor]:
+        scalars = {}
+        for name, value in self.log_ops.items():
+            scalar = torch.as_tensor(resolve(value), device=self.device).detach()
+            if scalar.numel() != 1:
+                raise ConfigError(
+                    f"log_ops[{name!r}] must be one number, but has the shape "
+                    f"{list(scalar.shape)}. Take its mean."
+                )
+            scalars[name] = scalar.float().reshape(())
+        return scalars
+
+    def _num_steps(self) -> int | None:
+        settings = self._settings
+        if settings.num_steps is None and settings.num_epochs and self.steps_per_epoch:
+            return math.ceil(settings.num_epochs * self.steps_per_epoch)
+        return settings.num_steps
+
+
+def _distinct_losses(objectives: Mapping[str, Objective]) -> list[Any]:
+    return list(dict.fromkeys(objective.loss for objective in objectives.values()))
+
+
+def _is_of_a_step(value: Any) -> bool:
+    return isinstance(value, Tensor) or "<" in getattr(value, "__qualname__", "")

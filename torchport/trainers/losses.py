@@ -1,0 +1,115 @@
+"""Losses by key, each a tensor or a function that computes one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchport.runtime.randomness import preserved_random
+from torchport_compat.errors import ConfigError, suggest
+
+if TYPE_CHECKING:
+    from torchport.trainers.base import BaseTrainer
+
+T = TypeVar("T")
+
+Loss = Tensor | Callable[[], Tensor]
+
+
+class Objective(NamedTuple):
+    """What one optimizer minimizes."""
+
+    key: str  # chooses the parameters
+    loss: Loss
+    turn: int = 0  # the place in a ListTrainer's list
+
+
+def resolve(value: T | Callable[[], T]) -> T:
+    return value() if callable(value) else value
+
+
+def check_losses(losses: Any, what: str) -> Mapping[str, Loss]:
+    if not isinstance(losses, Mapping) or not all(isinstance(key, str) for key in losses):
+        found = f"keys {list(losses)}" if isinstance(losses, Mapping) else type(losses).__name__
+        raise ConfigError(
+            f"{what} must be a dictionary from a submodule's name to its loss, not {found}. For a "
+            "list of such dictionaries, subclass ListTrainer."
+        )
+    return losses
+
+
+def check_known(keys: Any, known: Mapping[str, Any] | set[str], where: str) -> None:
+    """Refuse keys that `make_losses` does not return."""
+    if not isinstance(keys, list | tuple | set | frozenset):
+        raise ConfigError(f"{where} must be a list of loss keys, not {keys!r}.")
+    for key in keys:
+        if not isinstance(key, str) or key not in known:
+            raise ConfigError(
+                f"{where} names {key!r}, but make_losses returns {sorted(known)}."
+                f"{suggest(key, known)}"
+            )
+
+
+def check_reaches(name: str, loss: Tensor, parameters: list[Tensor]) -> None:
+    """Refuse a loss that would train nothing, as TensorFlow's `minimize` did."""
+    if not parameters:  # all are frozen
+        return
+    if not loss.requires_grad:
+        raise ConfigError(
+            f"The loss {name!r} has no gradient. Compute it from the model's outputs, outside "
+            "torch.no_grad() and without detach()."
+        )
+    if reached_parameters(loss).isdisjoint(parameters):
+        raise ConfigError(
+            f"The loss {name!r} does not depend on any of the parameters that its key names. Check "
+            "that the keys are not swapped, and that nothing on the way is detached."
+        )
+
+
+def reached_parameters(loss: Tensor) -> set[Tensor]:
+    """The leaves of the loss's graph. Walking it leaves the graph fit for a backward pass."""
+    leaves = {loss} if loss.grad_fn is None else set()
+    seen: set[Any] = {None, loss.grad_fn}
+    waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    while waiting:
+        node = waiting.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            leaves.add(leaf)
+        ahead = {each for each, _ in node.next_functions} - seen
+        seen |= ahead
+        waiting += ahead
+    return leaves
+
+
+@contextmanager
+def trial_run(module: "BaseTrainer") -> Iterator[None]:
+    """Undo what a forward pass does to moving statistics, recurrent states and random numbers."""
+    layers: list[Any] = list(module.model.modules())
+    buffers = [
+        (layer, name, buffer, buffer.clone())
+        for layer in layers
+        for name, buffer in layer.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer)
+    ]
+    states = {layer: layer.states for layer in layers if getattr(layer, "stateful", False)}
+    try:
+        with preserved_random(module.device):
+            yield
+    finally:
+        with torch.no_grad():
+            for layer, name, buffer, values in buffers:
+                setattr(layer, name, buffer.copy_(values))
+        for layer, state in states.items():
+            layer.states = state
+
+
+@contextmanager
+def separate_logs(module: "BaseTrainer") -> Iterator[None]:
+    """Keep what the block logs out of training's logs."""
+    logs = dict(module.log_ops), dict(module.img_ops)
+    try:
+        yield
+    finally:
+        module.log_ops, module.img_ops = logs

@@ -1,0 +1,123 @@
+"""The runtime's summaries and checkpoints, at edflow's intervals."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from torchport.runtime import Checkpointer, RunConfig, StepModule, Summaries, lightning_internals
+from torchport.runtime.summaries import collect_summaries
+from torchport.trainers.images import image_grid, write_grid
+from torchport.trainers.keys import parameter_table
+from torchport.trainers.losses import resolve, trial_run
+from torchport.trainers.settings import Settings
+
+if TYPE_CHECKING:
+    from torchport.trainers.base import BaseTrainer
+
+logger = logging.getLogger("torchport")
+
+
+def run_folder(module: "BaseTrainer") -> Path | None:
+    """Where the run writes, if anywhere."""
+    trainer = module.trainer
+    if module.root:
+        return module.root
+    if module.engine_settings:
+        return module.engine_settings[0]
+    # A Trainer that was given no logger and no folder should leave the working directory clean.
+    if trainer.loggers or Path(trainer.default_root_dir).resolve() != Path.cwd().resolve():
+        return Path(trainer.log_dir or trainer.default_root_dir)
+    return None
+
+
+def make_monitors(module: "BaseTrainer", settings: Settings, folder: Path | None) -> list[Callback]:
+    """The callbacks that the config asks for, except where the user has chosen otherwise."""
+    trainer, keep = module.trainer, settings.ckpt_keep
+    run = module.engine_settings[1] if module.engine_settings else RunConfig()
+    monitors: list[Callback] = []
+    if not _user_brings(trainer, Summaries):
+        monitors.append(DoublingSummaries(folder, settings, run))
+    if module.engine_settings:
+        each_epoch = not (run.save_checkpoints_steps or run.save_checkpoints_secs)
+        if keep is None and run.keep_checkpoint_max != RunConfig().keep_checkpoint_max:
+            keep = run.keep_checkpoint_max
+    else:
+        each_epoch = bool(module.root or trainer.checkpoint_callbacks)
+        folder = folder or (Path(trainer.default_root_dir) if settings.ckpt_freq else None)
+    if folder and (settings.ckpt_freq or each_epoch) and not _user_brings(trainer, Checkpointer):
+        monitors.append(EpochCheckpointer(folder, settings.ckpt_freq, keep))
+    return monitors
+
+
+class DoublingSummaries(Summaries):
+    """Logs scalars and images under the number of the step that computed them, counted from 0."""
+
+    def __init__(self, folder: Path | None, settings: Settings, run: RunConfig) -> None:
+        super().__init__(
+            folder,
+            every_steps=None,
+            count_every_steps=run.log_step_count_steps,
+            count_every_secs=run.log_step_count_secs,
+        )
+        self._settings = settings
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        module = cast("BaseTrainer", pl_module)
+        if trainer.is_global_zero:
+            print(parameter_table(module.model, module.named_optimizers), flush=True)
+
+    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+        super().on_step_end(trainer, module, step)
+        if self._settings.logs_at(step - 1):
+            self._log(trainer, cast("BaseTrainer", module), step - 1)
+
+    def _log(self, trainer: Trainer, module: "BaseTrainer", step: int) -> None:
+        assert module.run_stepper is not None
+        module.run_stepper.check_losses()
+        with trial_run(module):  # how often we log must not change the run
+            scalars = collect_summaries(trainer, module)
+            images = {name: resolve(batch) for name, batch in module.img_ops.items()}
+        if not trainer.is_global_zero:
+            return
+        self.write(trainer, scalars, step)
+        numbers = {tag: float(value) for tag, value in scalars.items() if isinstance(tag, str)}
+        logger.info("%s", ", ".join(f"{tag} {value:.6g}" for tag, value in numbers.items()))
+        for other in trainer.loggers:
+            if not (isinstance(other, TensorBoardLogger) and self._writes_to(other.log_dir)):
+                other.log_metrics(numbers, step)
+        for name, batch in images.items():
+            self._log_images(name, batch, step)
+
+    def _log_images(self, name: str, batch: Any, step: int) -> None:
+        grid = image_grid(name, batch)
+        if self.files is not None:
+            write_grid(grid, self.files.folder, name, step)
+            if self._settings.log_images_to_tensorboard:
+                self.files.writer().add_image(name, grid, step, dataformats="HWC")
+
+    def _writes_to(self, folder: str) -> bool:
+        return self.files is not None and self.files.folder == Path(folder)
+
+
+class EpochCheckpointer(Checkpointer):
+    """Saves after each epoch, or at the multiples of `ckpt_freq` from 0 on; and at the end."""
+
+    def __init__(self, folder: Path, ckpt_freq: int | None, keep: int | None) -> None:
+        super().__init__(folder, every_steps=ckpt_freq, every_epoch=not ckpt_freq, keep=keep)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if self.every_steps and pl_module.global_step == 0:
+            self.save(trainer, cast(StepModule, pl_module))
+
+
+def _user_brings(trainer: Trainer, kind: type[Callback]) -> bool:
+    return any(
+        isinstance(callback, kind)
+        and not isinstance(callback, DoublingSummaries | EpochCheckpointer)
+        for callback in lightning_internals.callbacks(trainer)
+    )
