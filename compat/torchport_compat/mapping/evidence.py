@@ -1,0 +1,154 @@
+"""What a checkpoint knows of its variables besides their values."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import empty_pb2, text_format
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from tensorboard.compat.proto.graph_pb2 import GraphDef
+from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
+
+from torchport_compat.checkpoint import Checkpoint
+from torchport_compat.checkpoint.roles import VALUE_SUFFIX
+from torchport_compat.errors import TorchportWarning
+from torchport_compat.mapping.graph import Graph
+
+Parts = tuple[str, ...]
+
+MAX_GRAPH_BYTES = 2**31  # protobuf's own limit
+MAX_TEXT_GRAPH_BYTES = 32 * 2**20  # text is parsed in Python, at about a megabyte a second
+
+# These reach the same variables as the layers do, but by paths that name no layer.
+_LISTS = re.compile(r"_?((non_)?trainable_)?(variables|weights)|keras_api|signatures|.*optimizer.*")
+
+
+@dataclass
+class Evidence:
+    """Names, order and settings, from whichever records the checkpoint has.
+
+    Attributes:
+        graph: The TensorFlow 1 graph, if it lies beside the variables.
+        paths: For a variable whose name is only a key, a path that names its layer.
+        aliases: Another path of a variable.
+        order: Each variable's place in an object graph or a Keras file.
+        configs: Keras's settings for each layer, by its name.
+    """
+
+    graph: Graph | None = None
+    paths: dict[str, Parts] = field(default_factory=dict)
+    aliases: dict[str, Parts] = field(default_factory=dict)
+    order: dict[str, int] = field(default_factory=dict)
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def path(self, variable: str) -> Parts:
+        return self.paths.get(variable) or split_name(variable)
+
+    def config(self, variable: str) -> dict[str, Any]:
+        """The settings of the innermost Keras layer that holds a variable."""
+        found = (self.configs.get(part) for part in reversed(self.path(variable)))
+        return next(filter(None, found), {})
+
+    @property
+    def channels_first(self) -> bool:
+        """Whether the model flattens its feature maps channels-first, as an NCHW one does."""
+        if self.graph:
+            return self.graph.channels_first
+        first = [c for c in self.configs.values() if c.get("data_format") == "channels_first"]
+        # Keras's Flatten moves the channels last when it is told that they come first.
+        return bool(first) and all(config["class_name"] != "Flatten" for config in first)
+
+
+def gather_evidence(checkpoint: Checkpoint) -> Evidence:
+    evidence = Evidence()
+    if (objects := checkpoint.object_graph()) is not None:
+        for key, path, full_name in _walk_objects(objects.nodes):
+            evidence.order[key] = len(evidence.order)
+            evidence.paths[key] = path or split_name(full_name or key)
+            evidence.aliases[key] = split_name(full_name or key)
+    elif checkpoint.graph_path is not None:
+        evidence.graph = _read_graph(checkpoint.graph_path)
+    names = (name for layer in checkpoint.keras_layers().values() for name in layer)
+    evidence.order |= {name: place for place, name in enumerate(names)}
+    evidence.configs = dict(_layer_configs(checkpoint.keras_config()))
+    return evidence
+
+
+def split_name(variable: str) -> Parts:
+    """A variable's name in parts, less what only says how it was stored."""
+    name = variable.removesuffix(VALUE_SUFFIX).removesuffix("/ExponentialMovingAverage")
+    parts = [part for part in re.split(r"[/\\]", name.removesuffix(":0")) if part] or [name]
+    if parts[0] == "model_weights" and len(parts) > 2:
+        del parts[0]
+    if len(parts) > 2 and parts[0] == parts[1] and variable.endswith(":0"):
+        del parts[0]  # HDF5 keeps `dense/kernel:0` in a group called `dense`
+    return tuple(parts)
+
+
+def _walk_objects(nodes: Any) -> Iterator[tuple[str, Parts, str]]:
+    """Each variable's key, path and own name, in the order in which attributes were set."""
+    seen = set()
+    pending: list[tuple[int, Parts]] = [(0, ())] if nodes else []
+    postponed: list[int] = []
+    while pending or postponed:
+        is_named = bool(pending)
+        index, path = pending.pop() if is_named else (postponed.pop(0), ())
+        if index in seen:
+            continue
+        seen.add(index)
+        for value in nodes[index].attributes:
+            if value.name == "VARIABLE_VALUE":
+                yield value.checkpoint_key, path, value.full_name
+        children = list(nodes[index].children)
+        layers = [c for c in children if is_named and not _LISTS.fullmatch(c.local_name)]
+        pending += [(child.node_id, (*path, child.local_name)) for child in reversed(layers)]
+        postponed += [child.node_id for child in children if child not in layers]
+
+
+def _layer_configs(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    pending = [config]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            settings = item.get("config")
+            if isinstance(settings, dict) and isinstance(settings.get("name"), str):
+                yield settings["name"], {**settings, "class_name": item.get("class_name")}
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+
+
+def _read_graph(path: Path) -> Graph | None:
+    """The graph only adds evidence, so one that cannot be read is passed over with a warning."""
+    is_text = path.suffix == ".pbtxt"
+    try:
+        limit = MAX_TEXT_GRAPH_BYTES if is_text else MAX_GRAPH_BYTES
+        if path.stat().st_size > limit:
+            raise ValueError(f"it is over the limit of {limit:,} bytes")
+        data = path.read_bytes()
+        if is_text and path.stem == "saved_model":
+            raise ValueError("a SavedModel's graph is read only in its binary form")
+        if is_text:
+            graph = text_format.Parse(data, GraphDef(), allow_unknown_field=True)
+        else:
+            meta_graph = _first_meta_graph(data) if path.stem == "saved_model" else data
+            graph = MetaGraphDef.FromString(meta_graph).graph_def
+    except (OSError, ValueError, RecursionError, DecodeError, text_format.ParseError) as error:
+        warnings.warn(
+            f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "
+            "it, and the module's settings are not checked.",
+            TorchportWarning,
+            stacklevel=2,
+        )
+        return None
+    return Graph(graph.node)
+
+
+def _first_meta_graph(saved_model: bytes) -> bytes:
+    """Field 2 of a SavedModel, a message that tensorboard does not declare."""
+    fields = UnknownFieldSet(empty_pb2.Empty.FromString(saved_model))
+    return next((f.data for f in fields if f.field_number == 2 and isinstance(f.data, bytes)), b"")

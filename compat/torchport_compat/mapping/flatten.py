@@ -1,0 +1,62 @@
+"""What can be said about flattens when the module could not be run."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from torchport_compat.mapping.axes import Features, Flat
+from torchport_compat.mapping.layers import Kind, Layer
+from torchport_compat.mapping.observer import Trace
+
+
+def declared_flattens(module: nn.Module) -> Trace:
+    """Read flattens from each `nn.Sequential` of plain layers, where declaring is running."""
+    trace = Trace()
+    paths = {layer: path for path, layer in module.named_modules()}
+    nested = {c for m in paths if type(m) is nn.Sequential for c in m if type(c) is nn.Sequential}
+    for sequence in (m for m in paths if type(m) is nn.Sequential and m not in nested):
+        channels, is_flat = 0, False
+        for layer in _unrolled(sequence):
+            weight = getattr(layer, "weight", None)
+            if isinstance(layer, _ConvNd):
+                channels, is_flat = layer.out_channels, False
+            elif type(layer) is nn.Flatten and layer.start_dim == 1:
+                is_flat = True
+            elif isinstance(layer, nn.Flatten) or not _is_library_layer(layer):
+                channels = 0
+            elif is_flat and channels and weight is not None and weight.shape[-1] % channels == 0:
+                size = weight.shape[-1]
+                label = Flat((Features(size, (1, channels, size // channels)),))
+                for name, tensor in layer.state_dict(prefix=f"{paths[layer]}.").items():
+                    if tensor.ndim == weight.ndim:
+                        trace.meets[name] = {tensor.ndim - 1: label}
+            if isinstance(layer, nn.Linear):
+                channels = 0
+    return trace
+
+
+def beside_flattens(targets: Sequence[Layer]) -> list[str]:
+    """The dense layers that are declared next to a convolution and could flatten its map."""
+    found = []
+    kernels = [layer for layer in targets if layer.kind in (Kind.KERNEL, Kind.RECURRENT)]
+    for first, second in pairwise(kernels):
+        a, b = first.ports[0].shape, second.ports[0].shape
+        if len(a) > 2 and len(b) == 2 and b[0] > a[-1]:
+            found.append(second.name)
+        elif len(a) == 2 and len(b) > 2 and a[1] > max(b[-2:]):
+            found.append(first.name)
+    return found
+
+
+def _unrolled(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module) is nn.Sequential:
+        for child in module:
+            yield from _unrolled(child)
+    else:
+        yield module
+
+
+def _is_library_layer(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith(("torch.nn.modules.", "torchport.nn."))

@@ -1,0 +1,74 @@
+"""Which layer feeds which, worked out alike for a TensorFlow graph and for a run of the module."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torchport_compat.mapping.layers import Kind, Layer
+
+
+class Value(NamedTuple):
+    """An activation (`node` is set), a function of `weights` alone, or a constant (neither)."""
+
+    node: int | None = None
+    weights: tuple[str, ...] = ()
+
+
+CONSTANT = Value()
+INPUT = Value(node=0)
+
+
+class Flow:
+    """The operations at which weights meet activations, or activations meet each other."""
+
+    def __init__(self) -> None:
+        self._nodes: list[tuple[tuple[int, ...], tuple[str, ...]]] = [((), ())]
+        self.first_use: dict[str, int] = {}
+
+    def apply(self, inputs: Sequence[Value], *, is_layer: bool = False) -> Value:
+        """Note one operation and return its output.
+
+        Args:
+            inputs: Its operands.
+            is_layer: Whether it is a product or a look-up, which uses its weights even where the
+                other operand is a constant.
+        """
+        if len(inputs) == 1:
+            return inputs[0]
+        nodes = tuple({value.node: None for value in inputs if value.node is not None})
+        weights = tuple({name: None for value in inputs for name in value.weights})
+        if not nodes and not (is_layer and weights and CONSTANT in inputs):
+            return Value(weights=weights)
+        if len(nodes) == 1 and not weights:
+            return Value(nodes[0])
+        for name in weights:
+            self.first_use.setdefault(name, len(self.first_use))
+        self._nodes.append((nodes, weights))
+        return Value(len(self._nodes) - 1)
+
+    def place(self, layers: Iterable[Layer]) -> None:
+        """Set the position and the parents of each layer that took part."""
+        owners = defaultdict(list)
+        for layer in layers:
+            uses = [self.first_use[p.name] for p in layer.ports if p.name in self.first_use]
+            layer.position = min(uses, default=None)
+            for port in layer.ports if layer.kind is not Kind.TENSOR else ():
+                owners[port.name].append(layer)
+
+        # Where paths meet, only the longest counts. That holds in whichever order they were run,
+        # and keeps a residual stream from making every layer a parent of every later one.
+        depths: dict[Layer, int] = {}
+        nearest: list[tuple[Layer, ...]] = []
+        for nodes, weights in self._nodes:
+            upstream = _deepest([layer for node in nodes for layer in nearest[node]], depths)
+            used = [layer for name in weights for layer in owners.get(name, ())]
+            for layer in used:
+                if layer not in depths:
+                    layer.parents = upstream
+                    depths[layer] = depths[upstream[0]] + 1 if upstream else 0
+            nearest.append(tuple(dict.fromkeys(used)) or upstream)
+
+
+def _deepest(layers: list[Layer], depths: dict[Layer, int]) -> tuple[Layer, ...]:
+    depth = max((depths[layer] for layer in layers), default=0)
+    return tuple({layer: None for layer in layers if depths[layer] == depth})

@@ -1,0 +1,197 @@
+"""What a TensorFlow 1 graph says of each variable: when it is used, by what, and how."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tensorboard.util.tensor_util import make_ndarray
+
+from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, Value
+
+Node = Any  # a NodeDef
+
+FORMS = {
+    "MatMul": "dense",
+    "Conv2D": "conv",
+    "Conv3D": "conv",
+    "DepthwiseConv2dNative": "depthwise",
+    "Conv2DBackpropInput": "transposed",
+    "Conv3DBackpropInputV2": "transposed",
+    "Gather": "embedding",
+    "GatherV2": "embedding",
+    "ResourceGather": "embedding",
+}
+_VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
+_INPUTS = re.compile(r"Placeholder.*|IteratorGetNext.*|QueueDequeue.*|Parse.*Example.*")
+_NO_DATA = re.compile(
+    r"Assign.*|.*Apply.*|.*Scatter.*|Save.*|Restore.*|.*Initialized.*|.*Summary|Assert"
+    r"|(Variable)?ShapeN?|Size|Rank|(Zeros|Ones)Like|TensorArrayV\d|TensorArraySizeV\d"
+)
+_GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/")
+_FIRST_INPUT_ONLY = {"Switch", "RefSwitch", "Reshape", "Transpose", "ExpandDims"}
+_PASS_THROUGH = {"Identity", "Cast", "Enter", "RefEnter", "Switch", "RefSwitch", "ReadVariableOp"}
+
+
+class Use(NamedTuple):
+    """The operation at which a variable first meets an activation.
+
+    Attributes:
+        node: That operation.
+        index: Which of its inputs the variable leads to.
+        transposed: Whether a matrix is held as [out, in].
+        channels_first: Whether the activation is a map flattened channels-first, if it is a map.
+        partners: The other variables in that input, such as a pruning mask.
+    """
+
+    node: Node
+    index: int
+    transposed: bool
+    channels_first: bool | None
+    partners: tuple[str, ...]
+
+
+class Graph:
+    """A graph's forward pass. Nodes are read in stored order, which is the order of creation."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = {node.name: node for node in nodes if not _GRADIENTS.search(node.name)}
+        self.flow = Flow()
+        self.uses: dict[str, Use] = {}
+        self._values: dict[str, Value] = {}
+        self._transposed: set[str] = set()
+        self._channel_axes: dict[str, int] = {}  # 1, -1 or another, for what derives from a map
+        for node in self.nodes.values():
+            self._values[node.name] = self._visit(node)
+
+    @cached_property
+    def channels_first(self) -> bool:
+        """Whether all its convolutions take NCHW."""
+        convolutions = [n for n in self.nodes.values() if n.op.startswith(("Conv2D", "Conv3D"))]
+        return bool(convolutions) and all(map(_is_channels_first, convolutions))
+
+    def inputs(self, node: Node) -> list[Node | None]:
+        """The nodes that give `node` its data."""
+        return [self.nodes.get(name) for name in _input_names(node)]
+
+    def consumers(self, node: Node) -> list[Node]:
+        return self._consumers.get(node.name, [])
+
+    def writers(self, variable: str) -> list[Node]:
+        """The operations that update a variable: an optimizer's, or a moving average's."""
+        return self._writers.get(variable, [])
+
+    def constants(self, node: Node | None, depth: int = 8) -> set[float]:
+        """The values that a scalar can take, or none if it is not made of constants."""
+        if node is None or not depth:
+            return set()
+        if node.op == "Const":
+            return {float(value) for value in _small_constant(node)[:1]}
+        operands = [self.constants(source, depth - 1) for source in self.inputs(node)[:2]]
+        if node.op in _PASS_THROUGH and operands:
+            return operands[0]
+        if node.op == "Merge" and len(operands) == 2 and all(operands):
+            return operands[0] | operands[1]
+        if node.op == "Sub" and len(operands) == 2:
+            return {a - b for a in operands[0] for b in operands[1]}
+        return set()
+
+    def forget_bias(self, bias: str) -> float | None:
+        """The constant that the LSTM cell with this bias adds to its forget gate."""
+        if bias not in self.uses:
+            return None
+        node = self.uses[bias].node
+        if "forget_bias" in node.attr:
+            return float(node.attr["forget_bias"].f)
+        for split in (n for n in self.consumers(node) if n.op == "Split"):
+            for add in (n for n in self.consumers(split) if n.op in ("Add", "AddV2")):
+                values = set().union(*map(self.constants, self.inputs(add)))
+                if f"{split.name}:2" in add.input and len(values) == 1:
+                    return values.pop()
+        return None
+
+    def in_scope(self, scope: str) -> Iterator[Node]:
+        return (node for name, node in self.nodes.items() if name.startswith(f"{scope}/"))
+
+    @cached_property
+    def _consumers(self) -> dict[str, list[Node]]:
+        consumers = defaultdict(list)
+        for node in self.nodes.values():
+            for name in _input_names(node):
+                consumers[name].append(node)
+        return consumers
+
+    @cached_property
+    def _writers(self) -> dict[str, list[Node]]:
+        writers = defaultdict(list)
+        for node in self.nodes.values():
+            if node.input and ("Apply" in node.op or node.op.startswith("AssignSub")):
+                for variable in self._values.get(_input_names(node)[0], CONSTANT).weights:
+                    writers[variable].append(node)
+        return writers
+
+    def _visit(self, node: Node) -> Value:
+        op, names = node.op, _input_names(node)
+        if op in _VARIABLES:
+            return Value(weights=(re.sub(r"/part_\d+$", "", node.name),))
+        if _INPUTS.fullmatch(op):
+            return INPUT
+        if not names or _NO_DATA.fullmatch(op):
+            return CONSTANT
+        axes = self._permutation(node)
+        if (names[0] in self._transposed) != (axes == [1, 0]):
+            self._transposed.add(node.name)
+        names = names[:1] if op in _FIRST_INPUT_ONLY else names
+        channel_axis = next((self._channel_axes[n] for n in names if n in self._channel_axes), None)
+        self._follow_channels(node, channel_axis, axes)
+        values = [self._values.get(name, CONSTANT) for name in names]
+        # A look-up's last operand is its axis, which would make any gather look like a layer.
+        is_layer = op in FORMS and not all(value.weights for value in values[:2])
+        result = self.flow.apply(values, is_layer=is_layer)
+        if result.node is not None:
+            first = None if channel_axis is None else channel_axis == 1
+            for index, (name, value) in enumerate(zip(names, values, strict=True)):
+                transposed = op == "MatMul" and self._is_out_by_in(node, index, name)
+                for variable in value.weights:
+                    use = Use(node, index, transposed, first, value.weights)
+                    self.uses.setdefault(variable, use)
+        return result
+
+    def _is_out_by_in(self, product: Node, index: int, operand: str) -> bool:
+        flag = product.attr.get("transpose_b" if index else "transpose_a")
+        return (index == 0) ^ bool(flag and flag.b) ^ (operand in self._transposed)
+
+    def _permutation(self, node: Node) -> list[int]:
+        source = self.inputs(node)[-1] if node.op == "Transpose" else None
+        return _small_constant(source) if source is not None and source.op == "Const" else []
+
+    def _follow_channels(self, node: Node, axis: int | None, permutation: list[int]) -> None:
+        form = FORMS.get(node.op)
+        if form in ("conv", "depthwise", "transposed"):
+            self._channel_axes[node.name] = 1 if _is_channels_first(node) else -1
+        elif axis is not None and permutation and axis % len(permutation) in permutation:
+            moved = permutation.index(axis % len(permutation))
+            self._channel_axes[node.name] = -1 if moved == len(permutation) - 1 else moved
+        elif axis is not None and form is None:
+            self._channel_axes[node.name] = axis
+
+
+def _input_names(node: Node) -> list[str]:
+    return [name.partition(":")[0] for name in node.input if not name.startswith("^")]
+
+
+def _is_channels_first(node: Node) -> bool:
+    return "data_format" in node.attr and bool(node.attr["data_format"].s.startswith(b"NC"))
+
+
+def _small_constant(node: Node) -> list[Any]:
+    tensor = node.attr["value"].tensor
+    sizes = [dim.size for dim in tensor.tensor_shape.dim]
+    if len(sizes) > 1 or sum(sizes) > 8:
+        return []
+    try:
+        array = make_ndarray(tensor)
+    except (TypeError, ValueError, KeyError):
+        return []
+    return list(array.reshape(-1).tolist()) if array.dtype.kind in "if" else []

@@ -1,0 +1,91 @@
+"""The form in which both sides are described, so that they can be compared.
+
+Each tensor is a `Port`. The two sides meet in TensorFlow's usual layout: a variable's port leads
+from the stored values to that layout, and a parameter's port leads on from there.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from torchport_compat.mapping.transforms import Shape, Steps
+
+Region = tuple[int, int, int]  # axis, start, stop
+
+
+class Kind(StrEnum):
+    KERNEL = "kernel"  # dense, convolution, embedding
+    NORM = "norm"
+    RECURRENT = "recurrent"
+    TENSOR = "tensor"  # a vector or a scalar on its own
+
+
+@dataclass(frozen=True)
+class Port:
+    """One variable or parameter, or a part of one.
+
+    Attributes:
+        name: The variable's or the parameter's name.
+        role: "kernel", "recurrent", "bias", "recurrent_bias", "scale", "mean", "variance" or "".
+        shape: Its shape in TensorFlow's usual layout.
+        steps: The way to that layout (a variable) or from it (a parameter).
+        region: The part of the parameter that is filled, if not all of it.
+    """
+
+    name: str
+    role: str
+    shape: Shape
+    steps: Steps = ()
+    region: Region | None = None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The arithmetic of a recurrent layer.
+
+    Attributes:
+        gates: 1 for a plain cell, 3 for a GRU, 4 for an LSTM.
+        reset_after: Whether a GRU resets after the recurrent product. None if unknown.
+        forget_bias: The constant added to an LSTM's forget gate at run time. None if unknown.
+    """
+
+    gates: int
+    reset_after: bool | None = None
+    forget_bias: float | None = 0.0
+
+
+@dataclass(eq=False)
+class Layer:
+    """The tensors that make one layer, and what is known about it.
+
+    Attributes:
+        name: Its TensorFlow scope or its path in the module.
+        path: The parts of that name.
+        ports: Its tensors. The first decides which layers it can be paired with.
+        form: "dense", "conv", "depthwise", "transposed" or "embedding", where that is certain.
+        traits: Hints, such as "transposed" or "backward", that only break ties.
+        aliases: Other paths that it is known by.
+        position: Its place in the order of execution, if known.
+        parents: The layers that feed it, if known. Empty for a layer that reads the input.
+        free_layout: Whether it is a bare parameter whose layout nothing reveals.
+        channels_first: Whether TensorFlow flattened the feature map it reads channels-first.
+    """
+
+    name: str
+    path: tuple[str, ...]
+    kind: Kind
+    ports: list[Port]
+    form: str | None = None
+    cell: Cell | None = None
+    traits: frozenset[str] = frozenset()
+    aliases: tuple[tuple[str, ...], ...] = ()
+    position: int | None = None
+    parents: "tuple[Layer, ...] | None" = field(default=None, repr=False)
+    free_layout: bool = False
+    channels_first: bool = False
+
+    def port(self, role: str) -> Port | None:
+        return next((port for port in self.ports if port.role == role), None)
+
+
+def squeeze(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,108 @@
+"""What remains once layers are paired: lone tensors, and layers that should fit but do not."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from torchport_compat.checkpoint.roles import Kind as RoleKind
+from torchport_compat.checkpoint.roles import Role
+from torchport_compat.mapping.evidence import split_name
+from torchport_compat.mapping.layers import Kind, Layer, Port, squeeze
+from torchport_compat.mapping.naming import namesakes
+from torchport_compat.mapping.pairing import Basis, Pairing
+from torchport_compat.mapping.plan import Ambiguity
+from torchport_compat.mapping.transforms import Shape
+
+Pair = tuple[Layer, Layer, Basis]
+
+
+def alone(layer: Layer, port: Port) -> Layer:
+    """One of a layer's tensors, as a layer of its own."""
+    return replace(layer, name=port.name, kind=Kind.TENSOR, ports=[port], cell=None, parents=None)
+
+
+def spare_variables(
+    shapes: Mapping[str, Shape], roles: Mapping[str, Role], ignored: Collection[str]
+) -> list[Layer]:
+    """The counters and other variables that are not weights, but that a rule may ask for."""
+    names = [n for n, role in roles.items() if role.kind in (RoleKind.COUNTER, RoleKind.OTHER)]
+    return [_lone(name, split_name(name), shapes[name]) for name in names if name not in ignored]
+
+
+def spare_buffers(shapes: Mapping[str, Shape], targets: Sequence[Layer]) -> list[Layer]:
+    """The buffers that belong to no layer. They need no variable, but may have one."""
+    known = {port.name for layer in targets for port in layer.ports}
+    return [
+        _lone(name, tuple(name.split(".")), shape)
+        for name, shape in shapes.items()
+        if name not in known and not name.endswith("num_batches_tracked")
+    ]
+
+
+def pair_tensors(
+    sources: Sequence[Layer],
+    targets: Sequence[Layer],
+    buffers: Sequence[Layer],
+    settled: Collection[str],
+) -> tuple[list[Pair], list[Ambiguity]]:
+    """Pair the tensors that are left, where at least one of the two belongs to no layer."""
+    theirs, ours = _unsettled(sources, settled), _unsettled(targets, settled)
+    pairs, ambiguous = [], []
+    vectors = [[x for x in side if len(squeeze(x.ports[0].shape)) < 2] for side in (theirs, ours)]
+    if any(is_lone for side in (theirs, ours) for is_lone in side.values()):
+        pairing = Pairing(*vectors)
+        pairing.pair_by_name()
+        pairing.pair_by_shape(use_order=False)
+        # Nothing says whether hand-made variables came as gamma, beta or as beta, gamma.
+        if all(len({t.ports[0].role for t in group.targets}) == 1 for group in pairing.ambiguous):
+            pairing.pair_by_shape()
+        for target, basis in pairing.bases.items():
+            source = pairing.partners[target]
+            if (theirs[source] or ours[target]) and _roles_agree(source, target):
+                pairs.append((source, target, basis))
+        ambiguous = [
+            Ambiguity(group.sources, group.targets)
+            for group in pairing.ambiguous
+            if any(map(theirs.get, group.sources)) or any(map(ours.get, group.targets))
+        ]
+    taken = {source for source, _, _ in pairs}
+    left = [source for source, is_lone in theirs.items() if is_lone and source not in taken]
+    spare = [buffer for buffer in buffers if buffer.name not in settled]
+    pairs += [(source, buffer, Basis.NAME) for source, buffer in namesakes(left, spare)]
+    return pairs, ambiguous
+
+
+def misfits(
+    sources: Sequence[Layer], targets: Sequence[Layer], pairing: Pairing, settled: Collection[str]
+) -> Iterator[Pair]:
+    """Layers that are evidently meant for each other, so that the error can name both shapes."""
+    taken = {x for group in pairing.ambiguous for x in (*group.sources, *group.targets)}
+    taken |= {x for x in (*sources, *targets) if any(port.name in settled for port in x.ports)}
+    for source, target in pairing.misfits:
+        if source not in taken and target not in taken:
+            taken |= {source, target}
+            yield source, target, Basis.NAME
+    for kind in Kind:
+        theirs, ours = (
+            [x for x in side if x.kind is kind and x not in taken] for side in (sources, targets)
+        )
+        if theirs and len(theirs) == len(ours) and (lines := pairing.line_up(theirs, ours)):
+            yield from ((a, b, Basis.ORDER) for a, b in zip(*lines, strict=True))
+
+
+def _lone(name: str, path: tuple[str, ...], shape: Shape) -> Layer:
+    return Layer(name, path, Kind.TENSOR, [Port(name, "", shape)])
+
+
+def _unsettled(layers: Sequence[Layer], settled: Collection[str]) -> dict[Layer, bool]:
+    """Each tensor that is left, and whether it was on its own from the start."""
+    return {
+        alone(layer, port): len(layer.ports) == 1 and layer.form is None
+        for layer in layers
+        for port in layer.ports
+        if port.name not in settled and layer.cell is None
+    }
+
+
+def _roles_agree(source: Layer, target: Layer) -> bool:
+    roles = {source.ports[0].role, target.ports[0].role} - {""}
+    return len(roles) < 2 or roles == {"kernel", "scale"}

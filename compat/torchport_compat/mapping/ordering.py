@@ -1,0 +1,109 @@
+"""Putting layers of one shape in order, on each side, or finding that nothing says their order."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cmp_to_key
+from itertools import pairwise
+
+from torchport_compat.mapping.layers import Layer
+from torchport_compat.mapping.names import compare_parts
+
+Path = tuple[str, ...]
+
+
+class Ordering:
+    """The order of execution, as far as it is known and as the pairs made so far reveal it."""
+
+    def __init__(self, targets: Sequence[Layer], partners: Mapping[Layer, Layer]) -> None:
+        """`targets` come in declared order. `partners` is a live view of the pairs, both ways."""
+        self._declared = {target: place for place, target in enumerate(targets)}
+        self._partners = partners
+        self._spans: dict[Path, tuple[float, float]] = {}  # when each scope's known layers run
+
+    def note(self, source: Layer, target: Layer) -> None:
+        """Learn from a pair when the source's scopes run."""
+        when = self.when(target)
+        for length in range(1, len(source.path) + 1):
+            first, last = self._spans.get(source.path[:length], (math.inf, -math.inf))
+            self._spans[source.path[:length]] = (min(first, when), max(last, when))
+
+    def when(self, target: Layer) -> float:
+        """A target's place. Those that did not run come last, as they were declared."""
+        if target.position is None:
+            return 2**32 + self._declared.get(target, 0)
+        return target.position
+
+    def line_up(
+        self, sources: Sequence[Layer], targets: Sequence[Layer]
+    ) -> tuple[list[Layer], list[Layer]] | None:
+        """Both sides in order, or None if either's order is unknown."""
+        ran = sorted((t for t in targets if t.position is not None), key=self.when)
+        targets = sorted(targets, key=self._declared.__getitem__)
+        if len(ran) == len(targets):
+            targets = ran
+        elif ran != [target for target in targets if target.position is not None]:
+            return None  # some did not run, and the declared order is known to mislead
+        sources = sorted(sources, key=cmp_to_key(self._compare))
+        if any(self._compare(a, b) >= 0 for a, b in pairwise(sources)):
+            return None
+        if sources[0].parents is None and (following := self._by_parents(targets)):
+            return sources, following
+        return (sources, targets) if self._keeps_scopes_whole(sources, targets) else None
+
+    def comes_before(self, a: Layer, b: Layer) -> bool:
+        return self._compare(a, b) < 0
+
+    def _compare(self, a: Layer, b: Layer) -> int:
+        if a.position is not None and b.position is not None and a.position != b.position:
+            return -1 if a.position < b.position else 1
+        if (a.parents is None) != (b.parents is None):
+            return -1 if b.parents is None else 1  # the graph does not use one of them
+        scopes = _parting_scopes(a, b)
+        if scopes is None:
+            return (len(a.path) > len(b.path)) - (len(a.path) < len(b.path))
+        if spans := self._apart(*scopes):
+            return -1 if spans[0] < spans[1] else 1
+        return compare_parts(scopes[0][-1], scopes[1][-1])
+
+    def _apart(self, a: Path, b: Path) -> tuple[tuple[float, float], tuple[float, float]] | None:
+        """When two scopes run, if that is known and one ends before the other starts."""
+        first, second = self._spans.get(a), self._spans.get(b)
+        if first and second and (first[1] < second[0] or second[1] < first[0]):
+            return first, second
+        return None
+
+    def _keeps_scopes_whole(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> bool:
+        """Where scopes gave the order, whether each layer then runs along with its own scope."""
+        for (a, early), (b, late) in pairwise(zip(sources, targets, strict=False)):
+            scopes = _parting_scopes(a, b) if a.position is None else None
+            spans = self._apart(*scopes) if scopes else None
+            if spans and (self.when(early) > spans[1][0] or self.when(late) < spans[0][1]):
+                return False
+        return True
+
+    def _by_parents(self, targets: Sequence[Layer]) -> list[Layer] | None:
+        """Order targets as TensorFlow made the layers that feed them.
+
+        A block may run its shortcut first on one side and last on the other. Each batch norm has
+        to follow its own convolution all the same.
+        """
+        feeders = {}
+        for target in targets:
+            if len(target.parents or ()) != 1 or not target.parents:
+                return None
+            feeders[target] = self._partners.get(target.parents[0])
+        known = {target: source for target, source in feeders.items() if source is not None}
+        if len(known) < len(targets):
+            return None
+        key = cmp_to_key(self._compare)
+        ordered = sorted(targets, key=lambda target: key(known[target]))
+        pairs = [(known[a], known[b]) for a, b in pairwise(ordered)]
+        return ordered if all(a is b or self._compare(a, b) < 0 for a, b in pairs) else None
+
+
+def _parting_scopes(a: Layer, b: Layer) -> tuple[Path, Path] | None:
+    """The two paths up to the first part in which they differ."""
+    for length, (x, y) in enumerate(zip(a.path, b.path, strict=False), 1):
+        if x != y:
+            return a.path[:length], b.path[:length]
+    return None

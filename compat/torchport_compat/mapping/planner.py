@@ -1,0 +1,259 @@
+"""Making a plan from a checkpoint's variables and a module's parameters. No values are read."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from torchport_compat.checkpoint.roles import Kind as RoleKind
+from torchport_compat.checkpoint.roles import Role
+from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.mapping import leftovers
+from torchport_compat.mapping.binding import Binder
+from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.flatten import beside_flattens, declared_flattens
+from torchport_compat.mapping.layers import Kind, Layer
+from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.observer import Trace
+from torchport_compat.mapping.pairing import Basis, Pairing
+from torchport_compat.mapping.plan import Ambiguity, Match, Mismatch, Plan
+from torchport_compat.mapping.rules import Rules
+from torchport_compat.mapping.ruling import Ruling, select
+from torchport_compat.mapping.sources import source_layers
+from torchport_compat.mapping.targets import target_layers
+from torchport_compat.mapping.trace import module_tensors
+from torchport_compat.mapping.transforms import Shape
+
+
+@dataclass(frozen=True)
+class Variables:
+    """A checkpoint without its values: each tensor's shape and role, and the other evidence."""
+
+    shapes: Mapping[str, Shape]
+    roles: Mapping[str, Role]
+    evidence: Evidence
+
+
+def make_plan(
+    variables: Variables,
+    module: nn.Module,
+    trace: Trace | None,
+    rules: Rules,
+    *,
+    scope: str | None = None,
+    forget_bias: float | None = None,
+) -> Plan:
+    """Match the checkpoint's weights to the module's parameters.
+
+    Args:
+        variables: The checkpoint's side.
+        module: The module's side. It is not changed.
+        trace: A run of the module, if there were example inputs.
+        rules: The user's rules.
+        scope: If given, only variables under this scope are considered.
+        forget_bias: The constant in TensorFlow 1's LSTM cells, in place of what the graph says.
+    """
+    tensors = module_tensors(module)
+    plan = Plan(kept=select(rules.keep, tensors, "parameter"))
+    plan.ignored = select(rules.ignore, variables.shapes, "variable")
+    weights = _weights(variables, scope, plan)
+    kept = set(plan.kept)
+    sources = source_layers(weights, variables.evidence)
+    targets = _without(target_layers(module, tensors, trace), kept)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in kept}
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    seen = trace or declared_flattens(module)
+    binder = Binder(variables.shapes, shapes, seen, variables.evidence.graph, forget_bias)
+
+    # Counters and other buffers take part only if a rule or a name calls for them.
+    spare_sources = leftovers.spare_variables(variables.shapes, variables.roles, plan.ignored)
+    spare_targets = leftovers.spare_buffers(shapes, targets)
+    ruling = Ruling([*sources, *spare_sources], [*targets, *spare_targets], binder)
+    for rule in rules.rules:
+        ruling.apply(rule)
+    ledger = _Ledger(plan, binder, ruling.matches)
+
+    sources, targets = _without(sources, ledger.ruled), _without(targets, ledger.ruled)
+    pairing = Pairing(
+        *([x for x in side if x.kind is not Kind.TENSOR] for side in (sources, targets))
+    )
+    for target, source in ruling.pairs.items():
+        ledger.bind(source, target, Basis.RULE)
+    _pair_layers(pairing, ledger)
+    _pair_lone_tensors(sources, targets, spare_targets, pairing, ledger)
+
+    plan.unused = [name for name in weights if name not in ledger.settled]
+    _account_for_parameters(targets, tensors, plan, ledger.settled)
+    _attach_masks(variables, weights, rules, plan)
+    plan.warnings += _doubts(plan, targets, trace, seen, binder)
+    place = {name: index for index, name in enumerate(tensors)}
+    plan.matches.sort(key=lambda match: place[match.parameter])
+    return plan
+
+
+class _Ledger:
+    """Enters outcomes in the plan, and never over what a rule has said."""
+
+    def __init__(self, plan: Plan, binder: Binder, ruled: Sequence[Match]) -> None:
+        self.plan, self._binder = plan, binder
+        plan.matches += ruled
+        self._parameters = {match.parameter for match in ruled}
+        self.ruled = self._parameters | {match.variable for match in ruled}
+        self.settled = set(self.ruled)
+
+    def bind(self, source: Layer, target: Layer, basis: Basis) -> None:
+        self.plan.pairs.append((source, target))
+        for outcome in self._binder.bind(source, target, basis):
+            is_shared = source.cell is not None  # a fused kernel also feeds other parameters
+            if outcome.parameter in self._parameters:
+                continue
+            if outcome.variable in self.ruled and not is_shared:
+                continue
+            self.settled.update((outcome.variable, outcome.parameter))
+            if isinstance(outcome, Mismatch):
+                self.plan.mismatched.append(outcome)
+            else:
+                self.plan.matches.append(outcome)
+
+
+def _weights(variables: Variables, scope: str | None, plan: Plan) -> dict[str, Shape]:
+    names = [name for name, role in variables.roles.items() if role.kind is RoleKind.WEIGHT]
+    if scope and (scope := scope.strip("/")):
+        inside = {name for name in names if f"{name}/".replace("\\", "/").startswith(f"{scope}/")}
+        if not inside:
+            scopes = {name[:at] for name in names for at, char in enumerate(name) if char == "/"}
+            raise ConfigError(f"No weight lies under the scope {scope!r}.{suggest(scope, scopes)}")
+        plan.ignored = list(dict.fromkeys(plan.ignored + [n for n in names if n not in inside]))
+    ignored = set(plan.ignored)
+    return {name: variables.shapes[name] for name in names if name not in ignored}
+
+
+def _without(layers: Iterable[Layer], names: Collection[str]) -> list[Layer]:
+    """Take the named tensors out of the layers. What has lost its kernel is a lone tensor."""
+    left = []
+    for layer in layers:
+        ports = [port for port in layer.ports if port.name not in names]
+        if ports and layer.kind is not Kind.NORM and ports[0] is not layer.ports[0]:
+            left += [leftovers.alone(layer, port) for port in ports]
+        elif ports:
+            left.append(layer if len(ports) == len(layer.ports) else replace(layer, ports=ports))
+    return left
+
+
+def _pair_layers(pairing: Pairing, ledger: _Ledger) -> None:
+    for source, target in ledger.plan.pairs:
+        pairing.take_as_given(source, target)
+    pairing.pair_by_name()
+    pairing.pair_by_shape()
+    for target, basis in pairing.bases.items():
+        if basis is not Basis.RULE:
+            ledger.bind(pairing.partners[target], target, basis)
+    for sources, targets, _ in pairing.ambiguous:
+        ledger.plan.ambiguous.append(Ambiguity(sources, pairing.in_run_order(targets)))
+
+
+def _pair_lone_tensors(
+    sources: Sequence[Layer],
+    targets: Sequence[Layer],
+    buffers: Sequence[Layer],
+    layers: Pairing,
+    ledger: _Ledger,
+) -> None:
+    """Pair the vectors and scalars that are left, then explain the layers that are."""
+    pairs, ambiguous = leftovers.pair_tensors(sources, targets, buffers, ledger.settled)
+    for source, target, basis in pairs:
+        ledger.bind(source, target, basis)
+    ledger.plan.ambiguous += ambiguous
+    for source, target, basis in leftovers.misfits(sources, targets, layers, ledger.settled):
+        ledger.bind(source, target, basis)
+
+
+def _account_for_parameters(
+    targets: Sequence[Layer], tensors: Mapping[str, Tensor], plan: Plan, settled: Collection[str]
+) -> None:
+    loaded = {target.name for _, target in plan.pairs}
+    for layer in targets:
+        for port in layer.ports:
+            if port.name in settled or port.name in plan.constants:
+                continue
+            neutral = {"scale": 1.0, "bias": 0.0}.get(port.role)
+            tensor = tensors[port.name]
+            if port.role == "recurrent_bias" and layer.name in loaded:
+                plan.constants[port.name] = 0.0
+            elif neutral is not None and not tensor.requires_grad and (tensor == neutral).all():
+                plan.constants[port.name] = neutral
+            else:
+                plan.missing.append(port.name)
+    filled: dict[str, int] = defaultdict(int)
+    for match in plan.matches:
+        if match.region and not match.adds:
+            axis, start, stop = match.region
+            tensor = tensors[match.parameter]
+            filled[match.parameter] += tensor.narrow(axis, start, stop - start).numel()
+    partial = [name for name, count in filled.items() if count < tensors[name].numel()]
+    plan.missing = list(dict.fromkeys(plan.missing + partial))
+
+
+def _attach_masks(
+    variables: Variables, weights: Mapping[str, Shape], rules: Rules, plan: Plan
+) -> None:
+    for name in (*rules.masks, *rules.masks.values()):
+        if name not in variables.shapes:
+            hint = suggest(name, variables.shapes)
+            raise ConfigError(f"The map's `masks` names {name!r}, which is no variable.{hint}")
+    masks = [name for name, role in variables.roles.items() if role.kind is RoleKind.MASK]
+    graph, ignored = variables.evidence.graph, set(plan.ignored)
+    for mask in (name for name in dict.fromkeys([*masks, *rules.masks]) if name not in ignored):
+        owner, shape = rules.masks.get(mask) or variables.roles[mask].owner, variables.shapes[mask]
+        near = graph.uses[mask].partners if graph and mask in graph.uses else variables.roles
+        fitting = [
+            name
+            for name in ([owner] if owner else near)
+            if variables.roles.get(name) == Role(RoleKind.WEIGHT)
+            and variables.shapes[name] == shape
+        ]
+        if len(fitting) == 1:
+            plan.masks.setdefault(fitting[0], []).append(mask)
+            plan.unused = [name for name in plan.unused if name != mask]
+        elif not fitting or any(name in weights for name in fitting):
+            plan.unused.append(mask)
+
+
+def _doubts(
+    plan: Plan, targets: Sequence[Layer], trace: Trace | None, seen: Trace, binder: Binder
+) -> list[str]:
+    """What was assumed for want of evidence."""
+    doubts = []
+    matched = {match.parameter for match in plan.matches if match.evidence is not Basis.RULE}
+    if trace is None:
+        guesses = []
+        if beside := beside_flattens(targets):
+            guesses.append(
+                f"whether the flatten next to {listed(beside)} is channels-first or channels-last "
+                f"({'it is taken from the nn.Sequential' if seen.meets else 'rows stay as stored'})"
+            )
+        if any(match.evidence is Basis.ORDER for match in plan.matches):
+            guesses.append("whether layers run in the order they were declared")
+        if unknown := sorted(binder.unknown_layout & matched):
+            guesses.append(f"whether {listed(unknown)} should be transposed")
+        if guesses:
+            doubts.append(
+                f"Without example_inputs it could not be checked {', or '.join(guesses)}. "
+                "Pass example_inputs."
+            )
+    else:
+        skipped = [layer for layer in targets if layer.position is None]
+        idle = [t.name for t in skipped if t.name in beside_flattens(targets)] if skipped else []
+        if unchecked := sorted(trace.unchecked & matched) + idle:
+            doubts.append(
+                f"The order of the flatten or reshape next to {listed(unchecked)} could not be "
+                "checked, so values stay as stored. Compare the outputs with torchport.verify, "
+                "and give the parameter a rule with a transform if they differ."
+            )
+    if cells := sorted(binder.assumed_forget_bias):
+        doubts.append(
+            f"TensorFlow 1 never stores an LSTM's forget bias, and no graph gives that of "
+            f"{listed(cells)}. Its default of 1 is assumed. Pass forget_bias= to settle it."
+        )
+    return doubts

@@ -1,0 +1,160 @@
+"""A checkpoint's weights, described as layers."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchport_compat.mapping.evidence import Evidence, Parts
+from torchport_compat.mapping.graph import FORMS
+from torchport_compat.mapping.grouping import Group, group_tensors
+from torchport_compat.mapping.layers import Kind, Layer, Port
+from torchport_compat.mapping.names import natural_key, split_role, tokens
+from torchport_compat.mapping.recurrent import recurrent_layers
+from torchport_compat.mapping.transforms import TRANSPOSE, Shape, permute, reshape
+
+_NORM_ROLES = ("scale", "bias", "mean", "variance")
+_NORM_LEAVES = ("gamma", "beta", "moving_mean", "moving_variance")
+_TRAITS = {
+    "transposed": {"transpose", "transposed", "deconv", "deconv2d", "deconvolution"},
+    "depthwise": {"depthwise"},
+    "embedding": {"embedding", "embeddings", "embed"},
+}
+
+
+def source_layers(shapes: Mapping[str, Shape], evidence: Evidence) -> list[Layer]:
+    """Describe the variables in `shapes` as layers, in the natural order of their names."""
+    paths = {name: evidence.path(name) for name in shapes}
+    paths |= _name_positional(paths, shapes, evidence) | _name_by_use(paths, evidence)
+    used = evidence.graph.flow.first_use if evidence.graph else evidence.order
+
+    def order(name: str) -> tuple[float, Any]:
+        return used.get(name, math.inf), natural_key(paths[name][-1])
+
+    layers, groups = recurrent_layers(group_tensors(paths, shapes, order), shapes, evidence)
+    for group in groups:
+        layers += _layers_of(group, shapes, evidence)
+    for layer in layers:
+        first = layer.ports[0].name
+        layer.name = layer.name or first
+        if first in evidence.aliases:
+            layer.aliases = (evidence.aliases[first][:-1],)
+        words = set(tokens("/".join([*paths[first], *evidence.aliases.get(first, ())])))
+        if not {"bw", "backward", "reverse"}.isdisjoint(words):
+            layer.traits |= {"backward"}
+        hints = {trait for trait, clues in _TRAITS.items() if clues & words}
+        layer.traits |= {layer.form} if layer.form else hints
+        use = evidence.graph.uses.get(first) if evidence.graph else None
+        if use and use.channels_first is not None:
+            layer.channels_first = use.channels_first
+        layer.position = evidence.order.get(first)
+    if evidence.channels_first or any(layer.channels_first for layer in layers if not used):
+        for layer in layers:
+            use = evidence.graph.uses.get(layer.ports[0].name) if evidence.graph else None
+            layer.channels_first |= not use or use.channels_first is None
+    if evidence.graph:
+        evidence.graph.flow.place(layers)
+    return sorted(layers, key=lambda layer: natural_key(layer.name))
+
+
+def _name_positional(
+    paths: Mapping[str, Parts], shapes: Mapping[str, Shape], evidence: Evidence
+) -> dict[str, Parts]:
+    """Name the variables that a `.keras` file only numbers: `dense/vars/0`, `dense/vars/1`."""
+    layers = defaultdict(list)
+    for name, path in paths.items():
+        if len(path) > 1 and path[-2] == "vars" and re.fullmatch("[0-9]+", path[-1]):
+            layers[path[:-2]].append(name)
+    named = {}
+    for scope, names in layers.items():
+        names.sort(key=natural_key)
+        leaves = _positional_leaves(scope, [shapes[n] for n in names], evidence.config(names[0]))
+        named |= {name: (*scope, leaf) for name, leaf in zip(names, leaves, strict=False)}
+    return named
+
+
+def _positional_leaves(scope: Parts, shapes: list[Shape], config: Mapping[str, Any]) -> list[str]:
+    first, second = shapes[0], shapes[1] if len(shapes) > 1 else ()
+    words = tokens(scope[-1]) if scope else ()
+    if len(first) == 1:
+        if len(shapes) == 4:
+            return list(_NORM_LEAVES)
+        if "batch" in words and len(shapes) == 2:
+            return list(_NORM_LEAVES[2:])
+        if "center" not in config and len(shapes) != 2:
+            return []  # gamma or beta is absent, and nothing says which
+        absent = {"gamma": not config.get("scale", True), "beta": not config.get("center", True)}
+        return [leaf for leaf in _NORM_LEAVES if not absent.get(leaf)]
+    if len(first) == len(second) == 2 and first[1] == second[1]:
+        return ["kernel", "recurrent_kernel", "bias"]
+    if len(first) == len(second) > 2:
+        return ["depthwise_kernel", "pointwise_kernel", "bias"]
+    return ["depthwise_kernel" if "depthwise" in words else "kernel", "bias"]
+
+
+def _name_by_use(paths: Mapping[str, Parts], evidence: Evidence) -> dict[str, Parts]:
+    """Name the variables of a batch norm that was put together by hand, after its operation."""
+    graph, named = evidence.graph, {}
+    for name, path in paths.items():
+        use = graph.uses.get(name) if graph and split_role(path[-1])[0] is None else None
+        if use and use.node.op.startswith("FusedBatchNorm") and 1 <= use.index <= 4:
+            named[name] = (*use.node.name.split("/"), _NORM_LEAVES[use.index - 1])
+    return named
+
+
+def _layers_of(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -> Iterator[Layer]:
+    tensors, name = dict(group.tensors), "/".join(group.path)
+    if group.kind in (Kind.NORM, Kind.TENSOR):
+        roles = sorted(tensors, key=lambda role: (*_NORM_ROLES, "").index(role))
+        ports = [Port(tensors[role], role, shapes[tensors[role]]) for role in roles]
+        yield Layer(name, group.path, group.kind, ports)
+        return
+    # A separable convolution is two layers, and its bias belongs to the second.
+    kernels = [r for r in ("depthwise", "recurrent", "kernel", "pointwise") if r in tensors]
+    for role in kernels:
+        path = (*group.path, role) if len(kernels) > 1 else group.path
+        bias = tensors.get("bias") if role == kernels[-1] else None
+        layer = Layer("/".join(path), path, Kind.KERNEL, [])
+        _add_kernel(layer, tensors[role], bias, shapes, evidence)
+        layer.form = "depthwise" if role == "depthwise" else layer.form
+        yield layer
+
+
+def _add_kernel(
+    layer: Layer, kernel: str, bias: str | None, shapes: Mapping[str, Shape], evidence: Evidence
+) -> None:
+    shape, bias_shape = shapes[kernel], shapes[bias] if bias else ()
+    use = evidence.graph.uses.get(kernel) if evidence.graph else None
+    layer.form = FORMS.get(use.node.op) if use else None
+    names = "/".join([*layer.path[-1:], *evidence.aliases.get(kernel, ())[-2:]])
+    if re.search(r"conv\dd_transpose", names, re.IGNORECASE) and len(shape) > 2:
+        layer.form = layer.form or "transposed"
+    leaf = evidence.path(kernel)[-1]
+    port = Port(kernel, "kernel", shape)
+    if len(shape) == 2:
+        fits_rows = bias_shape == shape[:1] and (shape[0] != shape[1] or leaf == "output_weights")
+        if use.transposed if use and layer.form else fits_rows and leaf != "kernel":
+            port = Port(kernel, "kernel", shape[::-1], (TRANSPOSE,))
+    elif len(shape) == 3 and not use and _is_attention(layer.path):
+        # Keras keeps the heads as an axis of their own.
+        is_output = "output" in tokens(layer.path[-1])
+        flat = (math.prod(shape[: 1 + is_output]), math.prod(shape[1 + is_output :]))
+        port = Port(kernel, "kernel", flat, reshape(shape, flat))
+    elif len(shape) == 4 and not use and _is_theano(leaf, shape, bias_shape):
+        port = Port(kernel, "kernel", (*shape[2:], shape[1], shape[0]), permute([2, 3, 1, 0]))
+        layer.channels_first = True
+    layer.ports.append(port)
+    if bias:
+        flat_bias = (math.prod(bias_shape),)
+        layer.ports.append(Port(bias, "bias", flat_bias, reshape(bias_shape, flat_bias)))
+
+
+def _is_attention(path: Parts) -> bool:
+    pattern = "_?(query|key|value|output)_dense|query|key|value|attention_output"
+    return bool(path) and re.fullmatch(pattern, path[-1]) is not None
+
+
+def _is_theano(leaf: str, shape: Shape, bias: Shape) -> bool:
+    """Whether a kernel is [out, in, height, width], as Keras 1 could store it."""
+    return leaf.endswith("_W") and bias == shape[:1] and shape[0] != shape[-1]

@@ -1,0 +1,244 @@
+"""Where a module's settings differ from those that TensorFlow's graph, or Keras's file, records."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+from torch.optim import Optimizer
+
+from torchport.migrate.slots import needs_of
+from torchport.optim import TFOptimizer
+from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.graph import Graph, Node
+from torchport_compat.mapping.layers import Layer
+from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.observer import Trace, Window
+from torchport_compat.mapping.plan import Plan
+
+_L1_L2 = "l1_regularization_strength l2_regularization_strength"
+# The inputs of each Apply operation, by the name of the optimizer's setting. "-" is a tensor.
+_APPLY_INPUTS = {
+    "GradientDescent": "- lr",
+    "Momentum": "- - lr grad momentum",
+    "Adam": "- - - - - lr beta1 beta2 epsilon",
+    "RMSProp": "- - - lr decay momentum epsilon",
+    "CenteredRMSProp": "- - - - lr decay momentum epsilon",
+    "Adagrad": "- - lr",
+    "AdagradDA": f"- - - grad lr {_L1_L2}",
+    "Adadelta": "- - - lr rho epsilon",
+    "Ftrl": f"- - - grad lr {_L1_L2} learning_rate_power",
+    "FtrlV2": f"- - - grad lr {_L1_L2} l2_shrinkage_regularization_strength learning_rate_power",
+    "ProximalGradientDescent": f"- lr {_L1_L2}",
+    "ProximalAdagrad": f"- - lr {_L1_L2}",
+}
+_TORCH_SETTINGS = {"eps": "epsilon", "nesterov": "use_nesterov", "alpha": "decay"}
+
+
+def disagreements(
+    plan: Plan,
+    module: nn.Module,
+    trace: Trace | None,
+    evidence: Evidence,
+    optimizers: Sequence[Optimizer],
+) -> list[str]:
+    """A message for each difference, naming all the layers that share it."""
+    layers = dict(module.named_modules())
+    found: dict[str, list[str]] = defaultdict(list)
+    for source, target in plan.pairs:
+        parameter = target.ports[0].name
+        path = parameter.rpartition(".")[0]
+        window = trace.windows.get(parameter) if trace else None
+        for problem in _layer_problems(source, layers[path], window, evidence):
+            found[problem].append(path or type(module).__name__)
+    messages = [f"{listed(list(dict.fromkeys(names)))}: {text}" for text, names in found.items()]
+    messages += _twice_trained_biases(plan, module, optimizers)
+    if evidence.graph:
+        messages += _optimizer_problems(plan, module, evidence.graph, optimizers)
+    return list(dict.fromkeys(messages))
+
+
+def _layer_problems(
+    source: Layer, layer: nn.Module, window: Window | None, evidence: Evidence
+) -> Iterator[str]:
+    graph, variable = evidence.graph, source.ports[0].name
+    node = graph.uses[variable].node if graph and variable in graph.uses else None
+    settings = evidence.config(variable)
+    if isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm):
+        yield from _norm_problems(layer, _norm_settings(source, graph) if graph else settings)
+    elif isinstance(layer, _ConvNd):
+        settings = _convolution_settings(node, graph) if graph and node else settings
+        yield from _convolution_problems(layer, window, settings)
+    elif source.cell and source.cell.gates > 1:
+        theirs = settings.get("recurrent_activation")
+        if graph and node and not source.ports[0].steps:
+            ops = {n.op for n in graph.in_scope(node.name.rpartition("/")[0])}
+            theirs = "sigmoid" if "Sigmoid" in ops else "hard_sigmoid" if "Minimum" in ops else None
+        ours = getattr(getattr(layer, "recurrent_activation", torch.sigmoid), "__name__", theirs)
+        if theirs in ("sigmoid", "hard_sigmoid") and ours != theirs:
+            yield (
+                f"TensorFlow's gates use {theirs}, and the module's {ours}. Use a cell of "
+                f'torchport.nn with recurrent_activation="{theirs}".'
+            )
+
+
+def _norm_settings(source: Layer, graph: Graph) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for node in (graph.uses[port.name].node for port in source.ports if port.name in graph.uses):
+        if "epsilon" in node.attr:
+            settings["epsilon"] = node.attr["epsilon"].f
+        elif (scope := node.name.rpartition("/")[0]).rpartition("/")[2].startswith("batchnorm"):
+            for value in graph.constants(graph.nodes.get(f"{scope}/add/y")):
+                settings["epsilon"] = value
+    mean = source.port("mean")
+    for update in graph.writers(mean.name) if mean else ():
+        product = graph.inputs(update)[-1]
+        if product is not None and product.op == "Mul":
+            # Outside training the weight of the batch is 0.
+            for weight in graph.constants(graph.inputs(product)[-1]) - {0.0}:
+                settings["momentum"] = 1 - weight
+    return settings
+
+
+def _norm_problems(layer: nn.Module, settings: Mapping[str, Any]) -> Iterator[str]:
+    epsilon, momentum = settings.get("epsilon"), settings.get("momentum")
+    ours = float(layer.eps)  # type: ignore[arg-type]
+    if isinstance(epsilon, float) and not math.isclose(epsilon, ours, rel_tol=2e-3):
+        yield f"epsilon is {ours:g}, but TensorFlow's was {epsilon:.6g}. The outputs will differ."
+    ours = getattr(layer, "momentum", None) or 0.0
+    if isinstance(momentum, float) and not math.isclose(1 - momentum, ours, rel_tol=2e-3):
+        yield (
+            f"momentum is {ours:g} in torch's sense, but TensorFlow's {momentum:.6g} means "
+            f"{1 - momentum:.4g}. The running statistics will drift."
+        )
+
+
+def _convolution_settings(node: Node, graph: Graph) -> dict[str, Any]:
+    if "padding" not in node.attr or "strides" not in node.attr:
+        return {}
+    source = graph.inputs(node)[0]
+    while source is not None and source.op in ("ExpandDims", "Identity", "Transpose"):
+        source = graph.inputs(source)[0]
+    if source is not None and source.op.startswith(("Pad", "MirrorPad", "SpaceToBatch")):
+        return {}  # padded by hand, or dilated
+    padding = node.attr["padding"].s.decode(errors="replace").lower()
+    return {"padding": padding, "strides": list(node.attr["strides"].list.i)}
+
+
+def _convolution_problems(
+    layer: _ConvNd, window: Window | None, settings: Mapping[str, Any]
+) -> Iterator[str]:
+    padding, strides = settings.get("padding"), settings.get("strides")
+    if isinstance(strides, list) and [s for s in strides if s != 1] != [
+        s for s in layer.stride if s != 1
+    ]:
+        yield f"the stride is {list(layer.stride)}, but TensorFlow's strides were {strides}."
+        return
+    if padding not in ("same", "valid") or layer.padding == padding:
+        return
+    spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
+    remedy = f'Use torchport.nn.{type(layer).__name__}(..., padding="{padding}").'
+    if window is None or layer.transposed or layer.padding_mode != "zeros":
+        # Padding may be done by hand around the layer, so only its own can be known to be wrong.
+        own = layer.padding if isinstance(layer.padding, tuple) else ()
+        if padding == "valid":
+            is_wrong = any(own) or (layer.padding == "same" and max(spans) > 1)
+        else:
+            overlaps = [max(span - s, 0) for span, s in zip(spans, layer.stride, strict=True)]
+            is_wrong = any(n and n != all_ // 2 for n, all_ in zip(own, overlaps, strict=False))
+        if is_wrong:
+            yield f"padding is {layer.padding}, but TensorFlow's was {padding.upper()}. {remedy}"
+        return
+    wanted = []
+    for size, span, stride in zip(window.size, spans, layer.stride, strict=True):
+        total = max((-(-size // stride) - 1) * stride + span - size, 0) * (padding == "same")
+        wanted.append((total // 2, total - total // 2))
+    ours = window.padding[-len(wanted) :]
+    outputs = [
+        [(size + sum(pair) - span) // stride for size, pair, span, stride in zip(*row, strict=True)]
+        for row in ((window.size, pairs, spans, layer.stride) for pairs in (ours, wanted))
+    ]
+    if [a for a, _ in ours] != [a for a, _ in wanted] or outputs[0] != outputs[1]:
+        yield (
+            f"padding (before, after) is {list(ours)}, but TensorFlow's {padding.upper()} padding "
+            f"is {wanted} here. {remedy}"
+        )
+
+
+def _twice_trained_biases(
+    plan: Plan, module: nn.Module, optimizers: Sequence[Optimizer]
+) -> Iterator[str]:
+    held = {id(p) for item in optimizers for group in item.param_groups for p in group["params"]}
+    twice = [
+        name
+        for name, parameter in module.named_parameters()
+        if name in plan.constants and parameter.requires_grad and id(parameter) in held
+    ]
+    if twice:
+        yield (
+            f"{listed(twice)}: TensorFlow's cell has one bias, and torch's trains two, so their "
+            "sum moves twice as fast. Freeze these with requires_grad_(False) to follow its curve."
+        )
+
+
+def _optimizer_problems(
+    plan: Plan, module: nn.Module, graph: Graph, optimizers: Sequence[Optimizer]
+) -> Iterator[str]:
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    variables = {match.parameter: match.variable for match in plan.matches}
+    turns: dict[int, int] = defaultdict(int)  # how many optimizers each parameter has had
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            checked = set()
+            for parameter in group["params"]:
+                name = names.get(id(parameter), "")
+                applies = [n for n in graph.writers(variables.get(name, "")) if "Apply" in n.op]
+                turn, turns[id(parameter)] = turns[id(parameter)], turns[id(parameter)] + 1
+                for node in applies[turn : turn + 1]:
+                    yield from _sparse_problems(node, module, name)
+                    if (key := (node.op, node.name.partition("/")[0])) not in checked:
+                        checked.add(key)
+                        yield from _setting_problems(node, graph, optimizer, group)
+
+
+def _sparse_problems(node: Node, module: nn.Module, parameter: str) -> Iterator[str]:
+    if "SparseApply" in node.op and not node.op.endswith("Adagrad"):
+        path = parameter.rpartition(".")[0]
+        if not getattr(module.get_submodule(path), "sparse", True):
+            yield (
+                f"{path}: TensorFlow updated only the rows that a batch looked up. Pass "
+                "sparse=True to the embedding to follow its curve."
+            )
+
+
+def _setting_problems(
+    node: Node, graph: Graph, optimizer: Optimizer, group: Mapping[str, Any]
+) -> Iterator[str]:
+    label, operation = type(optimizer).__name__, node.op.rpartition("Apply")[2]
+    if operation not in _APPLY_INPUTS:
+        return
+    family = operation.removeprefix("Centered").removesuffix("V2")
+    if family != needs_of(optimizer, group).family:
+        yield f"The optimizer is {label}, but TensorFlow's was {family}Optimizer."
+        return
+    ours = dict(group)
+    if not isinstance(optimizer, TFOptimizer):
+        ours |= {theirs: group[key] for key, theirs in _TORCH_SETTINGS.items() if key in group}
+        ours |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+    keys = _APPLY_INPUTS[operation].replace("grad", "- -" if "Sparse" in node.op else "-").split()
+    recorded: dict[str, Any] = {
+        key: values.pop()
+        for key, source in zip(keys, graph.inputs(node), strict=False)
+        if len(values := graph.constants(source)) == 1
+    }
+    if family == "Momentum":
+        recorded["use_nesterov"] = "use_nesterov" in node.attr and node.attr["use_nesterov"].b
+    for key, value in recorded.items():
+        if key in ours and not math.isclose(float(ours[key]), value, rel_tol=1e-5):
+            setting = "learning rate" if key == "lr" else key
+            shown = value if isinstance(value, bool) else f"{value:.6g}"
+            yield f"{label}'s {setting} is {ours[key]}, but TensorFlow's was {shown}."

@@ -1,0 +1,229 @@
+"""Loading a TensorFlow checkpoint into a module and its optimizers."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchport.migrate.disagreements import disagreements
+from torchport.migrate.report import LoadReport, explain, mapping_error
+from torchport.migrate.slots import SlotReader
+from torchport_compat.checkpoint import Checkpoint, open_checkpoint
+from torchport_compat.checkpoint.roles import Kind, Role, classify
+from torchport_compat.errors import ConfigError, TorchportWarning, printable
+from torchport_compat.files import StrPath
+from torchport_compat.mapping.evidence import gather_evidence
+from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.plan import Plan
+from torchport_compat.mapping.planner import Variables, make_plan
+from torchport_compat.mapping.rules import NameMap, draft_map, read_rules
+from torchport_compat.mapping.trace import module_tensors, trace_module
+from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+
+
+def load_tf_checkpoint(
+    module: nn.Module,
+    path: StrPath,
+    *,
+    example_inputs: Any = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    name_map: NameMap | None = None,
+    strict: bool = True,
+    scope: str | None = None,
+    moving_averages: bool = False,
+    forget_bias: float | None = None,
+    updates: int | None = None,
+) -> LoadReport:
+    """Load a checkpoint's weights, pruning masks, optimizer slots and step, without TensorFlow.
+
+    Layers are matched by the rules in `name_map`, then by their names, by the graph and by the
+    order in which they run. Pruned weights are set to zero. If anything raises, the module and the
+    optimizers are as they were.
+
+    Args:
+        module: The port, made of any layers and under any names.
+        path: A model directory, a checkpoint, a SavedModel or a Keras file.
+        example_inputs: A tuple of `forward`'s arguments. One run on them shows the order of the
+            layers and of each flatten. Without them, neither can be checked.
+        optimizer: The optimizer that takes the slots, or several in the order TensorFlow made them.
+        name_map: A YAML map's path, the same as a dict, or just `{TensorFlow's name: yours}`.
+        strict: If false, load what fits and list the rest in the report, as for fine-tuning.
+        scope: Consider only the variables under this scope.
+        moving_averages: Load each weight's moving average in its place, where it has one.
+        forget_bias: What TensorFlow 1's LSTM cells added to the forget gate. By default the graph
+            says, or else it is taken to be 1.
+        updates: How many updates the optimizer has made. By default the checkpoint says.
+
+    Raises:
+        CheckpointError: If the checkpoint is missing or damaged.
+        MappingError: If a variable or a parameter is left over, ambiguous or of the wrong shape.
+    """
+    optimizers = _checked(module, optimizer, forget_bias, updates)
+    module = _unwrapped(module)
+    rules = read_rules(name_map)
+    with open_checkpoint(path) as checkpoint:
+        roles, evidence = classify(checkpoint), gather_evidence(checkpoint)
+        shapes = {name: checkpoint.info(name).shape for name in checkpoint}
+        if example_inputs is None:
+            example_inputs = getattr(module, "example_input_array", None)
+        trace = None if example_inputs is None else trace_module(module, example_inputs)
+        tensors = _materialized(module)
+        variables = Variables(shapes, roles, evidence)
+        plan = make_plan(variables, module, trace, rules, scope=scope, forget_bias=forget_bias)
+        if not plan.is_complete and (strict or not plan.matches):
+            headline = f"Cannot load {checkpoint.path} into {type(module).__name__}:"
+            raise mapping_error(headline, explain(plan, shapes, tensors), draft_map(plan, rules))
+
+        report = _report(checkpoint, plan)
+        averages = _averages(roles, plan, report, chosen=moving_averages)
+        values = _read_values(checkpoint, plan, tensors, averages, report)
+        slots = SlotReader(checkpoint, roles, plan.matches, tensors, report.global_step)
+        carried = slots.read(optimizers, updates)
+
+    report.slots = carried.slots
+    listed_already = {*report.names, *plan.unused, *plan.ignored, *carried.slots}
+    listed_already.update(mismatch.variable for mismatch in plan.mismatched)
+    report.other = {n: str(role.kind) for n, role in roles.items() if n not in listed_already}
+    if trace is None:
+        report.notes.append("Without example_inputs, order and flattens could not be checked.")
+    if plan.ambiguous:
+        report.warnings += [line for line in explain(plan, shapes, tensors) if "ambiguous" in line]
+    report.warnings += carried.warnings + disagreements(plan, module, trace, evidence, optimizers)
+    for warning in report.warnings:  # first, since a filter may turn one into an error
+        warnings.warn(printable(warning), TorchportWarning, stacklevel=2)
+    with torch.no_grad():
+        for name, value in values.items():
+            tensors[name].copy_(value)
+    carried.write()
+    return report
+
+
+def _checked(module: object, optimizer: Any, forget_bias: Any, updates: Any) -> list[Optimizer]:
+    if not isinstance(module, nn.Module):
+        raise ConfigError(
+            f"The first argument must be an nn.Module, not a {type(module).__name__}. "
+            "Call load_tf_checkpoint(module, path)."
+        )
+    if forget_bias is not None and not (
+        isinstance(forget_bias, int | float) and math.isfinite(forget_bias)
+    ):
+        raise ConfigError(f"forget_bias must be a number, not {forget_bias!r}.")
+    if updates is not None and not (isinstance(updates, int) and updates >= 0):
+        raise ConfigError(f"updates must be a whole number from 0, not {updates!r}.")
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [getattr(item, "_optimizer", item) for item in given if item is not None]
+    ours = {id(parameter) for parameter in module.parameters()}
+    for item in optimizers:
+        if not isinstance(item, Optimizer):
+            raise ConfigError(
+                f"optimizer must be a torch optimizer or a list of them, not {item!r}. Make one "
+                "with torchport.optim.create(name, module.parameters())."
+            )
+    if optimizers and ours.isdisjoint(
+        id(p) for item in optimizers for group in item.param_groups for p in group["params"]
+    ):
+        raise ConfigError(
+            "The optimizer holds none of this module's parameters. Give it module.parameters()."
+        )
+    return optimizers
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside DDP or `torch.compile`, which must not take part in the trial run."""
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            module = module.module
+        elif (inner := module._modules.get("_orig_mod")) is not None:
+            module = inner
+        else:
+            return module
+
+
+def _materialized(module: nn.Module) -> dict[str, Tensor]:
+    tensors = module_tensors(module)
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise ConfigError(
+            f"The lazy parameters {listed(lazy)} have no shape yet. Pass example_inputs that "
+            "reach them, or run the module once."
+        )
+    if meta := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ConfigError(f"{listed(meta)} are on the meta device. Call module.to_empty() first.")
+    return tensors
+
+
+def _report(checkpoint: Checkpoint, plan: Plan) -> LoadReport:
+    return LoadReport(
+        checkpoint.path,
+        checkpoint.step or 0,
+        plan.matches,
+        missing=plan.missing,
+        unused=plan.unused,
+        mismatched=plan.mismatched,
+        constants=plan.constants,
+        ignored=plan.ignored,
+        kept=plan.kept,
+        warnings=list(plan.warnings),
+    )
+
+
+def _averages(
+    roles: Mapping[str, Role], plan: Plan, report: LoadReport, *, chosen: bool
+) -> dict[str, str]:
+    """The moving average to read in place of each variable."""
+    loaded = {match.variable for match in plan.matches}.difference(plan.ignored)
+    averages = {
+        role.owner: name
+        for name, role in reversed(list(roles.items()))
+        if role.kind is Kind.MOVING_AVERAGE and role.owner in loaded
+    }
+    if chosen and not averages:
+        raise ConfigError(
+            f"{report.path} holds no moving averages of these weights. Leave moving_averages off."
+        )
+    if averages:
+        report.notes.append(
+            f"Both the weights and moving averages of {len(averages)} of them are there. "
+            + (
+                "The averages were loaded."
+                if chosen
+                else "The weights were loaded; moving_averages=True loads the averages."
+            )
+        )
+    return averages if chosen else {}
+
+
+def _read_values(
+    checkpoint: Checkpoint,
+    plan: Plan,
+    tensors: Mapping[str, Tensor],
+    averages: Mapping[str, str],
+    report: LoadReport,
+) -> dict[str, Tensor]:
+    """Every value that will be written. Masks, and what they hide, go in the report."""
+
+    def read_weight(variable: str) -> Tensor:
+        return read_tensor(checkpoint, averages.get(variable, variable))
+
+    values = {name: torch.tensor(value) for name, value in plan.constants.items()}
+    for name, matches in by_parameter(plan.matches).items():
+        target = tensors[name]
+        values[name] = assemble(matches, read_weight, target, constants=True)
+        if any(match.variable in plan.masks for match in matches):
+            everything = torch.ones(target.shape, dtype=torch.bool)
+            mask = assemble(matches, partial(_read_mask, checkpoint, plan), everything)
+            report.masks[name] = mask.contiguous()
+            report.unmasked[name] = values[name].to(target.dtype).contiguous()
+            values[name] = values[name].masked_fill(~mask, 0)
+    return values
+
+
+def _read_mask(checkpoint: Checkpoint, plan: Plan, variable: str) -> Tensor:
+    mask = torch.ones(checkpoint.info(variable).shape, dtype=torch.bool)
+    for name in plan.masks.get(variable, ()):
+        mask &= read_tensor(checkpoint, name) != 0
+    return mask

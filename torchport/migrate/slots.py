@@ -1,0 +1,239 @@
+"""Carrying an optimizer's slots and its count of updates over to a torch optimizer."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchport.optim import TFOptimizer
+from torchport_compat.checkpoint import Checkpoint
+from torchport_compat.checkpoint.roles import Kind, Role
+from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.plan import Match
+from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+
+Group = Mapping[str, Any]
+
+_SMALLEST_POWER = 1e-36  # below this, float32 no longer keeps enough digits to count by
+_KERAS_SLOT_NAMES = {
+    "Adadelta": ("accum_grad", "accum_var"),
+    "Adagrad": ("accumulator",),
+    "Adam": ("m", "v"),
+    "Ftrl": ("accumulator", "linear"),
+}
+
+
+class Needs(NamedTuple):
+    """The state that an optimizer keeps for a parameter.
+
+    Attributes:
+        family: TensorFlow's name for the optimizer, or None if it has no such optimizer.
+        keys: The key in `optimizer.state` for each of TensorFlow's slots, in their order; None for
+            one that this optimizer has no use for.
+        caveat: How the arithmetic departs from TensorFlow's, if it does.
+    """
+
+    family: str | None
+    keys: tuple[str | None, ...] = ()
+    caveat: str | None = None
+
+
+def needs_of(optimizer: Optimizer, group: Group) -> Needs:
+    """What corresponds to `optimizer` in TensorFlow."""
+    if isinstance(optimizer, TFOptimizer):
+        ours = next(
+            c for c in type(optimizer).__mro__ if c.__module__.startswith("torchport.optim")
+        )
+        return Needs(ours.__name__.removesuffix("Optimizer"), optimizer.slot_names)
+    if isinstance(optimizer, torch.optim.SGD) and not group["dampening"]:
+        if not group["momentum"]:
+            return Needs("GradientDescent")
+        return Needs("Momentum", ("momentum_buffer",))
+    if isinstance(optimizer, torch.optim.Adam) and not group["amsgrad"]:
+        return Needs("Adam", ("exp_avg", "exp_avg_sq"), "adds epsilon after the bias correction")
+    if isinstance(optimizer, torch.optim.Adagrad):
+        return Needs("Adagrad", ("sum",))
+    if isinstance(optimizer, torch.optim.Adadelta):
+        return Needs("Adadelta", ("square_avg", "acc_delta"))
+    if isinstance(optimizer, torch.optim.RMSprop) and not group["momentum"]:
+        keys = ("square_avg", "grad_avg", None) if group["centered"] else ("square_avg", None)
+        return Needs("RMSProp", keys, "adds epsilon outside the square root")
+    return Needs(None)
+
+
+@dataclass
+class Carried:
+    """State that has been read, but not yet given to the optimizers.
+
+    Attributes:
+        slots: Each slot's parameter.
+        warnings: What could not be carried faithfully.
+        writes: The calls that hand the state over.
+    """
+
+    slots: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    writes: list[Callable[[], None]] = field(default_factory=list)
+
+    def write(self) -> None:
+        for write in self.writes:
+            write()
+
+
+class SlotReader:
+    """Deals a checkpoint's slots out to optimizers, which come in TensorFlow's order."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        roles: Mapping[str, Role],
+        matches: Sequence[Match],
+        tensors: Mapping[str, Tensor],
+        step: int,
+    ) -> None:
+        self._checkpoint, self._roles, self._step = checkpoint, roles, step
+        self._matches = by_parameter(matches)
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+        self._slots: dict[str, list[str]] = defaultdict(list)  # by weight, in order
+        slots = [name for name, role in roles.items() if role.kind is Kind.SLOT]
+        for name in sorted(slots, key=lambda n: (roles[n].optimizer, roles[n].position or 0)):
+            self._slots[roles[name].owner or ""].append(name)
+        self._taken: set[tuple[str, str]] = set()  # a slot, and a parameter that has it
+        self._carried = Carried()
+
+    def read(self, optimizers: Sequence[Optimizer], updates: int | None) -> Carried:
+        """Read the state of each optimizer. `updates` overrides what the checkpoint says."""
+        seen: Counter[str | None] = Counter()
+        for optimizer in optimizers:
+            family = needs_of(optimizer, optimizer.param_groups[0]).family
+            self._read_one(optimizer, seen[family], updates)
+            seen[family] += 1
+            if hasattr(optimizer, "set_global_step"):
+                self._carried.writes.append(partial(optimizer.set_global_step, self._step))
+        owners = {m.variable: None for matches in self._matches.values() for m in matches}
+        slots = [name for owner in owners for name in self._slots.get(owner, ())]
+        if optimizers and (left := [name for name in slots if name not in self._carried.slots]):
+            kinds = sorted({self._roles[name].optimizer_name or "an optimizer" for name in left})
+            self._carried.warnings.append(
+                f"{len(left)} slots of {' and '.join(kinds)} were not carried over "
+                f"({listed(left, 2)}), so training will not follow TensorFlow's curve. Pass the "
+                "optimizers that the run used, with its settings, in the order they were made."
+            )
+        return self._carried
+
+    def _read_one(self, optimizer: Optimizer, number: int, updates: int | None) -> None:
+        label, before = type(optimizer).__name__, len(self._carried.slots)
+        needs, is_stateful = Needs(None), False
+        for group in optimizer.param_groups:
+            needs = needs_of(optimizer, group)
+            is_stateful |= bool(needs.keys) or needs.family is None
+            found = [(p, self._take(p, needs, optimizer)) for p in group["params"]]
+            if updates is None and any(state for _, state in found):
+                updates = self._updates(needs, group, number)
+            self._carried.writes += [
+                partial(_write, optimizer, group, parameter, state, updates or 0)
+                for parameter, state in found
+                if state
+            ]
+        if is_stateful and len(self._carried.slots) == before:
+            self._carried.warnings.append(
+                f"The checkpoint has no optimizer slots that {label} can take, so it starts afresh."
+            )
+        elif needs.caveat:
+            self._carried.warnings.append(
+                f"The slots were carried over, but torch's {label} {needs.caveat}, so it drifts "
+                f'from TensorFlow\'s. Use torchport.optim.create("{needs.family}Optimizer", ...).'
+            )
+
+    def _take(self, parameter: Tensor, needs: Needs, optimizer: Optimizer) -> dict[str, Tensor]:
+        """A parameter's state, or nothing if a slot is absent, as where it had no gradient."""
+        name = self._names.get(id(parameter), "")
+        matches = [match for match in self._matches.get(name, ()) if not match.adds]
+        chosen = {m.variable: self._next_slots(m.variable, name, needs, optimizer) for m in matches}
+        if not matches or not needs.keys or not all(chosen.values()):
+            return {}
+        state, rest = {}, parameter.new_zeros((), device="cpu").expand(parameter.shape)
+        for index, key in enumerate(needs.keys):
+            slots = {variable: names[index] for variable, names in chosen.items()}
+            self._carried.slots |= dict.fromkeys(slots.values(), name)
+            if key is not None:
+                state[key] = assemble(matches, partial(self._read_slot, slots), rest)
+        return state
+
+    def _read_slot(self, slots: Mapping[str, str], variable: str) -> Tensor:
+        return read_tensor(self._checkpoint, slots[variable])
+
+    def _next_slots(
+        self, variable: str, parameter: str, needs: Needs, optimizer: Optimizer
+    ) -> list[str]:
+        """The first set of a variable's slots that no earlier optimizer took for `parameter`."""
+        shape = self._checkpoint.info(variable).shape
+        labels = (needs.family, getattr(optimizer, "tf_name", needs.family), None)
+        free = [
+            name
+            for name in self._slots.get(variable, ())
+            if self._roles[name].optimizer_name in labels
+            and (name, parameter) not in self._taken
+            and self._checkpoint.info(name).shape == shape
+        ]
+        numbered = [name for name in free if self._roles[name].position is not None]
+        if numbered and self._roles[numbered[0]].optimizer_name:
+            # Three slots of a centered RMSProp are not two of a plain one and a spare.
+            found = [] if len(numbered) % max(len(needs.keys), 1) else numbered[: len(needs.keys)]
+        else:
+            by_name = {self._roles[name].slot: name for name in reversed(free)}
+            wanted = _KERAS_SLOT_NAMES.get(needs.family or "", ())
+            found = [by_name[slot] for slot in wanted] if by_name.keys() >= set(wanted) else []
+        self._taken.update((name, parameter) for name in found)
+        return found
+
+    def _updates(self, needs: Needs, group: Group, number: int) -> int:
+        """Adam's powers hold `beta ** (updates + 1)`. Failing those, it is the step."""
+        scalars = {
+            role.slot: float(read_tensor(self._checkpoint, name))
+            for name, role in reversed(list(self._roles.items()))
+            if role.kind is Kind.COUNTER and role.slot and role.optimizer == number
+        }
+        if needs.family != "Adam" or not {"beta1_power", "beta2_power"} <= scalars.keys():
+            return int(scalars.get("iter", scalars.get("iterations", self._step)))
+        betas = [
+            float(np.float32(b)) for b in group.get("betas") or (group["beta1"], group["beta2"])
+        ]
+        powers = [scalars["beta1_power"], scalars["beta2_power"]]
+        counts = [
+            math.log(power) / math.log(beta) - 1
+            for beta, power in zip(betas, powers, strict=True)
+            if power > _SMALLEST_POWER and 0 < beta < 1
+        ]
+        if not counts:  # the bias correction ended long ago; it must not begin again
+            ended = math.log(_SMALLEST_POWER) / math.log(max(betas)) if 0 < max(betas) < 1 else 0
+            return self._step if self._step > ended / 4 else math.ceil(ended)
+        updates = round(counts[-1])
+        if updates >= 0 and all(abs(count - updates) < 0.05 + 1e-4 * updates for count in counts):
+            return updates
+        self._carried.warnings.append(
+            f"Adam's beta powers ({powers[0]:.6g}, {powers[1]:.6g}) do not come from beta1 = "
+            f"{betas[0]:.6g} and beta2 = {betas[1]:.6g}. The run used other betas; set them on the "
+            f"optimizer. The step, {self._step}, stands in for its count of updates."
+        )
+        return self._step
+
+
+def _write(
+    optimizer: Optimizer, group: Group, parameter: Tensor, state: Mapping[str, Tensor], updates: int
+) -> None:
+    if isinstance(optimizer, TFOptimizer):
+        optimizer.load_slots(parameter, state, updates)
+        return
+    copies = {key: torch.empty_like(parameter).copy_(value) for key, value in state.items()}
+    if not isinstance(optimizer, torch.optim.SGD):
+        device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        copies["step"] = torch.tensor(float(updates), device=device)
+    optimizer.state[parameter] = copies
