@@ -1,6 +1,5 @@
 """Building NumPy arrays from what the parsers find."""
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from torchport_compat.checkpoint.base import TensorInfo
 from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.dtypes import DTYPES
-from torchport_compat.checkpoint.slices import Region, shape_of
+from torchport_compat.checkpoint.slices import Region, check_volume
 
 
 @cache
@@ -45,10 +44,8 @@ def check_tiling(regions: Sequence[Region], shape: tuple[int, ...]) -> None:
 
     Call it only once the files are known to hold that many elements: it may take a byte for each.
     """
-    covered, total = sum(math.prod(shape_of(region)) for region in regions), math.prod(shape)
-    if covered != total:
-        raise Damage(f"its parts hold {covered:,} of its {total:,} elements")
-    if total == 0:
+    check_volume(regions, shape)
+    if 0 in shape:
         return
     # Cut each axis wherever some part begins or ends, and mark the cells of that coarse grid.
     cuts = []

@@ -111,12 +111,13 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """A Keras file's layers that have weights, each with its tensors' names, in model order."""
         return {}
 
-    def chunks(self, name: str) -> Iterator[bytes | memoryview]:
-        """A numeric tensor's little-endian bytes in C order, a piece at a time.
+    def stream(self, names: Iterable[str]) -> Iterator[bytes | memoryview]:
+        """The little-endian, C-order bytes of numeric tensors, one after another, in pieces.
 
-        A bad checksum is raised after the last piece, so trust none of them before the end.
+        A bad checksum is raised after a tensor's last piece, so trust none before the end.
         """
-        yield self[name].reshape(-1).view("uint8").data
+        for name in names:
+            yield self[name].reshape(-1).view("uint8").data
 
     def check_files(self) -> None:
         """Raise CheckpointError if a data file is missing or too short. Reads no tensor."""

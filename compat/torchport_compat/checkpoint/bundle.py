@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import google_crc32c
@@ -16,6 +16,7 @@ import google_crc32c
 from torchport_compat.checkpoint import protos, slices
 from torchport_compat.checkpoint.base import Checkpoint, TensorInfo, tensor_name
 from torchport_compat.checkpoint.damage import Damage, reading
+from torchport_compat.checkpoint.dtypes import describe
 from torchport_compat.checkpoint.locate import Source
 from torchport_compat.checkpoint.table import Table, masked, read_varint
 
@@ -56,18 +57,20 @@ class BundleCheckpoint(Checkpoint):
             self._add_entries(records)
         self._join_scattered_slots()
 
-    def chunks(self, name: str) -> Iterator[bytes | memoryview]:
-        entry = self._entries[self._keys[name]]
-        if entry.parts or self._big_endian or not entry.info.nbytes:
-            return super().chunks(name)
-        self._check_place(name, entry)
-        return self._checked_chunks(name, entry)
+    def stream(self, names: Iterable[str]) -> Iterator[bytes | memoryview]:
+        for shard, run in groupby(names, self._plain_shard):
+            if shard is None:
+                yield from super().stream(run)
+            else:
+                entries = [(name, self._placed(name)) for name in run]
+                yield from _checked_chunks(self._shard_path(shard), entries)
 
     def check_files(self) -> None:
         for name, key in self._keys.items():
-            entry = self._entries[key]
-            for part in self._parts(name)[1] if entry.parts else [entry]:
-                self._check_place(name, part)
+            if self._entries[key].parts:
+                self._parts(name)
+            else:
+                self._placed(name)
         with reading(self._index):
             self._check_total(self._entries.values())
 
@@ -116,21 +119,25 @@ class BundleCheckpoint(Checkpoint):
     def _read(self, name: str) -> "NDArray[Any]":
         from torchport_compat.checkpoint import arrays
 
-        entry = self._entries[self._keys[name]]
-        if not entry.parts:
-            self._check_place(name, entry)
-            return self._array(name, entry)
+        if not self._entries[self._keys[name]].parts:
+            return self._array(name, self._placed(name))
         regions, parts = self._parts(name)
-        for part in parts:
-            self._check_place(name, part)
         with reading(self._index, name):
-            self._check_total(parts)
-            return arrays.assemble(entry.info, regions, (self._array(name, p) for p in parts))
+            return arrays.assemble(self.info(name), regions, (self._array(name, p) for p in parts))
 
     def _read_text(self, name: str) -> bytes:
+        return self._strings(name, self._placed(name))[0]  # so that listing needs no NumPy
+
+    def _plain_shard(self, name: str) -> int | None:
+        """The shard that holds a tensor's bytes just as they are in memory, if there is one."""
+        entry = self._entries[self._keys[name]]
+        is_plain = entry.size and describe(entry.info.dtype).itemsize and not entry.parts
+        return entry.shard if is_plain and not self._big_endian else None
+
+    def _placed(self, name: str) -> _Entry:
         entry = self._entries[self._keys[name]]
         self._check_place(name, entry)
-        return self._strings(name, entry)[0]  # listing a checkpoint then needs no NumPy
+        return entry
 
     def _parts(self, name: str) -> tuple[list[slices.Region], list[_Entry]]:
         whole = self._entries[self._keys[name]]
@@ -141,8 +148,11 @@ class BundleCheckpoint(Checkpoint):
                 part = self._entries.get(slices.slice_key(key, extents))
                 if part is None or part.info != (slices.shape_of(region), whole.info.dtype):
                     raise Damage("one of its parts is missing or has the wrong shape")
+                self._check_place(name, part)
                 regions.append(region)
                 parts.append(part)
+            self._check_total(parts)
+            slices.check_volume(regions, whole.info.shape)
         return regions, parts
 
     def _shard_path(self, shard: int) -> str:
@@ -180,23 +190,17 @@ class BundleCheckpoint(Checkpoint):
 
         if entry.info.dtype == "string":
             return arrays.from_strings(self._strings(name, entry), entry.info.shape)
-        with reading(self._shard_path(entry.shard), name):
-            array = arrays.from_chunks(self._checked_chunks(name, entry), entry.info)
-        return array.byteswap(inplace=True) if self._big_endian else array
-
-    def _checked_chunks(self, name: str, entry: _Entry) -> Iterator[bytes]:
-        path, crc = self._shard_path(entry.shard), 0
+        path = self._shard_path(entry.shard)
         with reading(path, name):
-            for chunk in _stored_chunks(path, entry):
-                crc = google_crc32c.extend(crc, chunk)
-                yield chunk
-            _check_crc(crc, entry)
+            array = arrays.from_chunks(_checked_chunks(path, [(name, entry)]), entry.info)
+        return array.byteswap(inplace=True) if self._big_endian else array
 
     def _strings(self, name: str, entry: _Entry) -> list[bytes]:
         """Decode every length as a varint, a checksum of the lengths, and then the strings."""
         path = self._shard_path(entry.shard)
-        with reading(path, name):
-            data = b"".join(_stored_chunks(path, entry))
+        with reading(path, name), open(path, "rb") as file:
+            file.seek(entry.offset)
+            data = file.read(entry.size)
             lengths, position = [], 0
             for _ in range(entry.info.size):
                 length, position = read_varint(data, position)
@@ -210,16 +214,19 @@ class BundleCheckpoint(Checkpoint):
         return [data[a:b] for a, b in pairwise(accumulate(lengths, initial=position + 4))]
 
 
-def _stored_chunks(path: str, entry: _Entry) -> Iterator[bytes]:
-    with open(path, "rb", buffering=0) as file:
-        file.seek(entry.offset)
-        remaining = entry.size
-        while remaining:
-            chunk = file.read(min(remaining, _CHUNK_BYTES))
-            if not chunk:
-                raise Damage("the file is cut short")
-            remaining -= len(chunk)
-            yield chunk
+def _checked_chunks(path: str, entries: list[tuple[str, _Entry]]) -> Iterator[bytes]:
+    with reading(path, entries[0][0]), open(path, "rb") as file:
+        for name, entry in entries:
+            with reading(path, name):
+                file.seek(entry.offset)
+                remaining, crc = entry.size, 0
+                while remaining:
+                    chunk = file.read(min(remaining, _CHUNK_BYTES))
+                    if not chunk:
+                        raise Damage("the file is cut short")
+                    remaining, crc = remaining - len(chunk), google_crc32c.extend(crc, chunk)
+                    yield chunk
+                _check_crc(crc, entry)
 
 
 def _check_crc(crc: int, entry: _Entry) -> None:

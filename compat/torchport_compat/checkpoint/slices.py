@@ -1,5 +1,7 @@
 """The parts of a partitioned variable: their keys in a table, and where each one belongs."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torchport_compat.checkpoint.damage import Damage
@@ -34,6 +36,13 @@ def region_of(extents: Extents, shape: tuple[int, ...]) -> Region:
 def shape_of(region: Region) -> tuple[int, ...]:
     """The shape of the part that `region` selects."""
     return tuple(axis.stop - axis.start for axis in region)
+
+
+def check_volume(regions: Sequence[Region], shape: tuple[int, ...]) -> None:
+    """Raise unless the parts together have as many elements as the whole."""
+    covered, total = sum(math.prod(shape_of(region)) for region in regions), math.prod(shape)
+    if covered != total:
+        raise Damage(f"its parts hold {covered:,} of its {total:,} elements")
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:

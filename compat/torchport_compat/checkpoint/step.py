@@ -42,5 +42,5 @@ def _count(checkpoint: Checkpoint, name: str) -> int | None:
     layout = _NUMBER_FORMATS.get(checkpoint.info(name).dtype)
     if layout is None:
         return None
-    (value,) = struct.unpack(layout, b"".join(checkpoint.chunks(name)))  # spares importing NumPy
+    (value,) = struct.unpack(layout, b"".join(checkpoint.stream([name])))  # needs no NumPy
     return int(value) if value >= 0 and float(value).is_integer() else None

@@ -3,7 +3,6 @@
 A table's first record lists its tensors and their slices. Each slice is a record of its own.
 """
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +41,7 @@ class V1Checkpoint(Checkpoint):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._parts: dict[str, list[_Part]] = defaultdict(list)
+        self._parts: dict[str, list[_Part]] = {}
         for file in source.files:
             with reading(file):
                 table = Table(file)
@@ -54,16 +53,22 @@ class V1Checkpoint(Checkpoint):
                 self._add(table, tensor)
         self._infos = dict(sorted(self._infos.items()))
 
+    def check_files(self) -> None:
+        for name, parts in self._parts.items():
+            with reading(self.path, name):
+                slices.check_volume([part.region for part in parts], self._infos[name].shape)
+
     def _add(self, table: Table, tensor: Any) -> None:
         name = tensor_name(tensor.name)
         with reading(table.path, name):
             info = protos.tensor_info(tensor.shape, tensor.dtype)
             if self._infos.setdefault(name, info) != info:
                 raise Damage("the shards disagree on its shape or type")
+            parts = self._parts.setdefault(name, [])
             for extents in map(slices.extents_of, tensor.slices):
                 region = slices.region_of(extents, info.shape)
                 key = slices.slice_key(tensor.name, extents)
-                self._parts[name].append(_Part(table, key, region))
+                parts.append(_Part(table, key, region))
 
     def _read(self, name: str) -> NDArray[Any]:
         info, parts = self._infos[name], self._parts[name]

@@ -1,0 +1,65 @@
+"""Listing and converting checkpoints, beside tf.train.load_checkpoint and safetensors.
+
+Each figure is a whole process, with checksums on and the files in the page cache.
+"""
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import PEERS, TF2_PYTHON, Sample, compare, run_process
+from safetensors import safe_open
+
+TENSORFLOW = (TF2_PYTHON, PEERS / "checkpoints.py")
+TORCHPORT = (sys.executable, "-m", "torchport")
+
+
+def converting(command: tuple[object, ...], output: Path) -> Sample:
+    output.unlink(missing_ok=True)
+    return run_process(*command, output)
+
+
+def check_equal(ours: Path, theirs: Path) -> None:
+    with safe_open(ours, "np") as found, safe_open(theirs, "np") as expected:
+        names = expected.keys()
+        assert found.keys() == names
+        assert all(np.array_equal(found.get_tensor(n), expected.get_tensor(n)) for n in names)
+
+
+def bench(title: str, count: int, size: int, args: argparse.Namespace, listing: bool) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        prefix, ours, theirs = (Path(name, f) for f in ("model", "a.safetensors", "b.safetensors"))
+        run_process(*TENSORFLOW, "write", prefix, count, size)
+        listers = {
+            "TensorFlow": partial(run_process, *TENSORFLOW, "list", prefix),
+            "torchport": partial(run_process, *TORCHPORT, "inspect", prefix),
+        }
+        converters = {
+            "TensorFlow": partial(converting, (*TENSORFLOW, "convert", prefix), theirs),
+            "torchport": partial(converting, (*TORCHPORT, "convert", prefix, "-o"), ours),
+        }
+        if args.alone:
+            del listers["TensorFlow"], converters["TensorFlow"]
+        if listing:
+            compare(f"List {title}", listers, args.rounds)
+        compare(f"Convert {title}", converters, args.rounds)
+        if not args.alone:
+            check_equal(ours, theirs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="times as many tensors")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--alone", action="store_true", help="time torchport only")
+    args = parser.parse_args()
+    large, small = round(64 * args.scale), round(20_000 * args.scale)
+    bench(f"{large / 64:g} GiB in {large} tensors", large, 2**22, args, listing=True)
+    bench(f"{small:,} tensors of 1 KiB", small, 256, args, listing=False)
+
+
+if __name__ == "__main__":
+    main()
