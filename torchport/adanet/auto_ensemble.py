@@ -1,0 +1,135 @@
+"""A search over a pool of ordinary modules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchport import optim
+from torchport.adanet.checks import check_instance, check_optimizer_fn
+from torchport.adanet.ensemble import Ensemble
+from torchport.adanet.estimator import Estimator
+from torchport.adanet.heads import Head
+from torchport.adanet.reports import MaterializedReport
+from torchport.adanet.subnetwork import Builder, Generator, Logits, OptimizerFn, Subnetwork
+from torchport_compat.errors import ConfigError
+
+Entry = nn.Module | tuple[nn.Module, OptimizerFn | None]
+Pool = Mapping[str, Entry] | Sequence[Entry]
+Extractor = Callable[[Any], Logits]
+
+
+def _adam(parameters: list[nn.Parameter]) -> Optimizer:
+    return optim.create("AdamOptimizer", parameters, learning_rate=0.001)
+
+
+class AutoEnsembleEstimator(Estimator):
+    """Learns which modules of a pool to ensemble. Each iteration trains a copy of each.
+
+    Args:
+        head: The task.
+        candidate_pool: Modules from features to logits, in a list or by name. A pair
+            `(module, optimizer)` has an optimizer of its own, and with None it is not trained.
+            A function of the iteration's number may return the pool, with new initial weights.
+        max_iteration_steps: The steps in one iteration.
+        optimizer: A function from parameters to an optimizer. By default, Adam at 0.001.
+        logits_fn: Picks the logits out of a module's output.
+        last_layer_fn: Picks out the last layer, for matrix weights. By default, the logits.
+        **options: Those of `Estimator`. Every module has a complexity of 0.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        candidate_pool: Pool | Callable[[int], Pool],
+        max_iteration_steps: int,
+        *,
+        optimizer: OptimizerFn = _adam,
+        logits_fn: Extractor | None = None,
+        last_layer_fn: Extractor | None = None,
+        **options: Any,
+    ) -> None:
+        generator = _PoolGenerator(candidate_pool, optimizer, logits_fn, last_layer_fn)
+        super().__init__(head, generator, max_iteration_steps, **options)
+
+
+class PoolMember(nn.Module):
+    """Presents an ordinary module as a subnetwork."""
+
+    def __init__(
+        self, network: nn.Module, logits_fn: Extractor | None, last_layer_fn: Extractor | None
+    ) -> None:
+        super().__init__()
+        self.network, self.logits_fn, self.last_layer_fn = network, logits_fn, last_layer_fn
+
+    def forward(self, features: Any) -> Subnetwork:
+        output = self.network(features)
+        logits = output if self.logits_fn is None else self.logits_fn(output)
+        if not isinstance(logits, Tensor | dict):
+            raise ConfigError(
+                f"{type(self.network).__name__} returns a {type(logits).__name__}. Give a "
+                "logits_fn that picks the logits out of it."
+            )
+        return Subnetwork(self.last_layer_fn(output) if self.last_layer_fn else logits, logits)
+
+
+@dataclass(frozen=True)
+class _PoolBuilder(Builder):
+    label: str
+    template: PoolMember
+    optimizer: OptimizerFn | None
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def build_subnetwork(
+        self, features: Any, logits_dimension: int, previous_ensemble: Ensemble | None
+    ) -> nn.Module:
+        return deepcopy(self.template)
+
+    def build_subnetwork_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer | None:
+        return None if self.optimizer is None else self.optimizer(parameters)
+
+
+@dataclass(frozen=True)
+class _PoolGenerator(Generator):
+    pool: Pool | Callable[[int], Pool]
+    optimizer: OptimizerFn
+    logits_fn: Extractor | None
+    last_layer_fn: Extractor | None
+
+    def __post_init__(self) -> None:
+        check_optimizer_fn("optimizer", self.optimizer)
+        if isinstance(self.pool, nn.Module) or not callable(self.pool):
+            self._builders(self.pool)
+
+    def generate_candidates(
+        self,
+        previous_ensemble: Ensemble | None,
+        iteration_number: int,
+        previous_ensemble_reports: Sequence[MaterializedReport],
+        all_reports: Sequence[MaterializedReport],
+    ) -> Sequence[Builder]:
+        return self._builders(self.pool(iteration_number) if callable(self.pool) else self.pool)
+
+    def _builders(self, pool: object) -> list[Builder]:
+        if not isinstance(pool, Mapping | list | tuple) or not pool:
+            raise ConfigError(
+                "candidate_pool must be a list or a dictionary of at least one module, not "
+                f"{type(pool).__name__ if pool else 'empty'}."
+            )
+        builders: list[Builder] = []
+        for key in sorted(pool) if isinstance(pool, Mapping) else range(len(pool)):
+            entry = pool[key]
+            module, optimizer = entry if isinstance(entry, tuple) else (entry, self.optimizer)
+            check_instance(f"candidate_pool[{key!r}]", module, nn.Module)
+            if optimizer is not None:
+                check_optimizer_fn(f"The optimizer of candidate_pool[{key!r}]", optimizer)
+            name = str(key) if isinstance(pool, Mapping) else f"{type(module).__name__}{key}"
+            template = PoolMember(module, self.logits_fn, self.last_layer_fn)
+            builders.append(_PoolBuilder(name, template, optimizer))
+        return builders

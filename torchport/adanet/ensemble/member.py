@@ -1,0 +1,122 @@
+"""A subnetwork's module, with its place in the search."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchport.adanet.subnetwork import Subnetwork
+from torchport.runtime.batches import map_arrays
+from torchport_compat.errors import ConfigError
+
+
+def scoped_name(iteration_number: int, name: str) -> str:
+    """Return a name such as `t0_linear`, which is fit to name a module and a folder."""
+    return re.sub(r"[^\w-]", "_", f"t{iteration_number}_{name}")
+
+
+class Member(nn.Module):
+    """One subnetwork of an ensemble.
+
+    Attributes:
+        name: Its builder's name.
+        iteration_number: The iteration that trained it.
+        module: What the builder made.
+        example: Its output for the features that the builder saw, for shapes and widths.
+    """
+
+    example: Subnetwork
+
+    def __init__(
+        self, name: str, iteration_number: int, module: nn.Module, previous: Sequence["Member"]
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.iteration_number = iteration_number
+        self.key = scoped_name(iteration_number, name)
+        self.module = module
+        self.frozen = False
+        self.takes_previous = "previous_subnetworks" in inspect.signature(module.forward).parameters
+        self.reads = tuple(previous) if self.takes_previous else ()
+
+    @property
+    def shared(self) -> Any:
+        return self.example.shared
+
+    @property
+    def complexity(self) -> float:
+        return float(self.example.complexity)
+
+    def forward(self, features: Any, outputs: Mapping[str, Subnetwork]) -> Subnetwork:
+        """Run the module. `outputs` holds, by key, the outputs of the members that it reads."""
+        extra = {}
+        if self.takes_previous:
+            extra["previous_subnetworks"] = [outputs[member.key] for member in self.reads]
+        output: Subnetwork
+        if self.frozen and self.training:
+            # In training mode, batch norm would change a frozen member's statistics.
+            buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+            output = torch.func.functional_call(self.module, buffers, (features,), extra)
+        else:
+            output = self.module(features, **extra)
+        return output
+
+    def probe(self, features: Any) -> Self:
+        """Run once in evaluation mode, to make any lazy layers and to fill in `example`."""
+        self.eval()
+        with torch.no_grad():
+            output = self(features, {member.key: member.example for member in self.reads})
+        if not isinstance(output, Subnetwork):
+            raise ConfigError(
+                f"The subnetwork {self.name!r} returned {type(output).__name__}. Its forward must "
+                "return adanet.Subnetwork(last_layer, logits, complexity)."
+            )
+        if torch.as_tensor(output.complexity).ndim:
+            raise ConfigError(f"The complexity of {self.name!r} must be a single number.")
+        self.example = output
+        return self
+
+    def freeze(self, features: Any) -> None:
+        self.frozen = True
+        self.requires_grad_(False).zero_grad()
+        if (weight := next(self.parameters(), None)) is not None:  # training may have cast it
+            features = map_arrays(lambda x: x.to(weight) if x.is_floating_point() else x, features)
+        self.probe(features)
+
+
+def with_dependencies(members: Iterable[Member]) -> dict[str, Member]:
+    """Return `members` and all that they read, by key, in an order in which they can run."""
+    found: dict[str, Member] = {}
+
+    def add(member: Member) -> None:
+        if member.key not in found:
+            for earlier in member.reads:
+                add(earlier)
+            found[member.key] = member
+
+    for member in members:
+        add(member)
+    return found
+
+
+def run_members(members: Iterable[Member], features: Any) -> dict[str, Subnetwork]:
+    """Run each member once, in the order given."""
+    outputs: dict[str, Subnetwork] = {}
+    for member in members:
+        outputs[member.key] = member(features, outputs)
+    return outputs
+
+
+def detached(subnetwork: Subnetwork) -> Subnetwork:
+    """Cut the gradient, so that what trains a mixture does not reach its subnetworks."""
+    last_layer, logits, complexity = map(_detached, subnetwork[:3])
+    return Subnetwork(last_layer, logits, complexity, subnetwork.shared)
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {head: tensor.detach() for head, tensor in value.items()}
+    return value.detach() if isinstance(value, Tensor) else value

@@ -1,0 +1,91 @@
+"""An ensemble as a plain module, free of the search that found it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchport.adanet.ensemble.ensembler import Mixture
+from torchport.adanet.ensemble.member import Member, run_members, scoped_name, with_dependencies
+from torchport.adanet.heads import Head
+from torchport.adanet.subnetwork import Logits, Subnetwork
+
+
+class WeightedSubnetwork(NamedTuple):
+    name: str
+    iteration_number: int
+    weight: Logits | None
+    subnetwork: Member
+
+
+class Ensemble(nn.Module):
+    """Subnetworks and their mixture. `forward(features)` returns the logits.
+
+    Attributes:
+        name: For example, `t1_linear_grow_complexity_regularized`.
+        subnetworks: The members that are mixed, oldest first.
+        mixture: What mixes them.
+    """
+
+    def __init__(
+        self,
+        candidate_name: str,
+        ensembler_name: str,
+        subnetworks: Sequence[Member],
+        mixture: Mixture,
+        head: Head,
+    ) -> None:
+        super().__init__()
+        self.candidate_name, self.ensembler_name = candidate_name, ensembler_name
+        self.iteration_number = max(member.iteration_number for member in subnetworks)
+        self.name = scoped_name(self.iteration_number, f"{candidate_name}_{ensembler_name}")
+        self.subnetworks = tuple(subnetworks)
+        self.needed = with_dependencies(subnetworks)
+        self.members = nn.ModuleDict(self.needed)
+        self.mixture = mixture
+        self.head = head
+
+    @property
+    def weighted_subnetworks(self) -> list[WeightedSubnetwork]:
+        """Each member with its mixture weight."""
+        return [
+            WeightedSubnetwork(
+                each.name, each.iteration_number, self.mixture.member_weight(i), each
+            )
+            for i, each in enumerate(self.subnetworks)
+        ]
+
+    def forward(self, features: Any) -> Logits:
+        logits: Logits = self.mixture(self._run(features))
+        return logits
+
+    def predict(self, features: Any) -> dict[str, Tensor]:
+        """Return the head's predictions."""
+        subnetworks = self._run(features)
+        predictions = self.head.predictions(self.mixture(subnetworks))
+        return predictions | self.mixture.predictions(subnetworks)
+
+    def pick(self, outputs: Mapping[str, Subnetwork]) -> list[Subnetwork]:
+        """Return the mixture's input, given the outputs of members by key."""
+        return [outputs[member.key] for member in self.subnetworks]
+
+    def _run(self, features: Any) -> list[Subnetwork]:
+        return self.pick(run_members(self.needed.values(), model_inputs(self.head, features)))
+
+
+class Predictor(nn.Module):
+    """An ensemble whose `forward` returns its predictions, for export."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        super().__init__()
+        self.ensemble = ensemble
+
+    def forward(self, features: Any) -> dict[str, Tensor]:
+        return self.ensemble.predict(features)
+
+
+def model_inputs(head: Head, features: Any) -> Any:
+    """Leave out the example weights, which would leak into the model and be needed to predict."""
+    if head.weight_columns and isinstance(features, Mapping):
+        return {key: value for key, value in features.items() if key not in head.weight_columns}
+    return features

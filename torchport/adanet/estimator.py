@@ -1,0 +1,282 @@
+"""`Estimator`: the whole search, one iteration after another, over a model directory."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.data import DataLoader
+
+from torchport.adanet.budget import Budget
+from torchport.adanet.checks import check_choice, check_count
+from torchport.adanet.ensemble import (
+    ComplexityRegularizedEnsembler,
+    Ensemble,
+    Ensembler,
+    GrowStrategy,
+    Strategy,
+)
+from torchport.adanet.heads import Head
+from torchport.adanet.iteration import Iteration
+from torchport.adanet.judging import rank, reach_verdict
+from torchport.adanet.records import record_verdict
+from torchport.adanet.reports import ReportMaterializer
+from torchport.adanet.scoring import unscoped
+from torchport.adanet.search import MetricFn, Search
+from torchport.adanet.selection import Evaluator
+from torchport.adanet.subnetwork import Generator
+from torchport.adanet.summaries import ranking_table
+from torchport.runtime import Engine, RunConfig
+from torchport.runtime.batches import to_tensors
+from torchport.runtime.checkpoints import is_native
+from torchport.runtime.passes import InputFn, each_batch_once
+from torchport.runtime.predictions import estimator_predictions
+from torchport_compat.errors import ConfigError
+from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torchport.export import ExportReport
+
+Purpose = Literal["train", "evaluate", "select", "predict"]
+
+_ENSEMBLER_OPTIONS = (
+    "mixture_weight_type",
+    "mixture_weight_initializer",
+    "warm_start_mixture_weights",
+    "adanet_lambda",
+    "adanet_beta",
+    "use_bias",
+)
+
+
+class Estimator:
+    """Grows an ensemble. Each iteration trains new subnetworks and keeps the best candidate.
+
+    Args:
+        head: The task.
+        subnetwork_generator: Proposes each iteration's subnetworks.
+        max_iteration_steps: The steps in one iteration.
+        ensemblers: Ways of mixing. By default, one `ComplexityRegularizedEnsembler`.
+        ensemble_strategies: Ways of grouping subnetworks. By default, `GrowStrategy`.
+        evaluator: Chooses winners on its own data, in place of the moving average.
+        report_materializer: Measures the reports that the generator sees.
+        metric_fn: Takes any of `features`, `labels` and `predictions`, and returns tensors by
+            name. `evaluate` reports their means.
+        force_grow: Whether the previous ensemble is barred from winning.
+        replicate_ensemble_in_training: Whether frozen members run in training mode, with dropout.
+        adanet_loss_decay: The decay of each candidate's moving average.
+        max_iterations: Training ends after this many iterations.
+        model_dir: Holds checkpoints, architectures and summaries. A search that is there, ours or
+            TensorFlow's, carries on. With None, nothing is written.
+        report_dir: Holds the reports. By default, `report` within `model_dir`.
+        config: A RunConfig, or anything that `RunConfig.load` takes.
+        debug: Whether to check every batch for NaN, infinity and labels out of range.
+        verbose: Whether to print each iteration's candidates and winner.
+        **ensembler_options: For the default ensembler, such as `adanet_lambda`.
+
+    Attributes:
+        module: The present iteration, which is a LightningModule.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        subnetwork_generator: Generator,
+        max_iteration_steps: int,
+        *,
+        ensemblers: Sequence[Ensembler] | None = None,
+        ensemble_strategies: Sequence[Strategy] | None = None,
+        evaluator: Evaluator | None = None,
+        report_materializer: ReportMaterializer | None = None,
+        metric_fn: MetricFn | None = None,
+        force_grow: bool = False,
+        replicate_ensemble_in_training: bool = False,
+        adanet_loss_decay: float = 0.9,
+        max_iterations: int | None = None,
+        model_dir: StrPath | None = None,
+        report_dir: StrPath | None = None,
+        config: RunConfig | Mapping[str, Any] | StrPath | None = None,
+        debug: bool = False,
+        verbose: bool = True,
+        **ensembler_options: Any,
+    ) -> None:
+        if max_iterations is not None:
+            check_count("max_iterations", max_iterations)
+        self.max_iterations, self.verbose = max_iterations, verbose
+        self.config = RunConfig.load(config)
+        self.search = Search(
+            head,
+            subnetwork_generator,
+            max_iteration_steps,
+            ensemblers=_ensemblers(ensemblers, ensembler_options),
+            ensemble_strategies=ensemble_strategies or [GrowStrategy()],
+            evaluator=evaluator,
+            report_materializer=report_materializer,
+            metric_fn=metric_fn,
+            force_grow=force_grow,
+            replicate_ensemble_in_training=replicate_ensemble_in_training,
+            adanet_loss_decay=adanet_loss_decay,
+            debug=debug,
+        )
+        self.model_dir = None if model_dir is None else Path(model_dir)
+        in_model_dir = self.model_dir and self.model_dir / "report"
+        self.report_dir = in_model_dir if report_dir is None else Path(report_dir)
+        self.module = Iteration(self.search, seed=self.config.seed)
+        self._engine = self._new_engine(self.module)
+
+    def latest_checkpoint(self) -> Path | None:
+        """The newest native checkpoint, or else the TensorFlow one, or None."""
+        return self._engine.latest_checkpoint()
+
+    def train(
+        self,
+        input_fn: InputFn,
+        hooks: Iterable[Callback] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+    ) -> Self:
+        """Search for `steps` more steps or up to `max_steps`, repeating the input as needed.
+
+        With neither, search for `max_iterations`, or else to the end of the input. To `hooks`,
+        each iteration is one `fit`.
+        """
+        input_fn = self._bound(input_fn, "train")
+        budget = Budget(
+            steps, max_steps, one_pass=steps is max_steps is self.max_iterations is None
+        )
+        callbacks = [hooks, budget] if isinstance(hooks, Callback) else [*(hooks or []), budget]
+        while True:
+            iteration = self.module
+            was_stopped = self._engine.train(input_fn, hooks=callbacks, **budget.limits())
+            if iteration.global_step < iteration.last_step():
+                return self
+            is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
+            goes_on = not (was_stopped or is_last or budget.is_spent(iteration))
+            if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
+                self._conclude(iteration)
+            if not goes_on:
+                return self
+            self.module = iteration.following()
+            self._engine = self._new_engine(self.module, restore=False)
+
+    def evaluate(
+        self,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Iterable[Callback] | None = None,
+        checkpoint_path: StrPath | None = None,
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        """Return the best ensemble's `loss`, `adanet_loss` and metrics, `iteration` and the step.
+
+        Every candidate's metrics are written as summaries to `eval` or `eval_<name>`.
+        """
+        input_fn = self._bound(input_fn, "evaluate")
+        iteration = self._settled(input_fn, checkpoint_path)
+        engine = self._new_engine(iteration, restore=False)
+        results = engine.evaluate(input_fn, steps=steps, hooks=hooks, name=name)
+        return {**unscoped(results), "iteration": iteration.number}
+
+    def predict(
+        self,
+        input_fn: InputFn,
+        predict_keys: str | Iterable[str] | None = None,
+        hooks: Iterable[Callback] | None = None,
+        checkpoint_path: StrPath | None = None,
+        yield_single_examples: bool = True,
+    ) -> Iterator[Any]:
+        """Yield the best ensemble's predictions, as dictionaries of NumPy arrays."""
+        input_fn = self._bound(input_fn, "predict")
+        engine = self._host_engine(self._settled(input_fn, checkpoint_path))
+        batches = engine.predict(input_fn, hooks=hooks)
+        return estimator_predictions(batches, predict_keys, yield_single_examples)
+
+    def export(
+        self,
+        path: StrPath,
+        example_inputs: Any,
+        *,
+        checkpoint_path: StrPath | None = None,
+        **options: Any,
+    ) -> "ExportReport":
+        """Write the best ensemble's predictions as ONNX.
+
+        Args:
+            path: The file to write.
+            example_inputs: A batch of features, alone or in a tuple, or an `input_fn`.
+            checkpoint_path: Export this checkpoint instead.
+            **options: For `export_onnx`.
+        """
+        batches = self._example_batches(example_inputs)
+        iteration = self._settled(batches, checkpoint_path)
+        return iteration.export(path, iteration.example_inputs(batches[0]), **options)
+
+    def ensemble(self, example_inputs: Any = None) -> Ensemble:
+        """Return a copy of the best ensemble: a plain module in evaluation mode, free to train.
+
+        Args:
+            example_inputs: As for `export`. Only a TensorFlow directory needs them, to build from.
+        """
+        batches = None if example_inputs is None else self._example_batches(example_inputs)
+        ensemble = deepcopy(self._settled(batches).best)
+        for member in ensemble.needed.values():
+            member.frozen = False
+        return ensemble.eval().requires_grad_(True)
+
+    def _example_batches(self, inputs: Any) -> list[Any]:
+        if callable(inputs) or isinstance(inputs, DataLoader):
+            return list(each_batch_once(self._bound(inputs, "predict"), steps=1))
+        return [to_tensors(inputs if isinstance(inputs, tuple) else (inputs,))]
+
+    def _settled(self, input_fn: InputFn | None, path: StrPath | None = None) -> Iteration:
+        """The present iteration or that of `path`, with the evaluator's choice if it needs one."""
+        iteration = self.module if path is None else Iteration(self.search, seed=self.module.seed)
+        engine = self._engine if path is None else self._new_engine(iteration)
+        # A native checkpoint needs no batch, and an input that can be read only once keeps its own.
+        source = path or self.latest_checkpoint()
+        is_known = is_native(source) if source else bool(iteration.candidates)
+        engine.restore(None if is_known else input_fn, path)
+        if self.search.evaluator and iteration.verdict is None and iteration.steps_taken:
+            iteration.prefer(rank(iteration, partial(self._measure, iteration)).winner)
+        return iteration
+
+    def _conclude(self, iteration: Iteration) -> None:
+        measure = partial(self._measure, iteration)
+        ranking = rank(iteration, measure)
+        iteration.verdict = reach_verdict(iteration, ranking.winner, measure)
+        record_verdict(iteration, self._engine, self.report_dir)
+        if self.verbose:
+            rank_zero_only(print)(ranking_table(iteration, *ranking), flush=True)
+
+    def _measure(
+        self, iteration: Iteration, input_fn: InputFn, steps: int | None
+    ) -> dict[str, Any]:
+        return self._host_engine(iteration).evaluate(self._bound(input_fn, "select"), steps=steps)
+
+    def _new_engine(self, iteration: Iteration, restore: bool = True) -> Engine:
+        options = {"report_dir": self.report_dir}
+        return Engine(iteration, self.model_dir, self.config, restore=restore, tf_options=options)
+
+    def _host_engine(self, iteration: Iteration) -> Engine:
+        """An engine for selection and prediction, which write nothing."""
+        return Engine(iteration, None, self.config)
+
+    def _bound(self, input_fn: InputFn, purpose: Purpose) -> InputFn:
+        """The input as the runtime calls it."""
+        return input_fn
+
+
+def _ensemblers(
+    given: Sequence[Ensembler] | None, options: Mapping[str, Any]
+) -> Sequence[Ensembler]:
+    for name in options:
+        check_choice("An argument that Estimator does not list", name, _ENSEMBLER_OPTIONS)
+    if given and options:
+        raise ConfigError(
+            f"{', '.join(options)} would have no effect beside ensemblers. Pass them to the "
+            "ComplexityRegularizedEnsembler instead."
+        )
+    return given or [ComplexityRegularizedEnsembler(**options)]

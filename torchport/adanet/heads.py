@@ -1,0 +1,284 @@
+"""Heads turn logits into a loss, predictions and metrics, as those of `tf.estimator` do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchmetrics import Metric
+
+from torchport.adanet.checks import check_choice, check_count
+from torchport.adanet.head_metrics import AreaUnderCurve, MajorityAccuracy
+from torchport.adanet.subnetwork import Logits
+from torchport.metrics import Mean
+from torchport_compat.errors import ConfigError
+
+MetricInputs = dict[str, tuple[Tensor, ...]]
+
+
+class Head(ABC):
+    """The task that an ensemble solves.
+
+    Attributes:
+        logits_dimension: The width of the logits.
+        weight_columns: The features that hold example weights. Subnetworks do not see them.
+    """
+
+    logits_dimension: int
+    weight_columns: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def loss(self, logits: Logits, labels: Any, features: Any = None) -> Tensor:
+        """Return the batch's loss, as a scalar."""
+
+    @abstractmethod
+    def predictions(self, logits: Logits) -> dict[str, Tensor]:
+        """Return what `predict` yields."""
+
+    def create_metrics(self) -> dict[str, Metric]:
+        """Return a fresh set of the head's metrics."""
+        return {}
+
+    def metric_inputs(self, logits: Logits, labels: Any, features: Any = None) -> MetricInputs:
+        """Return the arguments of each metric's `update` for this batch."""
+        return {}
+
+    def check_labels(self, labels: Any) -> None:  # noqa: B027
+        """Raise if a label is out of range. This waits for the device."""
+
+
+class SingleHead(Head):
+    """A head with one tensor of labels.
+
+    Args:
+        logits_dimension: The width of the logits.
+        weight_column: The key, in a dictionary of features, of each example's weight.
+        loss_reduction: The weighted losses are added up, then divided by their number
+            ("sum_over_batch_size"), by the sum of the weights ("mean") or by nothing ("sum").
+        name: Its key within a `MultiHead`.
+    """
+
+    def __init__(
+        self,
+        logits_dimension: int,
+        weight_column: str | None = None,
+        loss_reduction: str = "sum_over_batch_size",
+        name: str | None = None,
+    ) -> None:
+        check_choice("loss_reduction", loss_reduction, ["sum_over_batch_size", "mean", "sum"])
+        self.logits_dimension = logits_dimension
+        self.weight_column = weight_column
+        self.weight_columns = frozenset([] if weight_column is None else [weight_column])
+        self.loss_reduction = loss_reduction
+        self.name = name
+
+    def loss(self, logits: Logits, labels: Any, features: Any = None) -> Tensor:
+        logits = self._checked(logits)
+        losses = self._losses(logits, self._targets(logits, labels))
+        if self.weight_column is None:
+            return losses.sum() if self.loss_reduction == "sum" else losses.mean()
+        weights = self._weights(losses, features).expand_as(losses)
+        total = (losses * weights).sum()
+        if self.loss_reduction == "mean":
+            return total / torch.where(weights.sum() == 0, 1, weights.sum())
+        return total if self.loss_reduction == "sum" else total / losses.numel()
+
+    def predictions(self, logits: Logits) -> dict[str, Tensor]:
+        return self._predictions(self._checked(logits))
+
+    def metric_inputs(self, logits: Logits, labels: Any, features: Any = None) -> MetricInputs:
+        logits = self._checked(logits)
+        targets = self._targets(logits, labels)
+        losses = self._losses(logits, targets)
+        weights = self._weights(losses, features)
+        return {"average_loss": (losses, weights), **self._metric_inputs(logits, targets, weights)}
+
+    @abstractmethod
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Unweighted losses, with as many axes as the logits."""
+
+    @abstractmethod
+    def _predictions(self, logits: Tensor) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _metric_inputs(self, logits: Tensor, targets: Tensor, weights: Tensor) -> MetricInputs: ...
+
+    def _targets(self, logits: Tensor, labels: Any) -> Tensor:
+        return self._shaped("labels", labels, logits.shape).to(logits.dtype)
+
+    def _checked(self, logits: Logits) -> Tensor:
+        width = self.logits_dimension
+        if not isinstance(logits, Tensor) or logits.ndim < 2 or logits.shape[-1] != width:
+            raise ConfigError(
+                f"{type(self).__name__} needs logits of shape [batch, {width}], but got "
+                f"{_describe(logits)}. Give the subnetwork's last layer {width} outputs."
+            )
+        return logits
+
+    def _weights(self, losses: Tensor, features: Any) -> Tensor:
+        if self.weight_column is None:
+            return losses.new_ones(())
+        if not isinstance(features, Mapping) or self.weight_column not in features:
+            raise ConfigError(
+                f"weight_column is {self.weight_column!r}, so the features must be a dictionary "
+                f"with that key, but they are {_describe(features)}."
+            )
+        weights = features[self.weight_column]
+        if not isinstance(weights, Tensor) or weights.shape != losses.shape:
+            weights = self._shaped("weights", weights, (*losses.shape[:-1], 1))
+        return weights.to(losses.dtype)
+
+    def _shaped(self, what: str, values: Any, shape: tuple[int, ...]) -> Tensor:
+        """Add a last axis of 1 if it is missing. Anything else could broadcast silently."""
+        if isinstance(values, Tensor):
+            if values.shape == shape:
+                return values
+            if (*values.shape, 1) == shape:
+                return values.unsqueeze(-1)
+        raise ConfigError(
+            f"{type(self).__name__} needs {what} of shape {list(shape)}, but got "
+            f"{_describe(values)}. Check what input_fn yields."
+        )
+
+    def _check_range(self, labels: Any, highest: int, *, whole: bool = False) -> None:
+        if not isinstance(labels, Tensor):
+            return  # the loss reports it
+        values = labels.float()
+        wrong = (values < 0) | (values > highest) | (whole & (values != values.round()))
+        if wrong.any():
+            kind = "class indices" if whole else "labels"
+            raise ConfigError(
+                f"{type(self).__name__} needs {kind} from 0 to {highest}, but one is "
+                f"{values[wrong][0].item():g}. Check what input_fn yields."
+            )
+
+
+class RegressionHead(SingleHead):
+    """Squared error. Labels are `[batch, label_dimension]`. See `SingleHead` for the options."""
+
+    def __init__(self, label_dimension: int = 1, weight_column: str | None = None, **options: Any):
+        check_count("label_dimension", label_dimension)
+        super().__init__(label_dimension, weight_column, **options)
+
+    def create_metrics(self) -> dict[str, Metric]:
+        return {name: Mean() for name in ("average_loss", "label/mean", "prediction/mean")}
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return (logits - targets).square()
+
+    def _predictions(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"predictions": logits}
+
+    def _metric_inputs(self, logits: Tensor, targets: Tensor, weights: Tensor) -> MetricInputs:
+        return {"label/mean": (targets, weights), "prediction/mean": (logits, weights)}
+
+
+class BinaryClassHead(SingleHead):
+    """Sigmoid cross-entropy on one logit. Labels are 0 or 1. See `SingleHead` for the options."""
+
+    def __init__(self, weight_column: str | None = None, **options: Any) -> None:
+        super().__init__(1, weight_column, **options)
+
+    def create_metrics(self) -> dict[str, Metric]:
+        means = ("average_loss", "accuracy", "precision", "recall", "label/mean", "prediction/mean")
+        return {
+            **{name: Mean() for name in means},
+            "accuracy_baseline": MajorityAccuracy(),
+            "auc": AreaUnderCurve(),
+            "auc_precision_recall": AreaUnderCurve(precision_recall=True),
+        }
+
+    def check_labels(self, labels: Any) -> None:
+        self._check_range(labels, 1)
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+
+    def _predictions(self, logits: Tensor) -> dict[str, Tensor]:
+        return {
+            "logits": logits,
+            "logistic": logits.sigmoid(),
+            "probabilities": torch.cat([-logits, logits], dim=-1).sigmoid(),
+            "class_ids": (logits > 0).long(),
+        }
+
+    def _metric_inputs(self, logits: Tensor, targets: Tensor, weights: Tensor) -> MetricInputs:
+        predicted, positive, logistic = logits > 0, targets != 0, logits.sigmoid()
+        return {
+            "accuracy": (predicted.to(targets.dtype) == targets, weights),
+            "precision": (positive, weights * predicted),
+            "recall": (predicted, weights * positive),
+            "label/mean": (targets, weights),
+            "prediction/mean": (logistic, weights),
+            "accuracy_baseline": (targets, weights),
+            "auc": (logistic, targets, weights),
+            "auc_precision_recall": (logistic, targets, weights),
+        }
+
+
+class MultiClassHead(SingleHead):
+    """Softmax cross-entropy. Labels are class indices. See `SingleHead` for the options."""
+
+    def __init__(self, n_classes: int, weight_column: str | None = None, **options: Any) -> None:
+        check_count("n_classes", n_classes, least=2)
+        super().__init__(n_classes, weight_column, **options)
+
+    def create_metrics(self) -> dict[str, Metric]:
+        return {"average_loss": Mean(), "accuracy": Mean()}
+
+    def check_labels(self, labels: Any) -> None:
+        self._check_range(labels, self.logits_dimension - 1, whole=True)
+
+    def _targets(self, logits: Tensor, labels: Any) -> Tensor:
+        return self._shaped("class indices", labels, (*logits.shape[:-1], 1)).long()
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return -logits.log_softmax(-1).gather(-1, targets)
+
+    def _predictions(self, logits: Tensor) -> dict[str, Tensor]:
+        return {
+            "logits": logits,
+            "probabilities": logits.softmax(-1),
+            "class_ids": logits.argmax(-1, keepdim=True),
+        }
+
+    def _metric_inputs(self, logits: Tensor, targets: Tensor, weights: Tensor) -> MetricInputs:
+        return {"accuracy": (logits.argmax(-1, keepdim=True) == targets, weights)}
+
+
+class MultiLabelHead(SingleHead):
+    """Sigmoid cross-entropy, averaged over classes. Labels are `[batch, n_classes]` of 0 or 1."""
+
+    def __init__(self, n_classes: int, weight_column: str | None = None, **options: Any) -> None:
+        check_count("n_classes", n_classes, least=2)
+        super().__init__(n_classes, weight_column, **options)
+
+    def create_metrics(self) -> dict[str, Metric]:
+        return {
+            "average_loss": Mean(),
+            "auc": AreaUnderCurve(),
+            "auc_precision_recall": AreaUnderCurve(precision_recall=True),
+        }
+
+    def check_labels(self, labels: Any) -> None:
+        self._check_range(labels, 1)
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+        return losses.mean(-1, keepdim=True)
+
+    def _predictions(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"logits": logits, "probabilities": logits.sigmoid()}
+
+    def _metric_inputs(self, logits: Tensor, targets: Tensor, weights: Tensor) -> MetricInputs:
+        return dict.fromkeys(("auc", "auc_precision_recall"), (logits.sigmoid(), targets, weights))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    return (
+        f"a dictionary of {sorted(value)}" if isinstance(value, Mapping) else type(value).__name__
+    )

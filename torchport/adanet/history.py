@@ -1,0 +1,91 @@
+"""What the finished iterations of a search leave to the next one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from torchport.adanet.architecture import Architecture
+from torchport.adanet.ensemble import Ensemble, Member
+from torchport.adanet.reports import MaterializedReport
+from torchport_compat.errors import ConfigError
+
+_PLACEHOLDER_ROWS = 2  # one row would hide a stray squeeze or broadcast
+
+
+class Verdict(NamedTuple):
+    """How an iteration ended."""
+
+    architecture: Architecture
+    reports: tuple[MaterializedReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class History:
+    """Everything that decides the next iteration's candidates and their initial weights.
+
+    Attributes:
+        seed: The root of all randomness in building.
+        features: What builders see in place of a batch; see `placeholder`.
+        verdicts: One for each finished iteration.
+        ensembles: Their winners, frozen. Generators are replayed with them after a restart.
+    """
+
+    seed: int
+    features: Any
+    verdicts: tuple[Verdict, ...] = ()
+    ensembles: tuple[Ensemble, ...] = ()
+
+    @property
+    def next_number(self) -> int:
+        return len(self.ensembles)
+
+    @property
+    def last_step(self) -> int:
+        return self.verdicts[-1].architecture.global_step if self.verdicts else 0
+
+    @property
+    def reports(self) -> list[MaterializedReport]:
+        return [report for verdict in self.verdicts for report in verdict.reports]
+
+    @property
+    def previous(self) -> Ensemble | None:
+        return self.ensembles[-1] if self.ensembles else None
+
+    @property
+    def previous_members(self) -> Sequence[Member]:
+        return self.ensembles[-1].subnetworks if self.ensembles else ()
+
+    def after(self, verdict: Verdict, winner: Ensemble) -> Self:
+        """Freeze `winner`, and return this history with one more iteration."""
+        winner.cpu().eval().requires_grad_(False).zero_grad()
+        for member in winner.needed.values():
+            member.freeze(self.features)
+        return replace(
+            self, verdicts=(*self.verdicts, verdict), ensembles=(*self.ensembles, winner)
+        )
+
+
+def placeholder(features: Any) -> Any:
+    """Return ones that are shaped like a batch of `features`.
+
+    Builders see these and not real data, so that they build the same thing wherever a run pauses,
+    and so that a checkpoint can rebuild its ensemble without holding anyone's examples.
+    """
+    if isinstance(features, Tensor):
+        rows = (_PLACEHOLDER_ROWS,) if features.ndim else ()
+        return torch.ones((*rows, *features.shape[1:]), dtype=features.dtype)
+    if isinstance(features, Mapping):
+        return {key: placeholder(value) for key, value in features.items()}
+    if type(features) in (list, tuple):
+        if features and all(isinstance(each, str) for each in features):
+            return [""] * _PLACEHOLDER_ROWS  # a column of text
+        return type(features)(map(placeholder, features))
+    if features is None or type(features) in (bool, int, float, str):
+        return features
+    raise ConfigError(
+        "Features must be tensors, or plain dictionaries, lists and tuples of them, but they "
+        f"hold a {type(features).__name__}."
+    )

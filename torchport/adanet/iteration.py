@@ -1,0 +1,346 @@
+"""One iteration of the search, as a LightningModule."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from torchport.adanet import saved
+from torchport.adanet.architecture import Architecture
+from torchport.adanet.building import Learner, build_iteration
+from torchport.adanet.checks import check_finite, check_instance
+from torchport.adanet.ensemble import Ensemble, Member
+from torchport.adanet.ensemble.member import detached, run_members, with_dependencies
+from torchport.adanet.ensemble.network import Predictor, model_inputs
+from torchport.adanet.history import History, Verdict, placeholder
+from torchport.adanet.scoring import Scorer, batch_means, scope_of
+from torchport.adanet.search import Search
+from torchport.adanet.selection import MovingAverages, best_of
+from torchport.adanet.subnetwork import Subnetwork
+from torchport.adanet.summaries import iteration_summaries
+from torchport.runtime import NanLossError, StepModule, lightning_internals
+from torchport.runtime.batches import count_examples
+from torchport.runtime.collectives import gather_objects
+from torchport.runtime.step_callback import Scalars
+from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
+from torchport_compat.files import StrPath
+
+
+class Iteration(StepModule):
+    """Trains all of an iteration's subnetworks and candidate ensembles on the same batches.
+
+    Each member runs once per batch, whatever the number of candidates that use it. A subnetwork
+    learns from its own loss, and a mixture from the outputs that preceded that update.
+    Evaluation and prediction use the best candidate so far.
+
+    Args:
+        search: The search's settings.
+        history: What earlier iterations left. The first iteration builds on its first batch.
+        seed: Fixes the first iteration's, and so all later, initial weights.
+
+    Attributes:
+        candidates: The ensembles that compete. The previous winner, if any, is the first.
+        tracked: The last step's `adanet_loss` of each candidate, then the loss of each candidate
+            and of each new subnetwork.
+        verdict: The winner and the reports, once the iteration has been concluded.
+    """
+
+    tolerates_nan = True
+
+    def __init__(
+        self, search: Search, history: History | None = None, *, seed: int | None = None
+    ) -> None:
+        super().__init__()
+        self.search = search
+        self.seed = int(torch.randint(2**31, ())) if seed is None else seed
+        self.history = History(self.seed, None)
+        self.verdict: Verdict | None = None
+        self.learners: list[Learner] = []
+        self.candidates: list[Ensemble] = []
+        self.subnetworks, self.frozen, self.mixtures = (nn.ModuleDict() for _ in range(3))
+        self._preferred: tuple[int, Ensemble] | None = None
+        self._dropped: set[str] = set()
+        self._batch_losses: list[tuple[Tensor, int]] = []
+        self._imported_step: int | None = None
+        self.tracked: Tensor | None = None
+        if history is not None:
+            self.assemble(history)
+
+    # Structure.
+
+    def build(self, batch: Any) -> None:
+        if not self.candidates:
+            trainer = lightning_internals.attached_trainer(self)
+            seed = gather_objects(trainer, self.seed)[0] if trainer else self.seed
+            (features,) = self.example_inputs(batch)
+            self.assemble(History(seed, placeholder(features)))
+
+    def assemble(self, history: History) -> None:
+        """Become the iteration that follows `history`, with initial weights."""
+        self.learners, self._contenders = build_iteration(self.search, history)
+        self.history, self.verdict, self._preferred = history, None, None
+        self.tracked = None
+        self.candidates = [each.ensemble for each in self._contenders]
+        new = [each.member for each in self.learners]
+        self.subnetworks = nn.ModuleDict({member.key: member for member in new})
+        self.frozen = nn.ModuleDict(
+            with_dependencies(each for old in history.ensembles for each in old.subnetworks)
+        )
+        self.mixtures = nn.ModuleDict(
+            {each.name: each.mixture for each in [*history.ensembles, *self.candidates]}
+        )
+        self.averages = MovingAverages(len(self.candidates), self.search.adanet_loss_decay)
+        self.scorer = Scorer(self.search, [*self.candidates, *new])
+        self._running = list(with_dependencies([*history.previous_members, *new]).values())
+        self.reset_optimizers()
+        self._trained = set(self.named_optimizers)
+        for member in new:
+            if scope_of(member) not in self._trained:
+                member.freeze(history.features)
+        for ensemble in self.candidates:
+            if scope_of(ensemble) not in self._trained:
+                ensemble.mixture.requires_grad_(False)
+        self.train()
+
+    def adapt_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take on the architecture of a native checkpoint, so that its weights fit."""
+        if not (self.candidates and saved.has_history(checkpoint, self.history)):
+            self.assemble(saved.replay(self.search, checkpoint))
+        self.verdict, self._preferred = saved.present_verdict(checkpoint), None
+
+    def import_tf_checkpoint(self, path: StrPath, batch: Any = None, **options: Any) -> Any:
+        """Become the iteration that TensorFlow's AdaNet was in. `report_dir` is the one option."""
+        from torchport.adanet.tf_import import import_search
+
+        if batch is not None:
+            self.build(batch)
+        if not self.candidates:
+            raise ConfigError(f"To rebuild the ensemble in {path}, give a batch of features.")
+        with open_checkpoint(path) as checkpoint:
+            import_search(self, checkpoint, **options)
+        self._imported_step = self.global_step
+
+    def following(self) -> "Iteration":
+        """Freeze the best candidate, and return the next iteration. This one is then used up."""
+        verdict = self.verdict or Verdict(self.architecture(self.best))
+        following = Iteration(self.search, self.history.after(verdict, self.best), seed=self.seed)
+        following.continue_from(self)
+        return following
+
+    def architecture(self, winner: Ensemble) -> Architecture:
+        verdicts = self.history.verdicts
+        earlier = verdicts[-1].architecture.replay_indices if verdicts else ()
+        return Architecture(
+            winner.candidate_name,
+            winner.ensembler_name,
+            tuple((member.iteration_number, member.name) for member in winner.subnetworks),
+            self.global_step,
+            (*earlier, self.candidates.index(winner)),
+        )
+
+    def create_optimizers(self) -> dict[str, Optimizer]:
+        makers = [(m, m, builder.build_subnetwork_optimizer) for m, builder in self.learners]
+        optimizers = {}
+        for part, module, make in [*makers, *((e, e.mixture, f) for e, f in self._contenders)]:
+            parameters = [each for each in module.parameters() if each.requires_grad]
+            if make and parameters and (optimizer := make(parameters)) is not None:
+                check_instance(f"The optimizer of {scope_of(part)}", optimizer, Optimizer)
+                optimizers[scope_of(part)] = optimizer
+        return optimizers
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.frozen.train(mode and self.search.replicate_ensemble_in_training)
+        for member, _ in self.learners:
+            if member.frozen:
+                member.eval()
+        return self
+
+    def get_network(self) -> nn.Module:
+        return self.subnetworks
+
+    @property
+    def number(self) -> int:
+        return self.history.next_number
+
+    @property
+    def steps_taken(self) -> int:
+        return self.global_step - self.history.last_step
+
+    @property
+    def is_as_imported(self) -> bool:
+        """Whether this is a TensorFlow run that has not been trained on."""
+        return self._imported_step == self.global_step
+
+    def last_step(self) -> int:
+        if self.verdict is not None:
+            return self.verdict.architecture.global_step
+        return self.history.last_step + self.search.max_iteration_steps
+
+    # Training.
+
+    def schedule_step(self, step: int) -> int:
+        return step - self.history.last_step
+
+    def on_train_start(self) -> None:
+        self._batch_losses.clear()  # an earlier call may have failed within a step
+
+    def compute_losses(self, batch: Any) -> Mapping[str, Tensor]:
+        head = self.search.head
+        features, labels = self._unpack(batch, is_first=not self.steps_taken)
+        outputs = run_members(self._running, model_inputs(head, features))
+        own_losses, objectives = [], []
+        for member, builder in self.learners:
+            output = outputs[member.key]
+            own_losses.append(loss := head.loss(output.logits, labels, features))
+            if not member.frozen:
+                objectives.append(
+                    builder.build_subnetwork_loss(loss, member.module, output, labels)
+                )
+                outputs[member.key] = detached(output)
+        losses, adanet_losses = [], []
+        for ensemble in self.candidates:
+            subnetworks = ensemble.pick(outputs)
+            losses.append(loss := head.loss(ensemble.mixture(subnetworks), labels, features))
+            adanet_losses.append(loss := _penalized(loss, ensemble, subnetworks))
+            if loss.requires_grad:
+                objectives.append(loss)
+        with torch.no_grad():
+            tracked = torch.stack([*adanet_losses, *losses, *own_losses]).float()
+        is_filler = self.run_stepper is not None and self.run_stepper.is_filler
+        self._batch_losses.append((tracked, 0 if is_filler else count_examples(batch)))
+        if not objectives:
+            return {}
+        # The objectives share no weights, so one backward pass over their sum serves them all.
+        return dict.fromkeys(self.named_optimizers, torch.stack(objectives).sum())
+
+    def after_step(self) -> None:
+        parts, self._batch_losses = self._batch_losses, []
+        if len(parts) == self.trainer.world_size == 1:
+            self.tracked = parts[0][0]
+        else:
+            sums = [torch.cat([each, each.new_ones(1)]) * count for each, count in parts]
+            total = self.average(torch.stack(sums).sum(0))
+            self.tracked = total[:-1] / total[-1]
+        self.averages.update(self.tracked[: len(self.candidates)])
+        if self.averages.biased.is_cpu:  # elsewhere, reading waits for the device
+            self.moving_averages()
+
+    def summaries(self) -> Scalars:
+        return iteration_summaries(self)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.moving_averages()
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[saved.KEY] = saved.describe(self.history, self.verdict)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.adapt_checkpoint(checkpoint)
+
+    # Selection.
+
+    def moving_averages(self) -> dict[str, float]:
+        """Each candidate's average `adanet_loss`. Warns of those that have become NaN."""
+        correction = self.averages.correction(self.steps_taken)
+        values = zip(self.candidates, self.averages.biased.tolist(), strict=True)
+        averages = {ensemble.name: biased / correction for ensemble, biased in values}
+        if not math.isfinite(sum(averages.values())):
+            self.choose(averages)
+        return averages
+
+    def choose(self, scores: Mapping[str, float], *, maximize: bool = False) -> Ensemble:
+        """The best candidate that may win. Those without a finite score are dropped."""
+        must_grow = self.search.force_grow and self.number > 0
+        eligible = {each.name: each for each in self.candidates[must_grow:]}
+        best = best_of({name: scores[name] for name in eligible}, maximize=maximize)
+        when = f"in iteration {self.number}, by step {self.global_step}"
+        if best is None:
+            raise NanLossError(f"Every candidate became NaN or infinite {when}")
+        for name in eligible:
+            if not math.isfinite(scores[name]) and name not in self._dropped:
+                self._dropped.add(name)
+                message = f"The candidate {name} became NaN or infinite {when}, and is dropped."
+                warnings.warn(message, TorchportWarning, stacklevel=2)
+        return eligible[best]
+
+    def standing(self) -> dict[str, float]:
+        """`moving_averages`, with NaN also where the very last update ruined the weights."""
+        averages = self.moving_averages()
+        for ensemble in self.candidates[self.number > 0 :]:
+            if not all(each.isfinite().all() for each in ensemble.parameters()):
+                averages[ensemble.name] = math.nan
+        return averages
+
+    def prefer(self, ensemble: Ensemble) -> None:
+        """Make `ensemble` the best candidate until the next step."""
+        self._preferred = (self.global_step, ensemble)
+
+    @property
+    def settled_best(self) -> Ensemble | None:
+        """The best candidate, if that is known without comparing any."""
+        if self.verdict is not None:
+            return self.candidates[self.verdict.architecture.replay_indices[-1]]
+        if self._preferred is not None and self._preferred[0] == self.global_step:
+            return self._preferred[1]
+        return self.candidates[0] if self.candidates and not self.steps_taken else None
+
+    @property
+    def best(self) -> Ensemble:
+        if not self.candidates:
+            raise TorchportError("There is no ensemble yet. Call train first.")
+        best = self.settled_best or self.choose(self.standing())
+        self.prefer(best)
+        return best
+
+    # Evaluation and prediction.
+
+    def evaluate_batch(self, batch: Any) -> Mapping[str, Tensor]:
+        """The best candidate's means, and every candidate's under its scope."""
+        features, labels = self._unpack(batch, is_first=True)
+        outputs = run_members(self._running, model_inputs(self.search.head, features))
+        means: dict[Ensemble | Member, dict[str, Tensor]] = {}
+        for ensemble in self.candidates:
+            mixture, subnetworks = ensemble.mixture, ensemble.pick(outputs)
+            extra = mixture.predictions(subnetworks)
+            own = self.scorer.score(ensemble, mixture(subnetworks), features, labels, extra)
+            means[ensemble] = own | {"adanet_loss": _penalized(own["loss"], ensemble, subnetworks)}
+        for member, builder in self.learners:
+            output = outputs[member.key]
+            means[member] = self.scorer.score(member, output.logits, features, labels, {})
+            if self.search.report_materializer and (report := builder.build_subnetwork_report()):
+                values = {name: metric(output, labels) for name, metric in report.metrics.items()}
+                means[member] |= batch_means("A report's metrics", values)
+        scoped = {f"{scope_of(p)}/{k}": v for p, own in means.items() for k, v in own.items()}
+        return scoped | means[self.best]
+
+    def evaluation_metrics(self) -> Mapping[str, Metric]:
+        return self.scorer.scoped_metrics() | self.scorer.metrics[scope_of(self.best)]
+
+    def prediction_module(self) -> nn.Module:
+        return Predictor(self.best)
+
+    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return (model_inputs(self.search.head, *super().example_inputs(batch)),)
+
+    def _unpack(self, batch: Any, *, is_first: bool) -> tuple[Any, Any]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
+        features, labels = batch
+        if self.search.debug:
+            check_finite("features", features)
+            check_finite("labels", labels)
+        if self.search.debug or (is_first and self.averages.biased.is_cpu):
+            self.search.head.check_labels(labels)
+        return features, labels
+
+
+def _penalized(loss: Tensor, ensemble: Ensemble, subnetworks: list[Subnetwork]) -> Tensor:
+    penalty = ensemble.mixture.penalty(subnetworks)
+    return loss if penalty is None else loss + penalty

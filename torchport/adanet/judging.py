@@ -1,0 +1,69 @@
+"""Concluding an iteration: comparing its candidates and measuring its reports."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torchport.adanet.checks import check_choice
+from torchport.adanet.ensemble import Ensemble
+from torchport.adanet.history import Verdict
+from torchport.adanet.iteration import Iteration
+from torchport.adanet.reports import MaterializedReport, Report, plain_values
+from torchport.adanet.scoring import within
+from torchport.adanet.selection import Evaluator
+
+Measure = Callable[[Any, int | None], Mapping[str, Any]]  # (input_fn, steps) -> all results
+
+
+class Ranking(NamedTuple):
+    metric_name: str
+    scores: dict[str, float]
+    winner: Ensemble
+
+
+def rank(iteration: Iteration, measure: Measure) -> Ranking:
+    """Compare the candidates, by the evaluator if there is one."""
+    scores, evaluator = iteration.standing(), iteration.search.evaluator
+    if evaluator is None:
+        return Ranking("Moving average of adanet_loss", scores, iteration.choose(scores))
+    results, name = measure(evaluator.input_fn, evaluator.steps), evaluator.metric_name
+    for ensemble in iteration.candidates:
+        metrics = within(ensemble, results)
+        check_choice("The evaluator's metric_name", name, metrics)
+        # A metric such as accuracy is finite even where the logits are not.
+        is_sound = math.isfinite(scores[ensemble.name]) and math.isfinite(metrics["loss"])
+        scores[ensemble.name] = metrics[name] if is_sound else math.nan
+    winner = iteration.choose(scores, maximize=evaluator.objective == Evaluator.Objective.MAXIMIZE)
+    return Ranking(f"The evaluator's {name}", scores, winner)
+
+
+def reach_verdict(iteration: Iteration, winner: Ensemble, measure: Measure) -> Verdict:
+    architecture = iteration.architecture(winner)
+    materializer = iteration.search.report_materializer
+    if materializer is None:
+        return Verdict(architecture)
+    results = measure(materializer.input_fn, materializer.steps)
+    return Verdict(architecture, tuple(_reports(iteration, winner, results)))
+
+
+def _reports(
+    iteration: Iteration, winner: Ensemble, results: Mapping[str, Any]
+) -> Iterator[MaterializedReport]:
+    number, previous = iteration.number, iteration.history.previous
+    if previous is not None:
+        yield MaterializedReport(number, "previous_ensemble", {}, {}, within(previous, results))
+    for member, builder in iteration.learners:
+        report, metrics = builder.build_subnetwork_report() or Report(), within(member, results)
+        for ensemble in iteration.candidates:
+            if [each for each in ensemble.subnetworks if each.iteration_number == number] == [
+                member
+            ]:
+                metrics["adanet_loss"] = within(ensemble, results)["adanet_loss"]
+        yield MaterializedReport(
+            number,
+            member.name,
+            plain_values(report.hparams),
+            plain_values(report.attributes),
+            plain_values(metrics),
+            member in winner.subnetworks,
+        )

@@ -1,0 +1,70 @@
+"""The settings of a search."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchport.adanet import checks
+from torchport.adanet.ensemble import (
+    ComplexityRegularizedEnsembler,
+    Ensembler,
+    GrowStrategy,
+    Strategy,
+)
+from torchport.adanet.heads import Head
+from torchport.adanet.reports import ReportMaterializer
+from torchport.adanet.selection import Evaluator
+from torchport.adanet.subnetwork import Generator
+from torchport_compat.errors import ConfigError
+
+MetricFn = Callable[..., Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Search:
+    """What all iterations of one search share. `Estimator` describes each setting."""
+
+    head: Head
+    subnetwork_generator: Generator
+    max_iteration_steps: int
+    ensemblers: Sequence[Ensembler] = field(
+        default_factory=lambda: [ComplexityRegularizedEnsembler()]
+    )
+    ensemble_strategies: Sequence[Strategy] = field(default_factory=lambda: [GrowStrategy()])
+    evaluator: Evaluator | None = None
+    report_materializer: ReportMaterializer | None = None
+    metric_fn: MetricFn | None = None
+    force_grow: bool = False
+    replicate_ensemble_in_training: bool = False
+    adanet_loss_decay: float = 0.9
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        checks.check_instance("head", self.head, Head)
+        checks.check_instance("subnetwork_generator", self.subnetwork_generator, Generator)
+        checks.check_count("max_iteration_steps", self.max_iteration_steps)
+        checks.check_range("adanet_loss_decay", self.adanet_loss_decay, below=1)
+        _check_list("ensemblers", self.ensemblers, Ensembler)
+        _check_list("ensemble_strategies", self.ensemble_strategies, Strategy)
+        checks.check_unique("ensemblers", [each.name for each in self.ensemblers])
+        if self.evaluator is not None:
+            checks.check_instance("evaluator", self.evaluator, Evaluator)
+        if self.report_materializer is not None:
+            checks.check_instance(
+                "report_materializer", self.report_materializer, ReportMaterializer
+            )
+        if self.metric_fn is not None:
+            for name in inspect.signature(self.metric_fn).parameters:
+                choices = ["features", "labels", "predictions"]
+                checks.check_choice("Each argument of metric_fn", name, choices)
+        elif self.evaluator is not None:
+            known = ["adanet_loss", "loss", *self.head.create_metrics()]
+            checks.check_choice("The evaluator's metric_name", self.evaluator.metric_name, known)
+
+
+def _check_list(name: str, values: object, kind: type) -> None:
+    if not isinstance(values, Sequence) or not values:
+        raise ConfigError(f"{name} must be a list of at least one {kind.__name__}, not {values!r}.")
+    for value in values:
+        checks.check_instance(f"Each of {name}", value, kind)
