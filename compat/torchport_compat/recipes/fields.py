@@ -1,0 +1,209 @@
+"""The values that each key of a modifier may take. Both forms of recipe share these."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.recipes.document import Entry, abridged
+from torchport_compat.recipes.modifiers import (
+    ALL,
+    ALL_PRUNABLE,
+    EXACT_ZEROS,
+    ONE_EXTRA_ZERO,
+    REGEX_PREFIX,
+    Extent,
+    Group,
+    Pattern,
+)
+
+MAX_EPOCHS = 1e9
+MAX_PATTERNS = 20_000
+MAX_PATTERN_LENGTH = 2_000
+
+Reader = Callable[[Any], Any]
+
+
+class ExpectedError(Exception):
+    """Raised by a reader, with a description of the values that it takes."""
+
+
+def read_fields(
+    entry: Entry,
+    name: str,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    readers: Mapping[str, Reader] | None = None,
+) -> dict[str, Any]:
+    """Check the keys of `entry`, which is called `name`, and read each by its entry in READERS."""
+    keys = [*required, *optional]
+    for key in entry:
+        if key not in keys:
+            hint = suggest(key, keys) or f" Its keys are {', '.join(keys)}."
+            raise ConfigError(f"{entry.places[key]}: {name} has no key {key!r}.{hint}")
+    if missing := [key for key in required if key not in entry]:
+        raise ConfigError(f"{entry.where}: {name} lacks {', '.join(missing)}. Add it.")
+    readers = {**READERS, **(readers or {})}
+    return {key: read_field(entry, key, readers[key]) for key in entry}
+
+
+def read_field(entry: Entry, key: Any, reader: Reader) -> Any:
+    """Read one value. An error names the key's line."""
+    try:
+        return reader(entry[key])
+    except ExpectedError as expected:
+        shown = abridged(entry[key])
+        raise ConfigError(f"{entry.places[key]}: {key} must be {expected}, not {shown}.") from None
+
+
+def number(description: str, accepts: Callable[[float], bool]) -> Callable[[Any], float]:
+    """A reader of numbers, quoted or not."""
+
+    def read(value: Any) -> float:
+        if isinstance(value, int | float | str) and not isinstance(value, bool):
+            with suppress(ValueError, OverflowError):
+                if accepts(float(value)):
+                    return float(value)
+        raise ExpectedError(description)
+
+    return read
+
+
+def choice(*choices: str) -> Callable[[Any], str]:
+    """A reader of one word out of `choices`."""
+
+    def read(value: Any) -> str:
+        if value not in choices:
+            raise ExpectedError(" or ".join(map(repr, choices)))
+        return str(value)
+
+    return read
+
+
+def flag(value: Any) -> bool:
+    """Read true or false, quoted or not."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if value not in (0, 1):
+        raise ExpectedError("true or false")
+    return bool(value)
+
+
+def mapping(value: Any) -> Entry:
+    """Read keys and values."""
+    if not isinstance(value, Entry):
+        raise ExpectedError("keys and values")
+    return value
+
+
+def extent(value: Any) -> Extent:
+    """Read the size of a group along one axis."""
+    if value in ("all", -1):
+        return "all"
+    return int(number("a whole number or 'all'", lambda x: 1 <= x <= 1e9 and x % 1 == 0)(value))
+
+
+def patterns(value: Any) -> tuple[Pattern, ...]:
+    """Read one name or a list of names, which may hold further lists."""
+    found, pending = [], [value]
+    for _ in range(MAX_PATTERNS):
+        item = pending.pop()
+        if isinstance(item, list | tuple):
+            pending.extend(reversed(item))
+        elif isinstance(item, str):
+            found.append(_pattern(item))
+        else:
+            break
+        if not pending:
+            if found:
+                return tuple(found)
+            break
+    raise ExpectedError(f"{ALL}, {ALL_PRUNABLE} or a list of 1 to {MAX_PATTERNS:,} names")
+
+
+def _pattern(text: str) -> Pattern:
+    where = getattr(text, "where", "an overriding variable")
+    if len(text) > MAX_PATTERN_LENGTH:
+        raise ConfigError(f"{where}: a name is over the limit of {MAX_PATTERN_LENGTH} characters.")
+    if text.startswith(REGEX_PREFIX):
+        try:
+            re.compile(text.removeprefix(REGEX_PREFIX))
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ConfigError(
+                f"{where}: {text!r} is not a valid regular expression: {error}. Correct it."
+            ) from None
+    return Pattern(text.upper() if text.upper() in (ALL, ALL_PRUNABLE) else str(text), where)
+
+
+def _epoch(value: Any) -> float | None:
+    if value is None:
+        return None
+    epoch = number("0 or more, or -1", lambda x: -1 <= x <= MAX_EPOCHS)(value)
+    return None if epoch < 0 else epoch
+
+
+def _list_of(reader: Reader) -> Callable[[Any], tuple[Any, ...]]:
+    def read(value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, list | tuple):
+            raise ExpectedError("a list")
+        return tuple(map(reader, value))
+
+    return read
+
+
+def _param_groups(value: Any) -> tuple[int, ...] | None:
+    index = number("a list of group numbers", lambda x: 0 <= x <= 1e9 and x % 1 == 0)
+    return None if value is None else tuple(map(int, _list_of(index)(value))) or None
+
+
+def _group(value: Any) -> Group:
+    return Group(**read_fields(mapping(value), "group", (), Group.__dataclass_fields__))
+
+
+def _kernel(value: Any) -> Extent:
+    if value not in (1, "all"):
+        raise ExpectedError("1 or 'all'")
+    return extent(value)
+
+
+fraction = number("between 0 and 1", lambda x: 0 <= x <= 1)
+_rate = number("above 0 and at most 1", lambda x: 0 < x <= 1)
+_period = number("a number of epochs above 0", lambda x: 1e-9 <= x <= MAX_EPOCHS)
+_frequency = number("a number of epochs, or -1", lambda x: -1 <= x <= MAX_EPOCHS)
+
+READERS: dict[str, Reader] = {
+    "covers_earlier_steps": flag,
+    "cycle_epochs": _period,
+    "end_epoch": _epoch,
+    "final_lr": fraction,
+    "final_sparsity": fraction,
+    "first_update": choice("at_start", "after_one_step"),
+    "gamma": number("above 0", lambda x: 0 < x <= 1e9),
+    "global_sparsity": flag,
+    "group": _group,
+    "init_lr": _rate,
+    "init_sparsity": fraction,
+    "inputs": extent,
+    "inter_func": choice("linear", "cubic", "inverse_cubic"),
+    "kernel": _kernel,
+    "layout": choice("tensorflow", "pytorch"),
+    "learning_rate": _rate,
+    "leave_enabled": flag,
+    "lr_func": choice("linear", "cosine", "cyclic_linear"),
+    "lr_min": fraction,
+    "milestones": _list_of(number("a list of epochs", lambda x: 0 <= x <= MAX_EPOCHS)),
+    "outputs": extent,
+    "param_groups": _param_groups,
+    "params": patterns,
+    "params_strict": flag,
+    "partial": flag,
+    "regrow": flag,
+    "start_epoch": _epoch,
+    "step_size": _period,
+    "trainable": flag,
+    "update_frequency": lambda value: max(0.0, round(_frequency(value), 12)),
+    "weight_decay": number("0 or more", lambda x: 0 <= x <= 1e9),
+    "zeros": choice(EXACT_ZEROS, ONE_EXTRA_ZERO),
+}
+CURVE_READERS: dict[str, Reader] = {"init_lr": fraction}  # a warm-up may start from 0

@@ -1,0 +1,57 @@
+"""What the callback needs from a module: a StepModule knows it, and for any other it is derived."""
+
+import math
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+
+from torchport.runtime import StepModule
+from torchport.runtime.bookkeeper import find_bookkeeper
+from torchport_compat.errors import ConfigError
+
+
+def network_of(module: nn.Module) -> nn.Module:
+    """The module in which a recipe names its parameters."""
+    return module.get_network() if isinstance(module, StepModule) else module
+
+
+def find_steps_per_epoch(trainer: Trainer, module: LightningModule) -> int:
+    """Steps in one pass over this process's share of the data, with accumulation counted in."""
+    if math.isfinite(batches := trainer.num_training_batches):
+        bookkeeper = find_bookkeeper(trainer)
+        accumulate = bookkeeper.rules.accumulate if bookkeeper else trainer.accumulate_grad_batches
+        return max(1, math.ceil(batches / accumulate))
+    if isinstance(module, StepModule) and module.steps_per_epoch:
+        return module.steps_per_epoch
+    raise ConfigError(
+        "The recipe counts in epochs, but the input has no length. Give steps_per_epoch."
+    )
+
+
+def trainer_steps(trainer: Trainer, module: LightningModule) -> int:
+    """Update turns so far. Lightning's own count goes up once for each optimizer."""
+    if module.automatic_optimization:
+        return trainer.global_step
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+
+
+def logs_to_lightning(module: LightningModule) -> bool:
+    """Whether scalars go to the Trainer's loggers. An Engine asks for summaries instead."""
+    if not isinstance(module, StepModule):
+        return True
+    return module.run_stepper is not None and module.run_stepper.logs_to_lightning
+
+
+def check_parameters(trainer: Trainer, parameters: dict[str, nn.Parameter]) -> None:
+    """Raise unless every process holds the whole of each of `parameters`."""
+    if parameters and isinstance(
+        trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy
+    ):
+        raise ConfigError(
+            f"Pruning ranks whole tensors, and {type(trainer.strategy).__name__} shards them. "
+            "Use DDP or a single device."
+        )
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise ConfigError(f"{name!r} has no shape yet. Run a batch through the model first.")

@@ -1,0 +1,62 @@
+"""Warnings that a run will not go the way its owner may expect."""
+
+import warnings
+
+from torchport.recipes.schedule import Schedule
+from torchport_compat.errors import TorchportWarning
+from torchport_compat.recipes.modifiers import MagnitudePruning, Rate
+
+
+def warn_of_leaving_tensorflow(schedule: Schedule, step: int, old_rate: float | None) -> None:
+    """Say where the run will leave the course that TensorFlow would have followed.
+
+    Args:
+        old_rate: The optimizer's own rate, or None if the recipe leaves it alone.
+    """
+    recipe = schedule.recipe
+    if old_rate is not None:
+        rate = schedule.learning_rate(step)
+        now = "" if rate is None else f" It is {rate:g} at step {step}."
+        _warn(
+            f"{recipe.of_type(Rate)[0].where}: the recipe's learning rate now takes effect.{now} "
+            f"SparseML's Estimator ignored it and used the optimizer's ({old_rate:g}). "
+            "To stay on that run's loss curve, pass keep_learning_rate=True."
+        )
+    if any(pruner.layout == "pytorch" for pruner in recipe.of_type(MagnitudePruning)):
+        _warn(
+            f"{recipe.source} is read by the rules of SparseML's PyTorch side "
+            f"({recipe.side_reason}), so its masks will differ from those that this TensorFlow "
+            "run would have had. For the same masks, use load_recipe(..., side='tensorflow')."
+        )
+
+
+def warn_of_joined_variables(pruner: MagnitudePruning, names: list[str]) -> None:
+    _warn(
+        f"{pruner.where}: {', '.join(names)} hold several TensorFlow variables each. These are "
+        "ranked together here, so their masks will differ from the original's."
+    )
+
+
+def warn_of_scheduler() -> None:
+    _warn(
+        "The recipe's learning rate overrides the module's scheduler. "
+        "To keep the scheduler's, pass keep_learning_rate=True."
+    )
+
+
+def warn_of_end(schedule: Schedule, step: int) -> None:
+    _warn(
+        f"{schedule.recipe.source} ends at step {schedule.last_step}, and the run is at step "
+        f"{step}, so nothing is trained. To go on, raise the end_epoch of its epoch range."
+    )
+
+
+def warn_of_stale_masks(names: list[str]) -> None:
+    _warn(
+        f"The pruned weights of {', '.join(names)} are no longer zero, so their masks are dropped. "
+        "Were they trained or replaced without a RecipeCallback?"
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TorchportWarning, stacklevel=3)

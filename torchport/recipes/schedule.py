@@ -1,0 +1,148 @@
+"""A recipe as pure functions of the step, so that resuming needs no replay."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from torchport.recipes.rates import rate_at
+from torchport_compat.errors import ConfigError
+from torchport_compat.recipes import Recipe
+from torchport_compat.recipes.modifiers import (
+    ONE_EXTRA_ZERO,
+    MagnitudePruning,
+    Modifier,
+    Rate,
+    WeightDecay,
+)
+
+_EXPONENTS = {"linear": 1.0, "cubic": 3.0, "inverse_cubic": 1 / 3}
+_SLACK = 1e-9  # 0.3 / 0.1 is three updates, though floating point makes it 2.9999999999999996
+
+Setting = TypeVar("Setting", Rate, WeightDecay)
+
+
+class Update(NamedTuple):
+    """A mask update: it follows `step` completed steps, and aims at `sparsity`."""
+
+    step: int
+    sparsity: float
+
+
+class Schedule:
+    """What a recipe asks for at each step. A step is the number of updates completed so far.
+
+    Example:
+        >>> schedule = Schedule(load_recipe("recipe.yaml"), steps_per_epoch=30)
+        >>> schedule.learning_rate(90)
+        0.05
+    """
+
+    def __init__(self, recipe: Recipe, steps_per_epoch: int) -> None:
+        self.recipe = recipe
+        self.steps_per_epoch = check_steps_per_epoch(steps_per_epoch)
+        self._rates = recipe.of_type(Rate)
+        self._decays = recipe.of_type(WeightDecay)
+
+    @property
+    def last_step(self) -> int | None:
+        """The step at which training stops, if the recipe has an epoch range."""
+        end = self.recipe.end_epoch
+        return None if end is None else self._step(end)
+
+    def learning_rate(self, step: int, group: int = 0) -> float | None:
+        """The rate of a parameter group, or None while the recipe leaves it to the optimizer."""
+        rate = self._latest(self._rates, step, group)
+        if rate is None:
+            rates = (r for r in self._rates if r.covers_earlier_steps and _covers(r, group))
+            rate = next(rates, None)
+        return None if rate is None else rate_at(rate, step, self.steps_per_epoch)
+
+    def weight_decay(self, step: int, group: int = 0) -> float | None:
+        """The weight decay of a parameter group, or None while the recipe sets none."""
+        decay = self._latest(self._decays, step, group)
+        return None if decay is None else decay.weight_decay
+
+    def sparsity(self, pruner: MagnitudePruning, step: int) -> float:
+        """The sparsity at which the latest of `pruner`'s updates aimed."""
+        update = self.last_update(pruner, step)
+        return 0.0 if update is None else update.sparsity
+
+    def span(self, modifier: Modifier) -> tuple[int, float]:
+        """The steps at which `modifier` begins and ends. An open end is infinite."""
+        begin = self._step(modifier.start)
+        if isinstance(modifier, MagnitudePruning) and modifier.first_update == "after_one_step":
+            begin += 1
+        end = math.inf if modifier.end_epoch is None else self._step(modifier.end_epoch)
+        return begin, max(begin, end)
+
+    def last_update(self, pruner: MagnitudePruning, step: int) -> Update | None:
+        """The latest mask update that is due by `step`, if there has been one.
+
+        Sparsity is `init + (final - init) * (1 - (1 - progress) ** k)`, where k is 1, 3 or 1/3.
+        """
+        begin, end = self.span(pruner)
+        if step < begin:
+            return None
+        if step >= end:
+            return Update(int(end), pruner.final_sparsity)
+        if pruner.first_update == "after_one_step":
+            step -= (step - begin) % max(1, self._step(pruner.update_frequency))
+            return Update(step, _single_precision_sparsity(pruner, step - begin, end - begin))
+        # Counted in epochs, so that an epoch ends with the same sparsity whatever its length.
+        interval = pruner.update_frequency or 1 / self.steps_per_epoch
+        updates = math.floor((step / self.steps_per_epoch - pruner.start) / interval + _SLACK)
+        if updates <= 0:
+            return Update(begin, pruner.init_sparsity)
+        elapsed = updates * interval
+        step = min(step, math.ceil((pruner.start + elapsed) * self.steps_per_epoch - 1e-6))
+        remaining = max(0.0, 1 - elapsed / (pruner.end_epoch - pruner.start))
+        done = 1 - math.pow(remaining, _EXPONENTS[pruner.inter_func])
+        rise = pruner.final_sparsity - pruner.init_sparsity
+        return Update(step, done * rise + pruner.init_sparsity)
+
+    def _step(self, epoch: float) -> int:
+        return round(epoch * self.steps_per_epoch)
+
+    def _latest(self, settings: Sequence[Setting], step: int, group: int) -> Setting | None:
+        for setting in reversed(settings):
+            if self._step(setting.start) <= step and _covers(setting, group):
+                return setting
+        return None
+
+
+def count_zeros(pruner: MagnitudePruning, groups: int, sparsity: float) -> int:
+    """How many of `groups` become zero at `sparsity`."""
+    if pruner.zeros != ONE_EXTRA_ZERO or sparsity == 0:
+        return round(groups * sparsity)
+    return min(groups, round(float(np.float32(groups) * np.float32(sparsity))) + 1)
+
+
+def check_steps_per_epoch(value: object) -> int:
+    """Return `value` as an int, or raise if it is not a count of steps."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        steps = float(value)
+        if steps >= 1 and steps.is_integer():
+            return int(steps)
+    raise ConfigError(f"steps_per_epoch must be a whole number, 1 or more, not {value!r}.")
+
+
+def _covers(setting: Rate | WeightDecay, group: int) -> bool:
+    return setting.param_groups is None or group in setting.param_groups
+
+
+def _single_precision_sparsity(pruner: MagnitudePruning, elapsed: int, length: float) -> float:
+    """Round as TensorFlow does: in a large layer the last digit decides a weight.
+
+    Its graph optimizer divides by multiplying with a reciprocal, and cubes by multiplying.
+    """
+    single = np.float32
+    remaining = single(1) - single(elapsed) * (single(1) / single(length))
+    if pruner.inter_func == "cubic":
+        power = remaining * (remaining * remaining)
+    else:
+        power = single(math.pow(max(remaining, 0), single(_EXPONENTS[pruner.inter_func])))
+    rise = single(pruner.final_sparsity - pruner.init_sparsity)
+    return float(rise * (single(1) - power) + single(pruner.init_sparsity))

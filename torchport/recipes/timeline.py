@@ -1,0 +1,112 @@
+"""A recipe's learning rate and sparsity over time, as a table or a plot."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from torchport.recipes.schedule import Schedule
+from torchport_compat.errors import ConfigError, printable
+from torchport_compat.files import StrPath, atomic_path
+from torchport_compat.recipes.modifiers import ConstantPruning, MagnitudePruning, Rate, WeightDecay
+
+MAX_ROWS = 40
+PLOT_POINTS = 2000
+
+Curves = dict[str, list[float | None]]
+
+
+def format_table(schedule: Schedule) -> str:
+    """One row for each epoch, or for evenly spaced ones if there are many, and a legend."""
+    per_epoch, last = schedule.steps_per_epoch, _last_step(schedule)
+    epochs_per_row = max(1, math.ceil(last / per_epoch / MAX_ROWS))
+    stride = per_epoch * epochs_per_row if last > 3 * per_epoch else max(1, per_epoch // 4)
+    steps = [*range(0, last, stride), last]
+    columns = {
+        "epoch": [f"{step / per_epoch:g}" for step in steps],
+        "step": [str(step) for step in steps],
+    }
+    for name, values in _settings(schedule, steps).items():
+        columns[name] = ["-" if value is None else f"{value:.4g}" for value in values]
+    sparsities, legend = _sparsities(schedule, steps)
+    for name, values in sparsities.items():
+        columns[name] = ["-" if value is None else f"{value:.1%}" for value in values]
+    widths = [max(map(len, [name, *cells])) for name, cells in columns.items()]
+    rows = [list(columns), *map(list, zip(*columns.values(), strict=True))]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    for pruner in schedule.recipe.of_type(ConstantPruning):
+        until = "" if pruner.end_epoch is None else f" to {pruner.end_epoch:g}"
+        names = _abridged(pattern.text for pattern in pruner.params)
+        legend.append(f"zeros held from epoch {pruner.start:g}{until}: {names}")
+    return "\n".join([*lines, "", *legend]).rstrip()
+
+
+def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
+    """Draw the learning rate above the sparsity, in the format that `path`'s suffix names."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ConfigError("Plotting needs matplotlib: pip install 'torchport[plot]'.") from error
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    image_format = Path(path).suffix.removeprefix(".").lower()
+    if image_format not in figure.canvas.get_supported_filetypes():
+        raise ConfigError(f"{path} does not end in an image format. Use .png, .svg or .pdf.")
+    last = _last_step(schedule)
+    steps = [*range(0, last, max(1, last // PLOT_POINTS)), last]
+    epochs = [step / schedule.steps_per_epoch for step in steps]
+    rates = {name: c for name, c in _settings(schedule, steps).items() if "rate" in name}
+    panels = {"learning rate": rates, "sparsity": _sparsities(schedule, steps)[0]}
+    for axes, (title, curves) in zip(figure.subplots(2, sharex=True), panels.items(), strict=True):
+        for name, values in curves.items():
+            gapped = [math.nan if value is None else value for value in values]
+            axes.step(epochs, gapped, where="post", label=name)
+        axes.set(xlabel="epoch", ylabel=title, ylim=(0, None))
+        axes.label_outer()
+        axes.grid(alpha=0.3)
+        if len(curves) > 1:
+            axes.legend()
+    with atomic_path(path, overwrite=overwrite) as partial:
+        figure.savefig(partial, format=image_format)
+
+
+def _last_step(schedule: Schedule) -> int:
+    if schedule.last_step is not None:
+        return schedule.last_step
+    per_epoch, ends = schedule.steps_per_epoch, []
+    for modifier in schedule.recipe.modifiers:
+        begin, end = schedule.span(modifier)
+        latest = max(getattr(modifier, "milestones", ()), default=0) * per_epoch
+        ends.append(end if math.isfinite(end) else max(begin, latest) + per_epoch)
+    return int(max(ends, default=per_epoch))
+
+
+def _settings(schedule: Schedule, steps: Sequence[int]) -> Curves:
+    curves: Curves = {}
+    kinds: list[tuple[str, Sequence[Rate | WeightDecay]]] = [
+        ("learning_rate", schedule.recipe.of_type(Rate)),
+        ("weight_decay", schedule.recipe.of_type(WeightDecay)),
+    ]
+    for name, settings in kinds:
+        groups = sorted({group for s in settings for group in s.param_groups or (0,)})
+        for group in groups:
+            title = name.replace("_", " ") + (f" [{group}]" if groups != [0] else "")
+            curves[title] = [getattr(schedule, name)(step, group) for step in steps]
+    return curves
+
+
+def _sparsities(schedule: Schedule, steps: Sequence[int]) -> tuple[Curves, list[str]]:
+    """One curve for all pruners that share it, and a line that names the parameters of each."""
+    members: dict[tuple[float | None, ...], list[str]] = defaultdict(list)
+    for pruner in schedule.recipe.of_type(MagnitudePruning):
+        end = math.inf if pruner.leave_enabled else schedule.span(pruner)[1]
+        curve = tuple(None if step > end else schedule.sparsity(pruner, step) for step in steps)
+        members[curve] += [pattern.text for pattern in pruner.params]
+    titles = [f"sparsity {n + 1}" if len(members) > 1 else "sparsity" for n in range(len(members))]
+    legend = [f"{t}: {_abridged(names)}" for t, names in zip(titles, members.values(), strict=True)]
+    return dict(zip(titles, map(list, members), strict=True)), legend
+
+
+def _abridged(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
+    return printable(", ".join(listed[:3])) + more
