@@ -6,6 +6,9 @@ import pytest
 
 # Tests run side by side and start processes of their own; spinning thread pools would starve them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Unless told what TPU there is, torch-xla asks a metadata server whenever a Trainer is made.
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v4-8")
 
 
 def pytest_runtest_setup(item):

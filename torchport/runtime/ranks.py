@@ -5,6 +5,7 @@ the trained module and the hooks' state in the caller's hands.
 """
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -46,6 +47,7 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
                 children.append(pid)
             else:
                 rank = next_rank
+                gc.freeze()  # an earlier call's gloo group would wait here for threads it lacks
                 warnings.simplefilter("ignore")  # rank 0 gives the same ones
                 break
         failure: BaseException | None = None
@@ -58,6 +60,7 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
             _exit_child(Path(meeting_place), rank, failure)
         if dist.is_initialized():
             dist.destroy_process_group()
+            gc.collect()  # ends the group's threads before anyone else forks
         statuses = _reap(children, patient=failure is None or isinstance(failure, SystemExit))
         torch.set_num_threads(own_threads)
         os.environ.clear()
