@@ -114,6 +114,6 @@ def _as_arrays(data: Any) -> Any:
         return data
     if isinstance(data, Mapping):
         return {key: _as_arrays(part) for key, part in data.items()}
-    if isinstance(data, tuple | list) and data and getattr(data[0], "ndim", 0):
+    if isinstance(data, tuple | list) and any(getattr(part, "ndim", 0) for part in data):
         return tuple(_as_arrays(part) for part in data)
     return np.asarray(data)

@@ -26,7 +26,7 @@ from torchport.runtime.passes import InputFn, each_batch_once
 from torchport.runtime.progress import Progress
 from torchport.runtime.progress_bar import StepBar
 from torchport.runtime.randomness import preserved_random
-from torchport.runtime.step_callback import StepCallback
+from torchport.runtime.step_callback import StepCallback, notify
 from torchport.runtime.summaries import EventFiles, Summaries
 from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, running_trainer
 from torchport_compat.errors import ConfigError
@@ -64,6 +64,7 @@ class Engine:
         self.module = module
         self.config = RunConfig.load(config)
         self.files = ModelDir(module, model_dir, restore, warm_start, tf_options or {})
+        self._predictor: tuple[RunConfig, Trainer] | None = None
 
     @property
     def model_dir(self) -> Path | None:
@@ -131,7 +132,7 @@ class Engine:
                 trainer, last, passes and module.run_progress.epoch + passes
             )
 
-        callbacks = [_AtSetup(prepare), *_as_callbacks(hooks)]
+        callbacks = [_AtSetup(prepare), *as_callbacks(hooks)]
         module.engine_settings = (self.model_dir, self.config)
         try:
             with (
@@ -175,7 +176,7 @@ class Engine:
             self._load(module, checkpoint_path, example)
             batches.source = chain(head, own)
 
-        callbacks = [_AtSetup(prepare), *_as_callbacks(hooks)]
+        callbacks = [_AtSetup(prepare), *as_callbacks(hooks)]
         with (
             preserved_random(module.device),
             running_trainer(self.config, callbacks, self.model_dir) as trainer,
@@ -200,29 +201,28 @@ class Engine:
         their generators in step, and a script that predicts on rank 0 alone would hang.
         """
         module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
-        callbacks = _as_callbacks(hooks)
-        with quiet_lightning():
-            trainer = make_trainer(self.config, [], devices=1, num_nodes=1, strategy="auto")
+        callbacks = as_callbacks(hooks)
+        trainer = self._prediction_trainer()
         device, precision = trainer.strategy.root_device, trainer.precision_plugin
         batches = each_batch_once(input_fn)
         head = list(islice(batches, 1))
         self._load(module, checkpoint_path, lambda: head[0] if head else None)
         precision.convert_module(module)
-        _notify(callbacks, "on_predict_start", trainer, module)
+        notify(callbacks, "on_predict_start", trainer, module)
         try:
             for index, batch in enumerate(chain(head, batches)):
                 if module.device != device:
                     module.to(device)
                 batch = move_data_to_device(precision.convert_input(batch), device)
-                _notify(callbacks, "on_predict_batch_start", trainer, module, batch, index)
+                notify(callbacks, "on_predict_batch_start", trainer, module, batch, index)
                 with evaluation_mode(module), precision.forward_context():
                     outputs = move_data_to_device(module.predict_step(batch, index), "cpu")
-                _notify(callbacks, "on_predict_batch_end", trainer, module, outputs, batch, index)
+                notify(callbacks, "on_predict_batch_end", trainer, module, outputs, batch, index)
                 yield outputs
         finally:
             if device.type != "cpu":
                 module.cpu()
-        _notify(callbacks, "on_predict_end", trainer, module)
+        notify(callbacks, "on_predict_end", trainer, module)
 
     def export(
         self,
@@ -243,6 +243,17 @@ class Engine:
             batch = module.batch_of(to_tensors(example_inputs))
         self._load(module, checkpoint_path, lambda: batch)
         return module.export(path, module.example_inputs(batch), **options)
+
+    def _prediction_trainer(self) -> Trainer:
+        """Kept between calls, because making one costs more than predicting one example."""
+        if self._predictor is None or self._predictor[0] is not self.config:
+            with quiet_lightning():
+                trainer = make_trainer(self.config, [], devices=1, num_nodes=1, strategy="auto")
+            self._predictor = (self.config, trainer)
+        return self._predictor[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_predictor": None}
 
     def _load(
         self, module: StepModule, checkpoint_path: StrPath | None, get_batch: Callable[[], Any]
@@ -330,17 +341,13 @@ class _Deferred:
         return self.source
 
 
-def _as_callbacks(hooks: Iterable[Callback] | Callback | None) -> list[Callback]:
-    callbacks = [hooks] if isinstance(hooks, Callback) else list(hooks or [])
+def as_callbacks(hooks: Iterable[Callback] | Callback | None) -> list[Callback]:
+    """A list from one hook, several or None."""
+    callbacks = list(hooks) if isinstance(hooks, Iterable) else [hooks] if hooks else []
     for hook in callbacks:
         if not isinstance(hook, Callback):
             raise ConfigError(f"Hooks must be instances of lightning.Callback, not {hook!r}.")
     return callbacks
-
-
-def _notify(callbacks: list[Callback], hook: str, *args: Any) -> None:
-    for callback in callbacks:
-        getattr(callback, hook)(*args)
 
 
 def _restore_callbacks(

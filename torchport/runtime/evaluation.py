@@ -1,20 +1,22 @@
 """Adding up an evaluation, so that every example counts once whatever the batches and ranks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
+from torchmetrics import Metric
 
 from torchport.runtime.batches import count_examples, take_examples, to_numpy
 from torchport.runtime.collectives import gather_objects, share_buffers
 from torchport.runtime.passes import InputFn, each_batch_once
 from torchport.runtime.randomness import preserved_random
+from torchport.runtime.step_callback import notify
 from torchport_compat.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -61,24 +63,49 @@ class Evaluation:
             for name, (total, weight) in sums.items():
                 _accumulate(totals, name, total, weight)
         results = {name: total / weight for name, (total, weight) in totals.items()}
-        for name, metric in self._module.evaluation_metrics().items():
-            value = metric.compute()
-            results |= value if isinstance(value, Mapping) else {name: value}
-        return {name: _plain(value) for name, value in results.items()}
+        means = {name: _plain(value) for name, value in results.items()}
+        return means | plain_results(self._module.evaluation_metrics())
+
+
+def plain_results(metrics: Mapping[str, Metric]) -> dict[str, Any]:
+    """Compute the metrics as floats or arrays. One that gives a dictionary brings its own names."""
+    results: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        value = metric.compute()
+        results |= value if isinstance(value, Mapping) else {name: value}
+    return {name: _plain(value) for name, value in results.items()}
 
 
 def evaluate_in_place(
-    module: "StepModule", input_fn: InputFn, steps: int | None = None
+    module: "StepModule",
+    input_fn: InputFn,
+    steps: int | None = None,
+    hooks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
-    """Evaluate from a callback of a running `fit`, on all ranks, without disturbing training."""
+    """Evaluate from a callback of a running `fit`, on all ranks, without disturbing training.
+
+    `hooks` get Lightning's validation events. By the last two, the results are in
+    `module.last_evaluation`, and in `trainer.callback_metrics` as `val_<name>`.
+    """
     trainer, device = module.trainer, module.device
     with preserved_random(device), evaluation_mode(module):
+        notify(hooks, "on_validation_start", trainer, module)
+        notify(hooks, "on_validation_epoch_start", trainer, module)
         evaluation = Evaluation(module, trainer)
-        for batch in each_batch_once(input_fn, trainer.global_rank, trainer.world_size, steps):
+        batches = each_batch_once(input_fn, trainer.global_rank, trainer.world_size, steps)
+        for index, batch in enumerate(batches):
             batch = move_data_to_device(trainer.precision_plugin.convert_input(batch), device)
+            notify(hooks, "on_validation_batch_start", trainer, module, batch, index)
             with trainer.precision_plugin.forward_context():
                 evaluation.add(batch)
-        return evaluation.finish()
+            notify(hooks, "on_validation_batch_end", trainer, module, None, batch, index)
+        results = module.last_evaluation = evaluation.finish()
+        for name, value in results.items():
+            if isinstance(value, float | int):
+                trainer.callback_metrics[f"val_{name}"] = torch.tensor(value)
+        notify(hooks, "on_validation_epoch_end", trainer, module)
+        notify(hooks, "on_validation_end", trainer, module)
+    return results
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from torchport.nn import RNN
 from torchport.runtime.checkpoints import Checkpoint
 from torchport.runtime.module import StepModule
 from torchport.runtime.stepper import NanLossError
@@ -51,8 +52,10 @@ def load_snapshot(
 ) -> None:
     """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
     module.adapt_checkpoint(checkpoint)
-    _check_weights_fit(module.state_dict(), checkpoint["state_dict"], source)
-    states = (checkpoint.get("optimizer_states") or []) if optimizers else []
+    own, saved = module.state_dict(), checkpoint["state_dict"]
+    _check_weights_fit(weights_in(own, module), weights_in(saved, module), source)
+    states = checkpoint.get("optimizer_states") or []
+    states = states if states and optimizers and module.named_optimizers else []
     if states:
         _check_optimizers_fit(module, states, source)
     module.on_load_checkpoint(checkpoint)
@@ -61,6 +64,16 @@ def load_snapshot(
         module.named_optimizers.values() if states else [], states, strict=True
     ):
         optimizer.load_state_dict(state)
+
+
+def weights_in(state_dict: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """All but the states of stateful RNNs, which are there only once a batch has run."""
+    passing = tuple(
+        f"{name}.state_"
+        for name, layer in module.named_modules()
+        if isinstance(layer, RNN) and layer.stateful
+    )
+    return {name: value for name, value in state_dict.items() if not name.startswith(passing)}
 
 
 def _check_weights_fit(own: Mapping[str, Any], saved: Mapping[str, Any], source: object) -> None:

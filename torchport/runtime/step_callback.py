@@ -1,6 +1,6 @@
 """Callbacks that follow steps, where Lightning's follow batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
@@ -30,3 +30,9 @@ class StepCallback(Callback):
     def summaries(self, step: int) -> Scalars:
         """Scalars for TensorBoard; asked for only at the summary interval."""
         return {}
+
+
+def notify(callbacks: Iterable[Callback], hook: str, *args: object) -> None:
+    """Call one of Lightning's hooks, from a loop that is not Lightning's."""
+    for callback in callbacks:
+        getattr(callback, hook)(*args)
