@@ -362,3 +362,21 @@ def test_a_native_recipe_trains_like_its_source(tmp_path):
         fit(source, RecipeCallback(PRUNE, side="tensorflow"), max_epochs=2)
         fit(native, RecipeCallback(tmp_path / "native.yaml"), max_epochs=2)
     assert_same_weights(source, native)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_other_precisions(precision):
+    module = Plain()
+    fit(module, RecipeCallback(PRUNE, side="tensorflow"), max_epochs=4, precision=precision)
+    assert fc_zeros(module) == 73
+
+
+def test_an_embedding_with_sparse_gradients_stays_masked():
+    class Embedded(Plain):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch[0].argmax(1)).sub(batch[1]).square().mean()
+
+    module = Embedded()
+    module.net = nn.Embedding(8, 4, sparse=True)
+    fit(module, RecipeCallback(recipe(pruner("[net.weight]"))), max_epochs=4)
+    assert zeros(module.net.weight) == 24

@@ -5,12 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.recipes.helpers import pruner, recipe
+from tests.recipes.helpers import Net, pruner, recipe
 from torchport.recipes import load_recipe
 from torchport.recipes.layouts import Layout
 from torchport.recipes.magnitude import MagnitudeRanker
+from torchport.recipes.names import ParameterNames
+from torchport.recipes.pruning import make_ranker
 from torchport.recipes.ranking import lowest, lowest_by_sort
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.mapping.transforms import to_torch
 
 TIED_TYPES = ["unstructured", "channel", "[1, 4]", "[4, 1]", "[-1, 1]"]
@@ -128,3 +130,9 @@ def test_selection_and_sorting_take_the_same_weights(values, fraction):
     for method in (lowest, lowest_by_sort):
         chosen = method(torch.tensor(values, dtype=torch.float32), count)
         assert chosen.nonzero().flatten().tolist() == sorted(first)
+
+
+def test_a_parameter_joined_from_several_variables_is_warned_of():
+    names = ParameterNames(Net(), [{"gates/kernel": "fc.weight", "candidate/kernel": "fc.weight"}])
+    with pytest.warns(TorchportWarning, match="fc.weight hold several TensorFlow variables"):
+        make_ranker(rules("unstructured", "tensorflow"), names, {})

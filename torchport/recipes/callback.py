@@ -186,8 +186,7 @@ class RecipeCallback(StepCallback):
         self._fit.pruners.update(step)
         if self._fit.last_step is not None and step >= self._fit.last_step:
             trainer.should_stop = True
-        is_due = trainer.should_stop or step % max(1, trainer.log_every_n_steps) == 0
-        if is_due and trainer.loggers and hosts.logs_to_lightning(module):
+        if trainer.loggers and hosts.logs_to_lightning(module) and hosts.is_log_step(trainer, step):
             scalars = {name: float(value) for name, value in self.summaries(step).items()}
             for destination in trainer.loggers if scalars else ():
                 destination.log_metrics(scalars, step)
@@ -205,7 +204,8 @@ class RecipeCallback(StepCallback):
                 self.on_step_end(trainer, pl_module, step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and hosts.logs_to_lightning(pl_module):  # for callbacks that monitor a value
+        # For callbacks that monitor a value. XLA would compile this into the next step, anew.
+        if self._fit and hosts.logs_to_lightning(pl_module) and pl_module.device.type != "xla":
             scalars = self.summaries(self._fit.state.step)
             pl_module.log_dict(scalars, logger=False, sync_dist=True, reduce_fx="max")
 

@@ -33,7 +33,7 @@ def trainer_steps(trainer: Trainer, module: LightningModule) -> int:
     """Update turns so far. Lightning's own count goes up once for each optimizer."""
     if module.automatic_optimization:
         return trainer.global_step
-    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    return trainer.fit_loop.epoch_loop.total_batch_idx + 1
 
 
 def logs_to_lightning(module: LightningModule) -> bool:
@@ -41,6 +41,12 @@ def logs_to_lightning(module: LightningModule) -> bool:
     if not isinstance(module, StepModule):
         return True
     return module.run_stepper is not None and module.run_stepper.logs_to_lightning
+
+
+def is_log_step(trainer: Trainer, step: int) -> bool:
+    """Whether `step` is the last one, or a multiple of the Trainer's logging interval."""
+    interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return trainer.should_stop or (interval > 0 and step % interval == 0)
 
 
 def check_parameters(trainer: Trainer, parameters: dict[str, nn.Parameter]) -> None:

@@ -1,5 +1,7 @@
 """Choosing the weights with the smallest magnitude. Tensors here are [kernel, inputs, outputs]."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ def group_scores(weight: Tensor, group: Group, layout: Side) -> Tensor:
     scores = weight.abs().to(torch.promote_types(weight.dtype, torch.float32))
     if group != Group():
         sizes = _sizes(weight.shape, group)
-        members = _sum_groups(torch.ones_like(scores), sizes) if group.partial else np.prod(sizes)
+        members = _sum_groups(torch.ones_like(scores), sizes) if group.partial else math.prod(sizes)
         scores = _sum_groups(scores, sizes) / members
     return scores.permute(_order(group, layout)).reshape(-1)
 

@@ -143,6 +143,6 @@ def _single_precision_sparsity(pruner: MagnitudePruning, elapsed: int, length: f
     if pruner.inter_func == "cubic":
         power = remaining * (remaining * remaining)
     else:
-        power = single(math.pow(max(remaining, 0), single(_EXPONENTS[pruner.inter_func])))
+        power = single(math.pow(max(float(remaining), 0), single(_EXPONENTS[pruner.inter_func])))
     rise = single(pruner.final_sparsity - pruner.init_sparsity)
     return float(rise * (single(1) - power) + single(pruner.init_sparsity))

@@ -10,7 +10,8 @@ from torchport_compat.documents import Loader, parse_yaml
 from torchport_compat.errors import ConfigError, suggest
 
 _FENCE = re.compile(r"(---|\+\+\+)\s*")
-_MODIFIER_LINE = re.compile(r"\s*(-\s+)?![\w.]+Modifier\b")
+_LEADING_COMMENTS = re.compile(r"(?>\s*+<!--.*?-->)++", re.DOTALL)
+_MODIFIER_LINE = re.compile(r"\s*+(-\s++)?![\w.]+Modifier\b")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _LOOSE_ALIAS_TAG = "alias without an anchor"
 _BELONG = "Modifiers belong in the front matter, between two `---` lines at the top of the file."
@@ -44,8 +45,8 @@ class _NodeLoader(Loader):
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if not isinstance(event, yaml.AliasEvent) or event.anchor in self.anchors:
             return super().compose_node(parent, index)
-        self.get_event()  # type: ignore[no-untyped-call]
-        return yaml.ScalarNode(_LOOSE_ALIAS_TAG, event.anchor, event.start_mark)
+        alias = self.get_event()  # type: ignore[no-untyped-call]
+        return yaml.ScalarNode(_LOOSE_ALIAS_TAG, alias.anchor, alias.start_mark)
 
     def construct_document(self, node: yaml.Node) -> yaml.Node:
         return node
@@ -77,9 +78,9 @@ def abridged(value: Any) -> str:
 
 def _front_matter(text: str, source: str) -> str:
     """The YAML in `text`, still on its own lines."""
-    while text.lstrip().startswith("<!--") and "-->" in text:
-        comment, _, rest = text.partition("-->")
-        text = "\n" * comment.count("\n") + rest
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    if comments := _LEADING_COMMENTS.match(text):
+        text = "\n" * comments.group().count("\n") + text[comments.end() :]
     lines = text.split("\n")
     fences = [number for number, line in enumerate(lines) if _FENCE.fullmatch(line)]
     is_markdown = source.lower().endswith((".md", ".markdown"))

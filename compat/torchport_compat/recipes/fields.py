@@ -137,8 +137,6 @@ def _pattern(text: str) -> Pattern:
 
 
 def _epoch(value: Any) -> float | None:
-    if value is None:
-        return None
     epoch = number("0 or more, or -1", lambda x: -1 <= x <= MAX_EPOCHS)(value)
     return None if epoch < 0 else epoch
 

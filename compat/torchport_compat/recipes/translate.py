@@ -96,7 +96,7 @@ def _trainable_params(entry: Entry, side: Side) -> Iterator[Modifier]:
 
 def _constant_pruning(entry: Entry, side: Side) -> Iterator[Modifier]:
     values = _read(entry, "params", "start_epoch end_epoch", "update_frequency")
-    yield ConstantPruning(**values | {"params": _prunable(values["params"], side)})
+    yield ConstantPruning(params=_prunable(values.pop("params"), side), **values)
 
 
 def _magnitude_pruning(entry: Entry, side: Side, **implied: bool) -> Iterator[Modifier]:

@@ -32,6 +32,7 @@ CASES = [
     (recipe(pruner(init_sparsity=".nan")), 4, "init_sparsity must be between"),
     (recipe(pruner(init_sparsity=True)), 4, "init_sparsity must be between"),
     (recipe(pruner(end_epoch=".inf")), 7, "end_epoch must be"),
+    (PLAIN.replace("10.0", ""), 4, "end_epoch must be 0 or more, or -1, not None"),
     (recipe(pruner(end_epoch=-1)), 2, "end_epoch must be 0 or more"),
     (recipe(pruner(start_epoch=5)), 2, "end_epoch (3) is before start_epoch (5)"),
     (recipe(pruner(inter_func="cubical")), 9, "inter_func must be 'linear' or 'cubic'"),

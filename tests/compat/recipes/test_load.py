@@ -58,6 +58,7 @@ EVERY_KIND = recipe(
         ("r.yaml", PLAIN.removeprefix("modifiers:\n").encode()),
         ("r.yaml", PLAIN.replace("  - !SetL", "more_modifiers_here:\n  - !SetL").encode()),
         ("r.yaml", f"no_modifiers:\n{PLAIN}".encode()),
+        ("r.yaml", PLAIN.replace(" ", "\xa0").encode()),
         ("r.md", MARKDOWN.encode()),
         ("r.md", (MARKDOWN + EXAMPLE).replace("\n", "\r\n").encode("utf-8-sig")),
         ("r.md", f"+++\n{PLAIN}+++".encode()),
