@@ -43,6 +43,14 @@ def check_optimizer_fn(name: str, value: object) -> None:
         )
 
 
+def check_reusable_input(value: object) -> None:
+    if isinstance(value, Iterator) or not (callable(value) or isinstance(value, Iterable)):
+        raise ConfigError(
+            "input_fn is read once in each iteration, so it must be a function or a loader, "
+            f"not a {type(value).__name__}."
+        )
+
+
 def check_unique(kind: str, names: Iterable[str]) -> None:
     seen = set()
     for name in names:

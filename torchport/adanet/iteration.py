@@ -131,6 +131,8 @@ class Iteration(StepModule):
         verdict = self.verdict or Verdict(self.architecture(self.best))
         following = Iteration(self.search, self.history.after(verdict, self.best), seed=self.seed)
         following.continue_from(self)
+        # A recipe's masks are of subnetworks that will not change again.
+        following.run_progress.callback_states.pop("RecipeCallback", None)
         return following
 
     def architecture(self, winner: Ensemble) -> Architecture:

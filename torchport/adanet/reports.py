@@ -1,7 +1,7 @@
 """Reports: what generators learn about the subnetworks that were tried before."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchport.adanet.checks import check_count, check_instance
+from torchport.adanet.checks import check_count, check_reusable_input
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import write_text
 
@@ -64,11 +64,11 @@ class ReportMaterializer:
         steps: How many batches to use. By default, all.
     """
 
-    input_fn: Callable[..., Any]
+    input_fn: Callable[..., Any] | Iterable[Any]
     steps: int | None = None
 
     def __post_init__(self) -> None:
-        check_instance("input_fn", self.input_fn, Callable)  # type: ignore[arg-type]
+        check_reusable_input(self.input_fn)
         if self.steps is not None:
             check_count("steps", self.steps)
 

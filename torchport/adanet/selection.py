@@ -1,7 +1,7 @@
 """How an iteration's winner is chosen."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchport.adanet.checks import check_choice, check_count, check_instance
+from torchport.adanet.checks import check_choice, check_count, check_reusable_input
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Evaluator:
         MINIMIZE = "minimize"
         MAXIMIZE = "maximize"
 
-    input_fn: Callable[..., Any]
+    input_fn: Callable[..., Any] | Iterable[Any]
     metric_name: str = "adanet_loss"
     objective: str = Objective.MINIMIZE
     steps: int | None = None
 
     def __post_init__(self) -> None:
-        check_instance("input_fn", self.input_fn, Callable)  # type: ignore[arg-type]
+        check_reusable_input(self.input_fn)
         check_choice("objective", self.objective, self.Objective)
         if self.steps is not None:
             check_count("steps", self.steps)
