@@ -322,6 +322,12 @@ def test_an_input_without_a_length_needs_steps_per_epoch():
     assert fc_zeros(module) == 72
 
 
+def test_an_engines_input_without_a_length_needs_steps_per_epoch_too():
+    engine = Engine(Stepped(), config=RunConfig(accelerator="cpu"))
+    with pytest.raises(ConfigError, match="Give steps_per_epoch"):
+        engine.train(lambda: (b for b in loader()), steps=2, hooks=[RecipeCallback(PRUNE)])
+
+
 @pytest.mark.parametrize("steps", [0, -1, 2.5, "4", True, float("nan")])
 def test_bad_steps_per_epoch_are_refused(steps):
     with pytest.raises(ConfigError, match="steps_per_epoch"):

@@ -8,6 +8,7 @@ from torch import nn
 
 from torchport.runtime import StepModule
 from torchport.runtime.bookkeeper import find_bookkeeper
+from torchport.runtime.feed import FeedLoader
 from torchport_compat.errors import ConfigError
 
 
@@ -18,7 +19,9 @@ def network_of(module: nn.Module) -> nn.Module:
 
 def find_steps_per_epoch(trainer: Trainer, module: LightningModule) -> int:
     """Steps in one pass over this process's share of the data, with accumulation counted in."""
-    if math.isfinite(batches := trainer.num_training_batches):
+    # An Engine's loader has no true length. Under a stock Trainer the module has yet to learn it.
+    is_measured = not isinstance(trainer.train_dataloader, FeedLoader)
+    if is_measured and math.isfinite(batches := trainer.num_training_batches):
         bookkeeper = find_bookkeeper(trainer)
         accumulate = bookkeeper.rules.accumulate if bookkeeper else trainer.accumulate_grad_batches
         return max(1, math.ceil(batches / accumulate))
