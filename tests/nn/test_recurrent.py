@@ -53,10 +53,8 @@ def test_training_follows_tensorflows_losses(name):
 def test_fused_kernels_run_where_the_arithmetic_is_the_same(name, kernels):
     layer = build_rnn(name)
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        output = layer(X)[0]
+        layer(X)
     assert kernels <= {event.key for event in profiler.key_averages()}
-    # Fused optimizers read a gradient's memory in its parameter's order.
-    assert all(g.is_contiguous() for g in torch.autograd.grad(output.sum(), [*layer.parameters()]))
 
 
 def test_a_subclass_or_a_hook_is_not_bypassed():

@@ -20,15 +20,7 @@ def bind_examples(module: nn.Module, examples: Any) -> inspect.BoundArguments:
     Arrays become tensors, and a `training` parameter that is left out becomes False.
     """
     signature = inspect.signature(module.forward)
-    doubles = any(parameter.dtype == torch.float64 for parameter in module.parameters())
-
-    def as_tensor(_: Trail, leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            leaf = torch.from_numpy(leaf.copy())
-            return leaf.float() if leaf.dtype == torch.float64 and not doubles else leaf
-        return leaf.detach().cpu().contiguous() if isinstance(leaf, Tensor) else leaf
-
-    examples = map_leaves(as_tensor, examples)
+    examples = _as_tensors(module, examples)
     flags = {name: False for name in _TRAINING_FLAGS if name in signature.parameters}
     failure = None
     for args, kwargs in _readings(examples):
@@ -41,6 +33,28 @@ def bind_examples(module: nn.Module, examples: Any) -> inspect.BoundArguments:
         f"example_inputs does not fit {type(module).__name__}.forward"
         f"({', '.join(signature.parameters)}): {failure}. Give a tuple of its arguments."
     )
+
+
+def positional_examples(module: nn.Module, examples: Any) -> tuple[Any, ...]:
+    """The examples as a tuple of arguments, the form that loading a checkpoint needs."""
+    if hasattr(module, "prediction_module"):  # a front end takes a dictionary as its features
+        examples = _as_tensors(module, examples)
+        return examples if isinstance(examples, tuple) else (examples,)
+    bound = bind_examples(module, examples)
+    bound.apply_defaults()
+    return bound.args
+
+
+def _as_tensors(module: nn.Module, examples: Any) -> Any:
+    doubles = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+
+    def as_tensor(_: Trail, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            leaf = torch.from_numpy(leaf.copy())
+            return leaf.float() if leaf.dtype == torch.float64 and not doubles else leaf
+        return leaf.detach().cpu().contiguous() if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(as_tensor, examples)
 
 
 def _readings(examples: Any) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:

@@ -1,7 +1,7 @@
 """Holding a written ONNX file to the module, in ONNX Runtime and at several sizes."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -49,7 +49,7 @@ class Checker:
             )
         self._compare(examples, first, "on the example inputs")
 
-    def check_axis(self, axis: Axis, others: Sequence[Axis], limits: Sequence[int]) -> None:
+    def check_axis(self, axis: Axis, others: Sequence[Axis], suspects: Collection[int]) -> None:
         """Compare at a second size of `axis`, and at the edge cases that the module accepts."""
         name, position = axis.places[0]
         example = self._model.examples[name]
@@ -69,7 +69,7 @@ class Checker:
                     f"The module fails when {axis} is not {size}. {root_cause(failure)}. "
                     + fixed_remedy(axis)
                 ) from failure
-        for edge in {1, *limits} - {size}:
+        for edge in sorted({1, *suspects} - {size}):
             if example.numel() // size * edge <= max(_MAX_PROBE_VALUES, example.numel()):
                 self._try({axis: edge})
 
@@ -84,10 +84,17 @@ class Checker:
             except Exception as error:
                 failure = error
                 continue
+            if 1 in sizes.values() and self._broadcasts(inputs, expected):
+                return ExportError("A size of 1 was broadcast to another")
             where = " and ".join(f"{axis} is {size}" for axis, size in sizes.items())
             self._compare(inputs, expected, f"when {where}")
             return None
         return failure
+
+    def _broadcasts(self, inputs: Tensors, outputs: Tensors) -> bool:
+        """Whether the module accepted a size of 1 only by accident, as a U-Net's additions do."""
+        same_rank = {n: t for n, t in outputs.items() if t.dim() == len(self._shapes[n])}
+        return bool(misdeclared(self._shapes, inputs | same_rank))
 
     def _run_module(self, inputs: Tensors) -> Tensors:
         with warnings.catch_warnings(action="ignore"):
@@ -102,9 +109,11 @@ class Checker:
         actual = {name: torch.tensor(array) for name, array in zip(expected, arrays, strict=True)}
         for name, wanted in expected.items():
             self._compare_output(name, wanted, actual[name], where)
-        for name, declared, size in _wrong_sizes(self._shapes, inputs | actual):
+        actual = inputs | actual
+        if wrong := misdeclared(self._shapes, actual):
             raise ExportError(
-                f"The output {name!r} is declared as {declared}, but is {size} {where}."
+                f"The shape of {wrong[0]!r} is declared as {self._shapes[wrong[0]]}, but is "
+                f"{list(actual[wrong[0]].shape)} {where}."
             )
 
     def _compare_output(self, name: str, expected: Tensor, actual: Tensor, where: str) -> None:
@@ -130,11 +139,27 @@ class Checker:
         self.difference = max(self.difference, difference)
 
 
+def misdeclared(shapes: Mapping[str, Sequence[Size]], tensors: Tensors) -> list[str]:
+    """The tensors that contradict their declared shape. A name's first use fixes its size."""
+    sizes: dict[Size, int] = {}
+    return [
+        name
+        for name, tensor in tensors.items()
+        if len(shapes[name]) != tensor.dim()
+        or any(
+            size != (axis if isinstance(axis, int) else sizes.setdefault(axis, size))
+            for axis, size in zip(shapes[name], tensor.shape, strict=True)
+        )
+    ]
+
+
 def _open(path: Path) -> onnxruntime.InferenceSession:
     try:
         onnx.checker.check_model(path, full_check=True)
     except Exception as error:
-        raise ExportError(f"onnx.checker refuses the model. {root_cause(error)}.") from error
+        raise ExportError(
+            f"onnx.checker refuses the model. {root_cause(error)}. Try a higher opset."
+        ) from error
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
@@ -156,16 +181,3 @@ def _difference(expected: Tensor, actual: Tensor) -> float:
         return 0.0
     scale = expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1) if scaled else 1
     return float((expected - actual)[differs].abs().nan_to_num(torch.inf, torch.inf).max() / scale)
-
-
-def _wrong_sizes(
-    shapes: Mapping[str, Sequence[Size]], tensors: Tensors
-) -> Iterator[tuple[str, list[Size], list[int]]]:
-    sizes: dict[Size, int] = {}
-    for name, tensor in tensors.items():
-        declared = list(shapes[name])
-        if len(declared) != tensor.dim() or any(
-            size != (axis if isinstance(axis, int) else sizes.setdefault(axis, size))
-            for axis, size in zip(declared, tensor.shape, strict=True)
-        ):
-            yield name, declared, list(tensor.shape)

@@ -138,7 +138,7 @@ def export_onnx(
         checker = Checker(staged, model, shapes, tolerance)
         checker.check_example()
         for axis in axes:
-            checker.check_axis(axis, axes, traced.limits(axis.symbols))
+            checker.check_axis(axis, axes, traced.assumptions.suspects(axis.symbols))
     if is_large:
         warnings.warn(
             f"The model is over 2 GB, so its weights are in {_data_path(target)}. "

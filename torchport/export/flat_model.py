@@ -131,7 +131,7 @@ class FlatModel(nn.Module):
 def _check_output(trail: Trail, leaf: Any) -> None:
     if leaf is not None and not isinstance(leaf, Tensor):
         raise ExportError(
-            f"The output {'.'.join(map(str, trail))!r} is a {type(leaf).__name__}, but ONNX "
+            f"The output {'.'.join(map(str, trail))!r} is of type {type(leaf).__name__}, but ONNX "
             "gives only tensors. Return tensors, or dictionaries and tuples of them."
         )
 

@@ -31,6 +31,8 @@ def lower_opset(model: ir.Model, opset: int) -> None:
             _replace(node, _layer_norm(node))
         elif node.op_type in _FLATTENED_BEFORE_13 and opset < 13:
             _softmax_on_last_axis(node)
+        elif node.op_type in ("Max", "Min") and opset < 12 and _is_on_two_integers(node):
+            _replace(node, _selection(node))
     for node in list(model.graph.all_nodes()):
         _fit_schema(node, current, opset)
     passes.RemoveUnusedNodesPass()(model)
@@ -105,6 +107,17 @@ def _softmax_on_last_axis(node: ir.Node) -> None:
     swapped = tape.op("Transpose", node.inputs, {"perm": order})
     tape.op("Transpose", [tape.op(node.op_type, [swapped], {"axis": -1})], {"perm": order})
     _replace(node, tape)
+
+
+def _is_on_two_integers(node: ir.Node) -> bool:
+    return len(node.inputs) == 2 and node.outputs[0].dtype == ir.DataType.INT64
+
+
+def _selection(node: ir.Node) -> ir.tape.Tape:
+    tape = ir.tape.Tape()
+    first_wins = tape.op("Greater" if node.op_type == "Max" else "Less", node.inputs)
+    tape.op("Where", [first_wins, *node.inputs])
+    return tape
 
 
 def _constant(tape: ir.tape.Tape, value: Any, dtype: Any = np.int64) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Recurrent layers as ONNX's LSTM, GRU, RNN and Scan, which take sequences of any length."""
+"""Recurrent layers as ONNX's LSTM, GRU and RNN, which take sequences of any length."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._higher_order_ops.scan import scan_op
-from torch.nn.utils.stateless import _reparametrize_module
 from torch.onnx.ops import symbolic_multi_out
 
+from torchport.export.scans import scan, scan_cell
 from torchport.nn.activations import hard_sigmoid, linear
-from torchport.nn.cells import Cell, GRUCell, LSTMCell, Step, call_cell, is_built_in
-from torchport.nn.sequences import hold_finished, reorder_gates, running_mask, zero_states
+from torchport.nn.cells import Cell, GRUCell, LSTMCell, Step, is_built_in
+from torchport.nn.sequences import hold_finished, reorder_gates, zero_states
 
 # ONNX's name for an activation, and its alpha and beta if it has them.
 _ACTIVATIONS: dict[Any, tuple[str, tuple[float, float] | None]] = {
@@ -37,7 +36,7 @@ def run_cell(
 ) -> Step:
     """The ONNX form of `torchport.nn.sequences.run_cell`."""
     if not is_built_in(cell) or (form := _cell_form(cell)) is None:
-        return _scan_cell(cell, inputs, states or zero_states(cell, inputs), lengths)
+        return scan_cell(cell, inputs, states or zero_states(cell, inputs), lengths)
     operator, gates, attributes = form
     weights = [cell.kernel.T, cell.recurrent_kernel.T, *cell.biases()]
     initial = [state.unsqueeze(0) for state in states or ()]
@@ -149,7 +148,7 @@ def _projected_lstm(
     outputs, finals = [], []
     for backward, (kernel, recurrent_kernel, bias, other_bias, projection) in enumerate(weights):
         projected = nn.functional.linear(inputs, kernel, bias + other_bias)
-        output, final = _scan(
+        output, final = scan(
             step,
             [state[backward] for state in states],
             [projected.flip(0) if backward else projected],
@@ -158,45 +157,3 @@ def _projected_lstm(
         outputs.append(output.flip(0) if backward else output)
         finals.append(final)
     return torch.cat(outputs, dim=2), [torch.stack(pair) for pair in zip(*finals, strict=True)]
-
-
-def _scan_cell(
-    cell: nn.Module, inputs: Tensor, states: list[Tensor], lengths: Tensor | None
-) -> Step:
-    tensors: dict[str, Tensor] = {
-        f"{path}.{name}".lstrip("."): value
-        for path, layer in cell.named_modules()
-        for name, value in (layer._parameters | layer._buffers | vars(layer)).items()
-        if isinstance(value, Tensor)
-    }
-
-    def step(state: list[Tensor], features: list[Tensor], own: list[Tensor]) -> Step:
-        # The body of a scan sees only the tensors that are passed to it.
-        with _reparametrize_module(cell, dict(zip(tensors, own, strict=True))):
-            result = call_cell(cell, features[0], state)
-        return result if lengths is None else hold_finished(result, state, features[1])
-
-    sequences = [inputs] if lengths is None else [inputs, running_mask(inputs, lengths)]
-    sequences = [sequence.transpose(0, 1) for sequence in sequences]
-    outputs, final = _scan(step, states, sequences, list(tensors.values()))
-    return outputs.transpose(0, 1), final
-
-
-def _scan(
-    step: Callable[[list[Tensor], list[Tensor], list[Tensor]], Step],
-    states: list[Tensor],
-    sequences: list[Tensor],
-    constants: list[Tensor],
-) -> Step:
-    """Scan along axis 0. torch's `scan` would compile the step with Dynamo, and limit its code."""
-
-    def unaliased(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-
-    def body(*tensors: Tensor) -> list[Tensor]:
-        first, second = len(states), len(states) + len(sequences)
-        output, new_states = step([*tensors[:first]], [*tensors[first:second]], [*tensors[second:]])
-        return unaliased([*new_states, output])
-
-    *final, outputs = scan_op(body, unaliased(states), sequences, tuple(constants))
-    return outputs, final

@@ -16,6 +16,7 @@ import onnxscript.optimizer
 import torch
 from torch.fx.experimental import _config as shape_config
 
+from torchport.export.assumptions import Assumptions
 from torchport.export.axes import Place, Size, resized
 from torchport.export.errors import ExportError, root_cause
 from torchport.export.flat_model import FlatModel
@@ -31,12 +32,7 @@ class Trace:
 
     program: torch.export.ExportedProgram
     shapes: dict[str, list[Size]]
-
-    def limits(self, symbols: Collection[str]) -> list[int]:
-        """The sizes just outside the range in which the trace holds, if forward branches."""
-        ranges = [r for s, r in self.program.range_constraints.items() if str(s) in symbols]
-        below = [int(bounds.lower) - 1 for bounds in ranges if bounds.lower > 2]
-        return below + [int(bounds.upper) + 1 for bounds in ranges if bounds.upper < 2**31 - 1]
+    assumptions: Assumptions
 
 
 def trace(model: FlatModel, dynamic: Collection[Place]) -> Trace:
@@ -65,13 +61,14 @@ def trace(model: FlatModel, dynamic: Collection[Place]) -> Trace:
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     signature = program.graph_signature
     nodes = [*signature.user_inputs, *signature.user_outputs]
-    return Trace(
-        program,
-        {
-            name: [_size(size) for size in values[node].shape]
-            for name, node in zip([*examples, *model.output_names], nodes, strict=True)
-        },
+    assumptions = Assumptions(
+        [size for node in signature.user_inputs for size in values[node].shape]
     )
+    sizes = {
+        name: [assumptions.size(size) for size in values[node].shape]
+        for name, node in zip([*examples, *model.output_names], nodes, strict=True)
+    }
+    return Trace(program, sizes, assumptions)
 
 
 def translate(traced: Trace, opset: int) -> ir.Model:
@@ -102,13 +99,6 @@ def _optimize(model: ir.Model) -> None:
         model, should_fold=lambda node: node.op_type == "ConstantOfShape" or None, **limits
     )
     onnxscript.optimizer.optimize(model, **limits)
-
-
-def _size(size: int | torch.SymInt) -> Size:
-    if isinstance(size, int):
-        return size
-    expression = size.node.expr
-    return int(expression) if expression.is_number else str(expression)
 
 
 def _user_line(error: BaseException) -> str:

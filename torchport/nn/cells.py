@@ -269,7 +269,7 @@ def is_unmodified(cell: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether `cell` computes just what one of `kinds` does, so that a shortcut may bypass it."""
     if cell._forward_hooks or cell._forward_pre_hooks or "forward" in vars(cell):
         return False
-    return any(
+    return type(cell) in kinds or any(
         isinstance(cell, kind)
         and all(
             getattr(type(cell), method, None) is getattr(kind, method, None)

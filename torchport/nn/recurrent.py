@@ -237,7 +237,7 @@ def _mirror(layer: RNN) -> RNN:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Sequence) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _separate(

@@ -19,13 +19,16 @@ def run_cell(
     unroll: bool = False,
 ) -> Step:
     """Return every step's output and the final states. Missing states are zeros."""
-    states = states or zero_states(cell, inputs)
     if not is_built_in(cell):
-        return _loop(partial(call_cell, cell), inputs, states, lengths)
+        return _loop(partial(call_cell, cell), inputs, states or zero_states(cell, inputs), lengths)
     kernel = None if unroll or lengths is not None else _fused_kernel(cell)
     if kernel is None:
+        states = states or zero_states(cell, inputs)
         return _loop(cell.advance, cell.project(inputs), states, lengths)
-    hidden = [state.unsqueeze(0) for state in states]
+    if states:
+        hidden = [state.unsqueeze(0) for state in states]
+    else:
+        hidden = [inputs.new_zeros(1, inputs.shape[0], cell.units)] * 2
     outputs, *hidden = kernel(
         inputs,
         hidden if isinstance(cell, LSTMCell) else hidden[0],
@@ -110,9 +113,7 @@ def _fused_kernel(cell: Cell) -> Callable[..., Any] | None:
 
 
 def _torch_weights(cell: Cell) -> list[Tensor]:
-    # Passing through a flat view makes each gradient contiguous, which fused optimizers assume.
-    kernels = [k.flatten().view_as(k).T for k in (cell.kernel, cell.recurrent_kernel)]
-    weights = [*kernels, *cell.biases()]
+    weights = [cell.kernel.T, cell.recurrent_kernel.T, *cell.biases()]
     if isinstance(cell, GRUCell):
         weights = [reorder_gates(weight, (1, 0, 2)) for weight in weights]
     if not cell.kernel.is_cuda:

@@ -1,0 +1,156 @@
+"""`torchport export`: a checkpoint and its module as a checked ONNX file."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from torchport.cli.examples import make_example, parse_shape, read_examples
+from torchport.cli.factory import resolve
+from torchport_compat.errors import ConfigError, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", help="a model directory, or a native, .safetensors or TensorFlow checkpoint")
+    add("-o", "--output", required=True, help="the .onnx file")
+    add("--force", action="store_true", help="replace the output if it exists")
+    add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module, front end or Estimator")
+    add("-c", "--config", type=Path, help="in place of --model, the file given to `torchport fit`")
+
+    add = parser.add_argument_group(
+        "example inputs, if the module has no example_input_array"
+    ).add_argument
+    add(
+        "--input-shape",
+        action="append",
+        default=[],
+        metavar="[NAME=]N,C,H,W[:DTYPE]",
+        help="once for each argument of forward, or for each key of its dictionary",
+    )
+    add("--inputs", metavar="FILE.npz", help="real examples, under the same names or in order")
+
+    add = parser.add_argument_group("the ONNX model").add_argument
+    add(
+        "--dynamic-axes",
+        action="append",
+        default=[],
+        metavar="INPUT=AXIS[:NAME],...",
+        help="axes besides the batch that take any size, as in x=1:time or image=2,3",
+    )
+    add("--fixed-batch", action="store_true", help="keep the example's batch size")
+    add(
+        "--channels-last",
+        nargs="*",
+        metavar="NAME",
+        help="use TensorFlow's layout for these inputs and outputs, or for all images",
+    )
+    add("--input-names", nargs="+", metavar="NAME", help="one for each input")
+    add("--output-names", nargs="+", metavar="NAME", help="one for each output")
+    add("--opset", type=int, metavar="N", help="from 11 to 23 (default: 18)")
+    add("--tolerance", type=float, metavar="X", help="for the check against torch (default: 1e-4)")
+
+    add = parser.add_argument_group("mapping a TensorFlow checkpoint").add_argument
+    add("--map", metavar="FILE", help="a YAML map of rules")
+    add("--scope", help="consider only the variables under this scope")
+    add("--moving-averages", action="store_true", default=None, help="export them as the weights")
+    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_arguments(args)
+    options = _without_none(
+        dynamic_axes=dict(map(_parse_axes, args.dynamic_axes)),
+        dynamic_batch=not args.fixed_batch,
+        channels_last=None if args.channels_last is None else args.channels_last or True,
+        input_names=args.input_names,
+        output_names=args.output_names,
+        opset=args.opset,
+        tolerance=args.tolerance,
+        overwrite=args.force,
+    )
+    mapping = _without_none(
+        name_map=args.map,
+        scope=args.scope,
+        moving_averages=args.moving_averages,
+        forget_bias=args.forget_bias,
+    )
+    examples = _examples(args)
+    print(printable(str(_export(args, examples, mapping, options)), keep_lines=True))
+
+
+def _export(
+    args: argparse.Namespace, examples: Any, mapping: dict[str, Any], options: dict[str, Any]
+) -> object:
+    from torch import nn
+
+    from torchport.cli.fit import build_module
+    from torchport.cli.weights import load_weights
+    from torchport.export import export_onnx
+    from torchport.export.arguments import positional_examples
+
+    source = build_module(args.config) if args.config else resolve(args.model)
+    if callable(source) and not isinstance(source, nn.Module):
+        source = source()
+    if isinstance(source, nn.Module):
+        if examples is None:
+            examples = getattr(source, "example_input_array", None)
+        if examples is None:
+            raise ConfigError("Give the shape of an example input, as in --input-shape 1,3,28,28.")
+        examples = positional_examples(source, examples)
+        step = load_weights(source, args.path, examples, **mapping)
+        return export_onnx(source, args.output, examples, step=step, **options)
+    if not hasattr(source, "export"):
+        raise ConfigError(
+            f"{args.model} gave a {type(source).__name__}, not an nn.Module or an Estimator."
+        )
+    if examples is None or mapping:
+        raise ConfigError(
+            "An Estimator needs --input-shape or --inputs, and takes no options for mapping."
+        )
+    return source.export(args.output, examples, checkpoint_path=args.path, **options)
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Find every fault that needs no torch, before importing it takes seconds."""
+    output, path = Path(args.output), Path(args.path)
+    if output.suffix != ".onnx":
+        raise ConfigError(f"The output must end in .onnx, and {output} does not.")
+    if output.exists() and not args.force:
+        raise ConfigError(f"{output} exists. Choose another name, or replace it with --force.")
+    if not path.exists() and not Path(f"{path}.index").exists():
+        from torchport_compat import open_checkpoint
+
+        open_checkpoint(path).close()  # it knows the other forms of a prefix, and what to suggest
+    if bool(args.model) == bool(args.config):
+        raise ConfigError(
+            "A checkpoint holds weights but no code. Name the module with either "
+            "--model file.py:factory or --config, the file given to `torchport fit`."
+        )
+    if args.inputs and args.input_shape:
+        raise ConfigError("Give either --input-shape or --inputs, not both.")
+
+
+def _examples(args: argparse.Namespace) -> Any:
+    """A tuple of examples, a dictionary if they have names, or None."""
+    if args.inputs:
+        arrays = read_examples(args.inputs)
+        return tuple(arrays.values()) if "arr_0" in arrays else arrays
+    shapes = [parse_shape(text) for text in args.input_shape]
+    names = {shape.name for shape in shapes}
+    if not any(names):
+        return tuple(map(make_example, shapes)) or None
+    if "" in names or len(names) < len(shapes):
+        raise ConfigError("Give every --input-shape a different name, or none of them a name.")
+    return {shape.name: make_example(shape) for shape in shapes}
+
+
+def _parse_axes(text: str) -> tuple[str, dict[int, str]]:
+    name, _, listed = text.rpartition("=")
+    axes = [axis.partition(":") for axis in listed.split(",")]
+    if not name or not all(number.removeprefix("-").isdecimal() for number, _, _ in axes):
+        raise ConfigError(f"--dynamic-axes takes x=1, x=1:time or image=2,3, not {text!r}.")
+    return name, {int(number): label for number, _, label in axes}
+
+
+def _without_none(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,90 @@
+"""Loading the user's module from whichever kind of checkpoint a command was given."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from torchport.migrate import load_tf_checkpoint
+from torchport.runtime import StepModule
+from torchport.runtime.checkpoints import is_native, read_checkpoint
+from torchport.runtime.model_dir import load_any
+from torchport_compat.errors import CheckpointError, ConfigError
+from torchport_compat.files import StrPath
+
+
+def load_weights(
+    module: nn.Module, path: StrPath, example_inputs: Any = None, **tf_options: Any
+) -> int | None:
+    """Load a native checkpoint, a .safetensors file or TensorFlow's, and return its step if known.
+
+    A plain network also loads from the checkpoint of a front end that held it.
+
+    Args:
+        module: A front end, or any other module.
+        path: The file, or a model directory. Native checkpoints in one come before TensorFlow's.
+        example_inputs: A tuple of `forward`'s arguments.
+        **tf_options: For `load_tf_checkpoint`. Those that are None are left out.
+    """
+    tf_options = {name: value for name, value in tf_options.items() if value is not None}
+    is_safetensors = Path(path).suffix == ".safetensors"
+    if tf_options and (is_safetensors or is_native(path)):
+        raise ConfigError(
+            f"{path} is not TensorFlow's, so there is nothing to map. Leave those options out."
+        )
+    if isinstance(module, StepModule):
+        batch = None if example_inputs is None else module.batch_of(example_inputs)
+        if not is_safetensors:
+            load_any(module, path, lambda: batch, tf_options, optimizers=False)
+            return module.global_step
+        module.ensure_built(lambda: batch)
+    if is_safetensors:
+        state, step = _read_safetensors(path)
+    elif is_native(path):
+        checkpoint = read_checkpoint(path)
+        state = checkpoint["state_dict"]
+        step = checkpoint.get("torchport", {}).get("step", checkpoint.get("global_step"))
+    else:
+        report = load_tf_checkpoint(module, path, example_inputs=example_inputs, **tf_options)
+        return report.global_step
+    _load_part(module, state, path)
+    return step
+
+
+def _read_safetensors(path: StrPath) -> tuple[dict[str, Any], int | None]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            step = (file.metadata() or {}).get("global_step", "")
+            return file.get_tensors(), int(step) if step.isdecimal() else None
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Check the file.") from error
+
+
+def _load_part(module: nn.Module, state: Mapping[str, Any], path: StrPath) -> None:
+    """Load all of `state`, or the one submodule in it that has this module's names."""
+    names = list(module.state_dict())
+    ends = [key.removesuffix(names[0]) for key in state if names and key.endswith(names[0])]
+    prefixes = [
+        prefix
+        for prefix in ends
+        if prefix[-1:] in ("", ".") and all(prefix + name in state for name in names)
+    ]
+    # Front ends keep the user's network as `model`.
+    prefix = next((usual for usual in ("", "model.") if usual in prefixes), None)
+    if prefix is None and len(prefixes) > 1:
+        raise CheckpointError(
+            f"{path} holds several networks like this one, under {prefixes}. Have the factory "
+            "return the whole module that wrote it."
+        )
+    if prefix is None:
+        prefix = prefixes[0] if prefixes else ""
+    part = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    try:
+        module.load_state_dict(part)
+    except RuntimeError as error:
+        faults = " ".join(str(error).partition("\n")[2].split())[:600]
+        raise CheckpointError(
+            f"{path} does not fit this module. {faults} Use the module that wrote it."
+        ) from error

@@ -1,0 +1,75 @@
+"""Any recurrence as ONNX's Scan."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._higher_order_ops.scan import scan_op
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
+
+from torchport.nn.cells import Step, call_cell
+from torchport.nn.sequences import hold_finished, running_mask
+
+
+def scan_cell(
+    cell: nn.Module, inputs: Tensor, states: list[Tensor], lengths: Tensor | None
+) -> Step:
+    """Run any cell over `[batch, time, ...]` as one Scan."""
+    tensors: dict[str, Tensor] = {
+        f"{path}.{name}".lstrip("."): value
+        for path, layer in cell.named_modules()
+        for name, value in (layer._parameters | layer._buffers | vars(layer)).items()
+        if isinstance(value, Tensor)
+    }
+
+    def step(state: list[Tensor], features: list[Tensor], own: list[Tensor]) -> Step:
+        # The body of a scan sees only the tensors that are passed to it.
+        with _reparametrize_module(cell, dict(zip(tensors, own, strict=True))), _Literals():
+            result = call_cell(cell, features[0], state)
+        return result if lengths is None else hold_finished(result, state, features[1])
+
+    sequences = [inputs] if lengths is None else [inputs, running_mask(inputs, lengths)]
+    sequences = [sequence.transpose(0, 1) for sequence in sequences]
+    outputs, final = scan(step, states, sequences, list(tensors.values()))
+    return outputs.transpose(0, 1), final
+
+
+def scan(
+    step: Callable[[list[Tensor], list[Tensor], list[Tensor]], Step],
+    states: list[Tensor],
+    sequences: list[Tensor],
+    constants: list[Tensor],
+) -> Step:
+    """Scan along axis 0. torch's `scan` would compile the step with Dynamo, and limit its code."""
+
+    def unaliased(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+    def body(*tensors: Tensor) -> list[Tensor]:
+        first, second = len(states), len(states) + len(sequences)
+        output, new_states = step([*tensors[:first]], [*tensors[first:second]], [*tensors[second:]])
+        return unaliased([*new_states, output])
+
+    *final, outputs = scan_op(body, unaliased(states), sequences, tuple(unaliased(constants)))
+    return outputs, final
+
+
+class _Literals(TorchFunctionMode):
+    """Builds `torch.tensor(numbers)` from operations: a scan's body cannot hold a constant."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in (torch.tensor, torch.as_tensor) or not args or isinstance(args[0], Tensor):
+            return func(*args, **kwargs)
+        values = np.asarray(args[0])
+        numbers = [torch.full((1,), n, dtype=kwargs.get("dtype")) for n in values.ravel().tolist()]
+        return torch.cat(numbers).view(values.shape)
