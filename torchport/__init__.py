@@ -7,6 +7,8 @@ checkpoint needs neither.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from torchport._tpu import keep_torch_xla_offline
+
 if TYPE_CHECKING:
     from torchport import adanet, metrics, nn, optim, recipes, trainers
     from torchport.estimator import ClassificationEstimatorModule, Estimator, EstimatorModule
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from torchport_compat import TorchportError
 
 __version__ = "0.1.0"
+
+keep_torch_xla_offline()  # before anyone makes a Trainer
 
 __all__ = [
     "BaseModel",

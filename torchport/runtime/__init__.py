@@ -6,18 +6,23 @@ from torchport.runtime.config import RunConfig
 from torchport.runtime.engine import Engine
 from torchport.runtime.evaluation import evaluate_in_place
 from torchport.runtime.module import StepModule
+from torchport.runtime.npz_data import NpzData
 from torchport.runtime.step_callback import StepCallback
 from torchport.runtime.stepper import NanLossError
 from torchport.runtime.summaries import Summaries
+from torchport.runtime.xla.plugins import SPMDStrategy, XLAAccelerator
 
 __all__ = [
     "Checkpointer",
     "Engine",
     "NanLossError",
+    "NpzData",
     "RunConfig",
+    "SPMDStrategy",
     "StepCallback",
     "StepModule",
     "Summaries",
+    "XLAAccelerator",
     "array_input_fn",
     "evaluate_in_place",
 ]

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.collectives import gather_objects, share_buffers
+from torchport.runtime.collectives import connect_metrics, gather_objects, share_buffers
 from torchport.runtime.feed import FeedLoader
 from torchport.runtime.passes import loader_generators
 from torchport.runtime.progress import Progress
@@ -90,6 +90,7 @@ class Bookkeeper(StepCallback):
             else:
                 progress.epoch, progress.batches = trainer.current_epoch, 0
                 self._epoch_start = self._epoch_start and (progress.epoch, *self._epoch_start[1:])
+        connect_metrics(trainer, [module])
         module.run_stepper = Stepper(module, trainer, self.rules)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -10,11 +10,14 @@ from typing import Any, cast
 from lightning.pytorch import LightningModule, Trainer
 
 from torchport.runtime.checkpoints import PREFIX, checkpoint_path, remove_old, write_checkpoint
-from torchport.runtime.collectives import any_rank
+from torchport.runtime.collectives import any_rank, has_xla_ranks
 from torchport.runtime.module import StepModule
 from torchport.runtime.snapshots import check_finite, take_snapshot
 from torchport.runtime.step_callback import StepCallback
 from torchport_compat.files import StrPath
+
+# A vote among XLA's ranks waits for the devices, so they hold one only every so many steps.
+_XLA_VOTE_STEPS = 50
 
 
 class Checkpointer(StepCallback):
@@ -63,7 +66,10 @@ class Checkpointer(StepCallback):
 
     def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
         is_late = bool(self.every_secs and time.monotonic() - self._saved_at >= self.every_secs)
-        is_late, self._is_terminating = any_rank(trainer, is_late, self._got_sigterm)
+        if has_xla_ranks(trainer) and step % _XLA_VOTE_STEPS:
+            is_late = False
+        else:
+            is_late, self._is_terminating = any_rank(trainer, is_late, self._got_sigterm)
         is_chosen = (self.every_steps and step % self.every_steps == 0) or (
             self.when is not None and self.when(step)
         )

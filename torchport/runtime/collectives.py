@@ -1,5 +1,6 @@
 """Exchanges between ranks. With one process they do nothing."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -7,11 +8,20 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from torchport.runtime.xla import devices as xla
+
 T = TypeVar("T")
+
+
+def has_xla_ranks(trainer: Trainer) -> bool:
+    """Whether the ranks are XLA's, which `torch.distributed` does not know of."""
+    return trainer.world_size > 1 and trainer.strategy.root_device.type == "xla"
 
 
 def all_sum(trainer: Trainer, tensor: Tensor) -> Tensor:
     """The sum over all ranks. `tensor` may be overwritten."""
+    if has_xla_ranks(trainer):
+        return xla.sum_replicas(tensor)
     if trainer.world_size > 1:
         dist.all_reduce(tensor)
     return tensor
@@ -29,6 +39,8 @@ def gather_objects(trainer: Trainer, value: T) -> list[T]:
     """Every rank's value, in the order of the ranks."""
     if trainer.world_size == 1:
         return [value]
+    if has_xla_ranks(trainer):
+        return xla.gather_replicas(value)
     values: list[Any] = [None] * trainer.world_size
     dist.all_gather_object(values, value)
     return values
@@ -36,9 +48,19 @@ def gather_objects(trainer: Trainer, value: T) -> list[T]:
 
 def share_buffers(trainer: Trainer, module: nn.Module) -> None:
     """Give every rank the moving statistics of rank 0, which are the ones that get saved."""
-    if trainer.world_size == 1 or not dist.is_initialized():
+    if trainer.world_size == 1:
         return
-    for layer in module.modules():
-        if not getattr(layer, "stateful", False):  # a stateful RNN follows its own rank's rows
-            for buffer in layer.buffers(recurse=False):
-                dist.broadcast(buffer, src=0)
+    # A stateful RNN follows its own rank's rows.
+    layers = (layer for layer in module.modules() if not getattr(layer, "stateful", False))
+    buffers = [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+    if has_xla_ranks(trainer):
+        xla.copy_from_first_replica(buffers)
+    elif dist.is_initialized():
+        for buffer in buffers:
+            dist.broadcast(buffer, src=0)
+
+
+def connect_metrics(trainer: Trainer, modules: Iterable[nn.Module]) -> None:
+    """Have the metrics in `modules` add up over the ranks, where they would not by themselves."""
+    if has_xla_ranks(trainer):
+        xla.connect_metrics(modules)

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,10 @@ from torchport.runtime.randomness import preserved_random
 from torchport.runtime.step_callback import StepCallback, notify
 from torchport.runtime.summaries import EventFiles, Summaries
 from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, running_trainer
+from torchport.runtime.xla.devices import run_pending
+from torchport.runtime.xla.joining import count_shards, evaluation_batches
+from torchport.runtime.xla.plugins import needs_processes
+from torchport.runtime.xla.processes import call_in_processes, train_in_processes
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
@@ -120,13 +125,15 @@ class Engine:
         max_steps = optional_count("max_steps", max_steps, 0)
         if steps is not None and max_steps is not None:
             raise ConfigError("Give steps or max_steps, not both.")
+        if needs_processes(self.config):
+            return train_in_processes(self, input_fn, as_callbacks(hooks), steps, max_steps, epochs)
         module, loader = self.module, FeedLoader()
 
         def prepare(trainer: Trainer) -> None:
             loader.feed = self._prepare_training(trainer, input_fn)
             last = max_steps if steps is None else module.global_step + steps
             last = min((n for n in (last, module.last_step()) if n is not None), default=None)
-            passes = 1 if last is None and epochs is None else epochs
+            passes = 1 if last is None and epochs is None and not _has_end(trainer) else epochs
             lightning_internals.set_epoch(trainer, module.run_progress.epoch)
             lightning_internals.set_limits(
                 trainer, last, passes and module.run_progress.epoch + passes
@@ -137,7 +144,7 @@ class Engine:
         try:
             with (
                 running_trainer(self.config, callbacks, self.model_dir) as trainer,
-                compiled(module.get_network(), module, self.config.compile),
+                compiled(module.get_network(), module, self.config),
             ):
                 trainer.fit(module, loader)
         except BaseException:
@@ -166,11 +173,14 @@ class Engine:
         steps = optional_count("steps", steps)
         if name is not None and (not name or Path(f"eval_{name}").name != f"eval_{name}"):
             raise ConfigError(f"name must be fit for a folder's name, not {name!r}.")
+        if needs_processes(self.config):
+            again = partial(self.evaluate, steps=steps, hooks=hooks, name=name)
+            return call_in_processes(partial(again, input_fn, checkpoint_path=checkpoint_path))
         module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
         batches = _Deferred()
 
         def prepare(trainer: Trainer) -> None:
-            own = each_batch_once(input_fn, trainer.global_rank, trainer.world_size, steps)
+            own = evaluation_batches(trainer, input_fn, steps)
             head = list(islice(own, 1))
             example = (lambda: head[0]) if head else (lambda: next(each_batch_once(input_fn), None))
             self._load(module, checkpoint_path, example)
@@ -213,10 +223,12 @@ class Engine:
             for index, batch in enumerate(chain(head, batches)):
                 if module.device != device:
                     module.to(device)
-                batch = move_data_to_device(precision.convert_input(batch), device)
+                batch = trainer.strategy.batch_to_device(precision.convert_input(batch))
                 notify(callbacks, "on_predict_batch_start", trainer, module, batch, index)
                 with evaluation_mode(module), precision.forward_context():
-                    outputs = move_data_to_device(module.predict_step(batch, index), "cpu")
+                    outputs = module.predict_step(batch, index)
+                run_pending(device)
+                outputs = move_data_to_device(outputs, "cpu")
                 notify(callbacks, "on_predict_batch_end", trainer, module, outputs, batch, index)
                 yield outputs
         finally:
@@ -259,7 +271,7 @@ class Engine:
         self, module: StepModule, checkpoint_path: StrPath | None, get_batch: Callable[[], Any]
     ) -> None:
         if checkpoint_path is None:
-            self.files.restore(get_batch)
+            self.files.restore(get_batch, to_train=False)
         else:
             load_any(module, checkpoint_path, get_batch, self.files.tf_options, optimizers=False)
 
@@ -277,9 +289,8 @@ class Engine:
                 progress.seed = seed if progress.seed is None else progress.seed
                 if not config.resume_input:
                     progress.rewind()
-                feeds.append(
-                    Feed.resume(input_fn, progress, trainer.global_rank, trainer.world_size)
-                )
+                place = (trainer.global_rank, trainer.world_size, count_shards(trainer))
+                feeds.append(Feed.resume(input_fn, progress, *place))
             return feeds[0]
 
         checkpoint = self.files.restore(lambda: open_feed().peek().batch)
@@ -346,8 +357,15 @@ def as_callbacks(hooks: Iterable[Callback] | Callback | None) -> list[Callback]:
     callbacks = list(hooks) if isinstance(hooks, Iterable) else [hooks] if hooks else []
     for hook in callbacks:
         if not isinstance(hook, Callback):
-            raise ConfigError(f"Hooks must be instances of lightning.Callback, not {hook!r}.")
+            hint = " To limit the steps, pass steps=." * isinstance(hook, int)
+            raise ConfigError(f"Hooks must be instances of lightning.Callback, not {hook!r}.{hint}")
     return callbacks
+
+
+def _has_end(trainer: Trainer) -> bool:
+    """Whether a recipe says where the run ends."""
+    recipes = (getattr(c, "recipe", None) for c in lightning_internals.callbacks(trainer))
+    return any(getattr(recipe, "end_epoch", None) is not None for recipe in recipes)
 
 
 def _restore_callbacks(

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from torchport.runtime.batches import count_examples, take_examples, to_numpy
-from torchport.runtime.collectives import gather_objects, share_buffers
-from torchport.runtime.passes import InputFn, each_batch_once
+from torchport.runtime.collectives import connect_metrics, gather_objects, share_buffers
+from torchport.runtime.passes import InputFn
 from torchport.runtime.randomness import preserved_random
 from torchport.runtime.step_callback import notify
+from torchport.runtime.xla.devices import run_pending
+from torchport.runtime.xla.joining import evaluation_batches
 from torchport_compat.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ class Evaluation:
         if not examples:
             return
         self._examples += examples
-        for name, mean in self._module.evaluate_batch(batch).items():
+        means = self._module.evaluate_batch(batch)
+        run_pending(self._module.device)
+        for name, mean in means.items():
             value = torch.as_tensor(mean).detach().cpu().double()
             weight = torch.full_like(value, examples)
             if self._module.skips_nan:
@@ -64,7 +67,9 @@ class Evaluation:
                 _accumulate(totals, name, total, weight)
         results = {name: total / weight for name, (total, weight) in totals.items()}
         means = {name: _plain(value) for name, value in results.items()}
-        return means | plain_results(self._module.evaluation_metrics())
+        metrics = self._module.evaluation_metrics()
+        connect_metrics(self._trainer, metrics.values())
+        return means | plain_results(metrics)
 
 
 def plain_results(metrics: Mapping[str, Metric]) -> dict[str, Any]:
@@ -92,9 +97,8 @@ def evaluate_in_place(
         notify(hooks, "on_validation_start", trainer, module)
         notify(hooks, "on_validation_epoch_start", trainer, module)
         evaluation = Evaluation(module, trainer)
-        batches = each_batch_once(input_fn, trainer.global_rank, trainer.world_size, steps)
-        for index, batch in enumerate(batches):
-            batch = move_data_to_device(trainer.precision_plugin.convert_input(batch), device)
+        for index, batch in enumerate(evaluation_batches(trainer, input_fn, steps)):
+            batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
             notify(hooks, "on_validation_batch_start", trainer, module, batch, index)
             with trainer.precision_plugin.forward_context():
                 evaluation.add(batch)

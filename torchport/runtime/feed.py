@@ -9,6 +9,7 @@ from typing import Any
 from torchport.runtime.passes import InputFn, Share, call_input_fn, loader_generators, open_pass
 from torchport.runtime.progress import Progress
 from torchport.runtime.randomness import PrivateRandom, derive_seed
+from torchport.runtime.xla.joining import join_shares
 from torchport_compat.errors import ConfigError
 
 logger = logging.getLogger("torchport")
@@ -17,9 +18,12 @@ logger = logging.getLogger("torchport")
 class Feed:
     """Deals batches from where `progress` stands, and moves it on as steps complete."""
 
-    def __init__(self, input_fn: InputFn, progress: Progress, rank: int, world: int) -> None:
+    def __init__(
+        self, input_fn: InputFn, progress: Progress, rank: int, world: int, shards: int = 1
+    ) -> None:
         self.input_fn = input_fn
         self.rank, self.world = rank, world
+        self.shards = shards  # the devices that this rank feeds, each with a batch of its own
         self.length: int | None = None  # batches of a pass, for all ranks together
         self._progress = progress
         self._can_seek = True
@@ -28,11 +32,14 @@ class Feed:
         self._peeked: Share | None = None
 
     @classmethod
-    def resume(cls, input_fn: InputFn, progress: Progress, rank: int, world: int) -> "Feed":
+    def resume(
+        cls, input_fn: InputFn, progress: Progress, rank: int, world: int, shards: int = 1
+    ) -> "Feed":
         """The feed that an earlier call left open on this input, or else a new one."""
         feed: Feed | None = progress.open_feed
-        if feed is None or feed.input_fn is not input_fn or not feed.world == world == 1:
-            feed = cls(input_fn, progress, rank, world)
+        is_alike = feed is not None and feed.world == world == 1 and feed.shards == shards
+        if feed is None or feed.input_fn is not input_fn or not is_alike:
+            feed = cls(input_fn, progress, rank, world, shards)
         progress.open_feed = None
         return feed
 
@@ -43,7 +50,7 @@ class Feed:
 
     def rounds_per_pass(self) -> int | None:
         self.peek()
-        return None if self.length is None else math.ceil(self.length / self.world)
+        return None if self.length is None else math.ceil(self.length / (self.world * self.shards))
 
     def peek(self) -> Share:
         """The share that `take` returns next."""
@@ -88,6 +95,8 @@ class Feed:
             progress.batches = 0
         progress.input_fingerprint = opened.fingerprint
         shares = opened.shares(progress.batches, self.rank, self.world)
+        if self.shards > 1:
+            shares = join_shares(shares, self.shards)
         if head := list(islice(shares, 1)):
             return chain(head, shares)
         if progress.batches:  # the input has become shorter than the place in it
@@ -113,7 +122,7 @@ class FeedLoader:
         assert self.feed is not None
         if self.feed.length is None:
             return self._UNKNOWN_LENGTH
-        return math.ceil(self.feed.length / self.feed.world)
+        return math.ceil(self.feed.length / (self.feed.world * self.feed.shards))
 
     def __iter__(self) -> "FeedLoader":
         self.share = None

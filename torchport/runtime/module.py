@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -236,6 +236,24 @@ class StepModule(LightningModule):
 
     # Lightning's hooks.
 
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        # Given no limit, Lightning would stop at 1,000 epochs, short of the module's own end.
+        if trainer and trainer.max_epochs is None and self.last_step() is not None:
+            trainer.fit_loop.max_epochs = -1
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined, untyped-decorator]
+    def trainer(self, trainer: Trainer | None) -> None:
+        # A Trainer with no limit is about to give itself 1000 epochs, which may fall short.
+        if trainer and trainer.max_epochs is None and self.last_step() is not None:
+            trainer.fit_loop.max_epochs = -1
+        vars(LightningModule)["trainer"].fset(self, trainer)
+
     def configure_callbacks(self) -> Sequence[Callback]:
         return [Bookkeeper(self, self.trainer)]
 
@@ -251,7 +269,8 @@ class StepModule(LightningModule):
         self.run_stepper.run(batch)
         loss = self.last_loss
         if loss is not None and self.run_stepper.logs_to_lightning:
-            self.log("loss", loss, prog_bar=True, batch_size=1)
+            # The progress bar reads its values at every step, which would stall XLA.
+            self.log("loss", loss, prog_bar=self.device.type != "xla", batch_size=1)
         return loss
 
     def on_validation_model_zero_grad(self) -> None:
@@ -323,16 +342,21 @@ class StepModule(LightningModule):
     def _finish_evaluation(self, prefix: str) -> None:
         assert self._evaluation is not None
         self.last_evaluation, self._evaluation = self._evaluation.finish(), None
+        syncs = self.device.type != "xla"  # whose strategy knows no "max", and does not insist
         for name, value in self.last_evaluation.items():
             if isinstance(value, float | int):  # it is equal on all ranks already
-                self.log(f"{prefix}_{name}", float(value), sync_dist=True, reduce_fx="max")
+                self.log(f"{prefix}_{name}", float(value), sync_dist=syncs, reduce_fx="max")
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         # Moving to or from XLA makes new Parameter objects, which the optimizers must follow.
         before = dict(self.named_parameters(remove_duplicate=False))
         super()._apply(*args, **kwargs)
         after = dict(self.named_parameters(remove_duplicate=False))
-        moved = {old: after[name] for name, old in before.items() if after[name] is not old}
+        moved: dict[nn.Parameter, nn.Parameter] = {}
+        for name, old in before.items():
+            if after[name] is not old and moved.setdefault(old, after[name]) is not after[name]:
+                owner, _, attribute = name.rpartition(".")  # a tied weight has come apart
+                setattr(self.get_submodule(owner), attribute, moved[old])
         for optimizer in (self._named_optimizers or {}).values() if moved else ():
             for group in optimizer.param_groups:
                 group["params"] = [moved.get(p, p) for p in group["params"]]

@@ -21,6 +21,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import TorchportError
 
 _GRACE_SECONDS = 10
@@ -29,7 +30,7 @@ _OMP_PAUSE_HARD = 2
 
 def can_fork() -> bool:
     """Whether this process can be copied: an accelerator's threads would not survive it."""
-    has_accelerator = torch.cuda.is_available() or "torch_xla" in sys.modules
+    has_accelerator = torch.cuda.is_available() or xla.has_started()
     return sys.platform == "linux" and not has_accelerator
 
 
@@ -37,7 +38,7 @@ def can_fork() -> bool:
 def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
     """Run the block in `world` processes joined by gloo. Only the caller goes on after it."""
     own_threads, environment = torch.get_num_threads(), dict(os.environ)
-    threads = (threads or max(1, own_threads // world)) if _release_thread_pool() else 1
+    threads = (threads or max(1, own_threads // world)) if release_thread_pool() else 1
     sys.stdout.flush()
     sys.stderr.flush()
     rank, children = 0, list[int]()
@@ -68,7 +69,7 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
         _raise_first_cause(Path(meeting_place), failure, statuses)
 
 
-def _release_thread_pool() -> bool:
+def release_thread_pool() -> bool:
     """Stop OpenMP's threads. A forked copy of a live pool hangs in its first parallel region."""
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     return pause is not None and pause(_OMP_PAUSE_HARD) == 0

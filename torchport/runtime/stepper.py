@@ -24,6 +24,7 @@ from torchport.runtime.gradients import (
     trainable,
 )
 from torchport.runtime.step_callback import StepCallback
+from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import ConfigError, TorchportError
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class Stepper:
         ]
         self._world = trainer.world_size
         self._device = trainer.strategy.root_device
+        self._is_xla = self._device.type == "xla"
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._is_mixed = "mixed" in trainer.precision
         self._steps_counter = lightning_internals.step_counter(trainer)
@@ -136,6 +138,9 @@ class Stepper:
                     group["lr"] = rate
             for hook in self._at_start:
                 hook(self._trainer, module, step)
+        if self._is_xla:
+            xla.run_pending(self._device)  # what callbacks left, which would vary the step's graph
+            xla.seed_batch(step, self._batches_summed, self._trainer.global_rank)
         losses = module.compute_losses(batch)
         parameters = {name: self._parameters(name, loss) for name, loss in losses.items()}
         with torch.autocast(self._device.type, enabled=False) if self._is_mixed else nullcontext():
@@ -218,6 +223,8 @@ class Stepper:
         self._steps_counter.ready = self._steps_counter.completed = progress.step
         self._module.after_step()
         for hook in self._at_end:
+            if self._is_xla:  # a hook that reads a value would otherwise compute the step twice
+                xla.run_pending(self._device)
             hook(trainer, self._module, progress.step)
         if progress.step >= self._last_step and progress.step != trainer.max_steps:
             trainer.should_stop = True

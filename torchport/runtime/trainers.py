@@ -20,6 +20,7 @@ from torch import nn
 
 from torchport.runtime.config import RunConfig
 from torchport.runtime.ranks import can_fork, forked_ranks
+from torchport.runtime.xla.plugins import needs_processes, wants_xla, xla_options
 from torchport_compat.errors import ConfigError, TorchportWarning
 
 # These follow from how the runtime drives Lightning, so a user could do nothing about them.
@@ -29,6 +30,7 @@ _NOISE = [
     "(GPU|TPU) available but not used",
     r".*isinstance\(treespec, LeafSpec\)",
     "The number of training batches",
+    r"Use torch_xla\.\w+ instead",
     "Using `DistributedSampler` with the dataloaders",
     r"The ``compute`` method of metric .* was called before the ``update``",  # a rank with no batch
 ]
@@ -72,6 +74,10 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         **changes,
         "callbacks": [*callbacks, *(extra if isinstance(extra, list | tuple) else [extra])],
     }
+    if needs_processes(config):  # to predict; a caller that opened the TPU could train no more
+        options["accelerator"] = "cpu"
+    elif wants_xla(config):
+        options |= xla_options(config)
     try:
         return Trainer(**options)
     except (MisconfigurationException, ValueError) as error:
@@ -99,10 +105,9 @@ def quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
-def compiled(
-    network: nn.Module, owner: nn.Module, options: bool | Mapping[str, Any]
-) -> Iterator[None]:
+def compiled(network: nn.Module, owner: nn.Module, config: RunConfig) -> Iterator[None]:
     """Compile the network in place, so that parameter names stay, and undo it afterwards."""
+    options = not wants_xla(config) and config.compile  # XLA compiles the whole step anyway
     layers = list(_callable_parts(network, owner)) if options else []
     for layer in layers:
         layer.compile(**(options if isinstance(options, Mapping) else {}))
@@ -129,6 +134,7 @@ def _forks(config: RunConfig) -> bool:
         and isinstance(config.devices, int)
         and config.devices > 1
         and config.num_nodes == 1
+        and not wants_xla(config)
         and "strategy" not in config.trainer_options
         and not is_launched
         and can_fork()

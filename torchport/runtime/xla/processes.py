@@ -1,0 +1,141 @@
+"""One process per TPU chip for the length of a call, while the caller waits.
+
+Lightning's launcher pickles the module, the input and the hooks, and brings back only weights.
+Forked processes need no pickling. The caller is not one of them: a process that has opened the
+TPU keeps it, and could start no others for the next call.
+"""
+
+import os
+import pickle
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_only
+from torch import multiprocessing
+
+from torchport._tpu import count_chips
+from torchport.runtime.checkpoints import write_checkpoint
+from torchport.runtime.passes import InputFn
+from torchport.runtime.ranks import release_thread_pool
+from torchport.runtime.snapshots import take_snapshot
+from torchport.runtime.xla import devices as xla
+from torchport.runtime.xla.plugins import ReplicaStrategy
+from torchport_compat.errors import ConfigError, TorchportError
+
+if TYPE_CHECKING:
+    from torchport.runtime.engine import Engine
+
+T = TypeVar("T")
+
+
+def train_in_processes(
+    engine: "Engine",
+    input_fn: InputFn,
+    hooks: list[Callback],
+    steps: int | None,
+    max_steps: int | None,
+    epochs: int | None,
+) -> bool:
+    """Train on every chip, then give the caller's module and hooks the state it left."""
+    with tempfile.TemporaryDirectory(prefix="torchport-xla-") as folder:
+        # Not model_dir: a run may have none, and the other hosts of a pod may not see it.
+        final = Path(folder) / "final.ckpt"
+
+        def train_and_save() -> bool:
+            result = engine.train(
+                input_fn, steps=steps, max_steps=max_steps, epochs=epochs, hooks=hooks
+            )
+            if os.environ["PJRT_LOCAL_PROCESS_RANK"] == "0":
+                write_checkpoint(take_snapshot(engine.module), final)
+            return result
+
+        engine.module.run_progress.open_feed = None
+        result = call_in_processes(train_and_save)
+        engine.restore(input_fn, final)
+    for hook in hooks:
+        if state := engine.module.run_progress.callback_states.get(hook.state_key):
+            hook.load_state_dict(state)
+    return result
+
+
+def call_in_processes(function: Callable[[], T]) -> T:
+    """Call `function` on every chip, and return what this machine's first process returned."""
+    xla.require_xla()
+    if xla.has_started():
+        raise ConfigError(
+            "This process has used XLA itself, so it cannot start a process for each chip. Start "
+            "a new one, and leave XLA tensors to the training run."
+        )
+    processes = count_chips() if xla.uses_tpu() else 1
+    threads = max(1, torch.get_num_threads() // processes) if release_thread_pool() else 1
+    with tempfile.TemporaryDirectory(prefix="torchport-xla-") as name:
+        folder = Path(name)
+        arguments = (processes, threads, function, folder)
+        started = multiprocessing.start_processes(
+            _run_replica, arguments, processes, join=False, start_method="fork"
+        )
+        try:
+            with _forwarding_sigterm(started.pids()):
+                while not started.join():  # which ends the others once one has failed
+                    pass
+        except multiprocessing.ProcessRaisedException as error:
+            own = folder / f"{error.error_index}.error"
+            if own.exists():
+                kind, message = pickle.loads(own.read_bytes())
+                raise kind.__new__(kind, message) from None  # __init__ may word it again
+            raise TorchportError(f"Rank {error.error_index} failed:{error.msg}") from None
+        except multiprocessing.ProcessExitedException as error:
+            if error.exit_code == 128 + signal.SIGTERM:  # it has saved
+                raise SystemExit(error.exit_code) from None
+            raise TorchportError(
+                f"A TPU {error.msg}. Run again to resume from the last checkpoint."
+            ) from None
+        finally:
+            for process in started.processes:
+                process.kill()
+        result: T = pickle.loads((folder / "result").read_bytes())
+    return result
+
+
+def _run_replica(
+    local_rank: int, processes: int, threads: int, function: Callable[[], object], folder: Path
+) -> None:
+    from torch_xla import runtime
+    from torch_xla._internal import pjrt
+
+    torch.set_num_threads(threads)
+    pjrt.initialize_multiprocess(local_rank, processes)  # as torch-xla does under torchrun
+    ReplicaStrategy.is_inside_replica = True
+    rank_zero_only.rank = runtime.global_ordinal()
+    try:
+        result = function()
+    except TorchportError as error:
+        (folder / f"{local_rank}.error").write_bytes(pickle.dumps((type(error), str(error))))
+        raise
+    if local_rank == 0:
+        (folder / "result").write_bytes(pickle.dumps(result))
+    xla.gather_replicas(None)  # a process that left early would take its chip from the others
+
+
+@contextmanager
+def _forwarding_sigterm(pids: list[int]) -> Iterator[None]:
+    def forward(*_: object) -> None:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, forward)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
