@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from tests.export.exported import Branches, export
 from tests.nn.recordings import GatedCell, assert_close, build_rnn, cases, numbered
@@ -101,6 +102,29 @@ def test_lengths_and_initial_states_are_inputs(tmp_path):
     examples = (torch.randn(2, 4, 2), torch.tensor([4, 2]), torch.randn(2, 3))
     model = export(net, tmp_path, examples, {"x": [1]})
     model.assert_matches(net, torch.randn(4, 6, 2), torch.tensor([3, 0, 6, 1]), torch.randn(4, 3))
+
+
+class Packed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(2, 3, batch_first=True, bidirectional=True)
+        self.gru = torch.nn.GRU(6, 2)
+
+    def forward(self, x, lengths):
+        packed, states = self.lstm(pack_padded_sequence(x, lengths.cpu(), True, False))
+        unpack = torch.nn.utils.rnn.pad_packed_sequence
+        return (
+            unpack(self.gru(packed)[0], padding_value=-1),
+            unpack(packed, True, 0, x.shape[1]),
+            states,
+        )
+
+
+def test_packed_sequences_become_sequence_lengths(tmp_path):
+    net = Packed()
+    model = export(net, tmp_path, (torch.randn(2, 4, 2), torch.tensor([2, 4])), {"x": [1]})
+    assert model.outputs["output_2_1"] == ["batch", "length", 6]
+    model.assert_matches(net, torch.randn(3, 7, 2), torch.tensor([3, 5, 1]))
 
 
 def test_a_stateful_layers_states_become_inputs_and_outputs(tmp_path):

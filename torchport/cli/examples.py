@@ -47,7 +47,7 @@ def make_example(shape: Shape) -> "Tensor":
 def read_examples(path: StrPath) -> dict[str, Any]:
     """The arrays of an .npz file, by name."""
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             return {name: file[name] for name in file.files}
     except (zipfile.BadZipFile, ValueError) as error:
         raise ConfigError(

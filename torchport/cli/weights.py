@@ -72,14 +72,13 @@ def _load_part(module: nn.Module, state: Mapping[str, Any], path: StrPath) -> No
         if prefix[-1:] in ("", ".") and all(prefix + name in state for name in names)
     ]
     # Front ends keep the user's network as `model`.
-    prefix = next((usual for usual in ("", "model.") if usual in prefixes), None)
-    if prefix is None and len(prefixes) > 1:
+    prefixes = sorted({"", "model."}.intersection(prefixes))[:1] or prefixes
+    if len(prefixes) > 1:
         raise CheckpointError(
             f"{path} holds several networks like this one, under {prefixes}. Have the factory "
             "return the whole module that wrote it."
         )
-    if prefix is None:
-        prefix = prefixes[0] if prefixes else ""
+    prefix = prefixes[0] if prefixes else ""
     part = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     try:
         module.load_state_dict(part)

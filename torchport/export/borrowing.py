@@ -36,6 +36,8 @@ def borrowed(module: nn.Module) -> Iterator[None]:
     A deep copy would double the memory, fail on anything that cannot be pickled, and miss the
     layers that closures refer to.
     """
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        raise ExportError("TorchScript cannot be exported. Give the module it was made from.")
     stand_ins: dict[int, Any] = {}
 
     def stand_in(name: str, tensor: Tensor | None) -> Any:

@@ -64,7 +64,7 @@ class Checker:
                 each: 2 * self._model.examples[each.places[0][0]].shape[each.places[0][1]]
                 for each in (axis, *others)
             }
-            if self._try(doubled) is not None:
+            if failure and self._try(doubled):
                 raise ExportError(
                     f"The module fails when {axis} is not {size}. {root_cause(failure)}. "
                     + fixed_remedy(axis)

@@ -1,7 +1,5 @@
 """Layers as single ONNX operators, where tracing them would give a slower or fixed-size graph."""
 
-import builtins
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +11,9 @@ from torch.onnx.ops import symbolic
 from torch.overrides import TorchFunctionMode
 
 from torchport.export.borrowing import restored
+from torchport.export.packed_sequences import run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
+from torchport.export.shadowing import traceable_functions
 from torchport.nn import RNN, Resize
 from torchport.nn.conv import Conv
 from torchport.nn.padding import Margins, is_symmetric, per_axis
@@ -23,7 +23,7 @@ from torchport.nn.pooling import MaxPool, Pool
 @contextmanager
 def onnx_operators(module: nn.Module) -> Iterator[None]:
     """Make the layers of `module` emit ONNX operators, which compute nothing outside a trace."""
-    with restored(module), _symbolic_len(module):
+    with restored(module), traceable_functions(module):
         for layer in module.modules():
             if isinstance(layer, Conv) and layer.padding == "same":
                 vars(layer)["_convolve_same"] = partial(_convolve, layer)
@@ -33,6 +33,8 @@ def onnx_operators(module: nn.Module) -> Iterator[None]:
                 vars(layer)["_resize"] = partial(_resize, layer)
             elif isinstance(layer, RNN):
                 vars(layer)["_run_cell"] = run_cell
+            elif type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
+                vars(layer)["forward"] = partial(run_stock_layer, layer)
         vars(module)["forward"] = _TorchFunctions().around(module.forward)
         yield
 
@@ -61,31 +63,6 @@ class _TorchFunctions(TorchFunctionMode):
             units = [i for i, size in enumerate(args[0].shape) if type(size) is int and size == 1]
             return args[0].squeeze(units) if units else args[0]
         return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _symbolic_len(module: nn.Module) -> Iterator[None]:
-    """Shadow `len` where the layers are defined: the built-in would fix a tensor's size."""
-    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    scopes = [
-        method.__globals__
-        for kind in kinds
-        for method in vars(kind).values()
-        if inspect.isfunction(method)
-        and "len" not in method.__globals__
-        and not method.__globals__.get("__name__", "").startswith("torch.")
-    ]
-    try:
-        for scope in scopes:
-            scope["len"] = _len
-        yield
-    finally:
-        for scope in scopes:
-            scope.pop("len", None)
-
-
-def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else builtins.len(value)
 
 
 def _convolve(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic_multi_out
 
+from torchport.export.errors import ExportError
 from torchport.export.scans import scan, scan_cell
 from torchport.nn.activations import hard_sigmoid, linear
 from torchport.nn.cells import Cell, GRUCell, LSTMCell, Step, is_built_in
@@ -61,6 +62,7 @@ def run_stock_kernel(
     _train: bool,
     bidirectional: bool,
     batch_first: bool,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The ONNX form of `torch.lstm` and its kin, which `nn.LSTM`, `nn.GRU` and `nn.RNN` call."""
     hidden = [hidden] if isinstance(hidden, Tensor) else hidden
@@ -70,7 +72,11 @@ def run_stock_kernel(
     if not has_biases:
         for group in groups:
             group[2:2] = [group[0].new_zeros(group[0].shape[0])] * 2
-    run = _projected_lstm if len(groups[0]) == 5 else partial(_recur, *STOCK_KERNELS[kernel])
+    run: Callable[..., Step] = partial(_recur, *STOCK_KERNELS[kernel], lengths=lengths)
+    if len(groups[0]) == 5:
+        if lengths is not None:
+            raise ExportError("An LSTM with proj_size cannot be exported on packed sequences.")
+        run = _projected_lstm
     sequences, finals = inputs.transpose(0, 1) if batch_first else inputs, []
     for start in range(0, len(groups), directions):
         own = slice(start, start + directions)

@@ -44,8 +44,9 @@ def trace(model: FlatModel, dynamic: Collection[Place]) -> Trace:
         {axis: torch.export.Dim.AUTO for owner, axis in dynamic if owner == name} or None
         for name in examples
     )
+    sizes_may_be_one = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     try:
-        with _quiet(), onnx_operators(model), shape_config.patch(backed_size_oblivious=True):
+        with _quiet(), onnx_operators(model), sizes_may_be_one:
             program = torch.export.export(
                 model,
                 tuple(tensor.clone() for tensor in examples.values()),
@@ -53,6 +54,8 @@ def trace(model: FlatModel, dynamic: Collection[Place]) -> Trace:
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
+    except ExportError:
+        raise
     except Exception as error:
         raise ExportError(
             f"forward cannot be traced{_user_line(error)}. {root_cause(error)}. It must use only "

@@ -58,7 +58,7 @@ class BatchNorm(_BatchNorm):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
         mean, variance, rate = self.running_mean, self.running_var, self.momentum
         if not self.training:
             return F.batch_norm(input, mean, variance, self.weight, self.bias, False, 0, self.eps)

@@ -3,6 +3,7 @@
 That is a batch of one value, and a batch spread over processes on any backend.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _moments(values: Tensor, joined: bool) -> tuple[Tensor, Tensor, Tensor]:
     # Sums of squares need only one exchange, and in float64 they do not cancel.
     count, mean = count.double(), mean.double()
     sums = torch.stack([count, count * mean, count * (variance + mean.square())])
-    count, total, squares = _SumOverProcesses.apply(sums)
+    count, total, squares = _sum_over_processes(sums)
     mean = total / count.clamp(min=1)
     variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
     return count.to(values.dtype), mean.to(values.dtype), variance.to(values.dtype)
@@ -81,4 +82,7 @@ class _SumOverProcesses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         # Every process's loss depends on this process's share of the sum.
-        return _SumOverProcesses.apply(gradient)
+        return _sum_over_processes(gradient)
+
+
+_sum_over_processes: Callable[[Tensor], Tensor] = _SumOverProcesses.apply
