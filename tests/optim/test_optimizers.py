@@ -30,6 +30,7 @@ def test_resumes_exactly_from_a_weights_only_file(case):
     resumed = make_optimizer(case, [twin])
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
+    assert resumed.defaults == optimizer.defaults
     replay(optimizer, weight, range(30, 40))
     replay(resumed, twin, range(30, 40))
     assert torch.equal(weight, twin)

@@ -3,12 +3,14 @@
 import copy
 import csv
 
+import lightning
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.trainers.ports import (
     BATCHES,
@@ -27,7 +29,7 @@ from torchport.runtime import Engine, RunConfig
 from torchport.runtime.checkpoints import list_checkpoints, read_checkpoint
 from torchport.trainers.images import image_grid
 from torchport_compat import open_checkpoint
-from torchport_compat.errors import CheckpointError, ConfigError
+from torchport_compat.errors import CheckpointError, ConfigError, TorchportError
 
 
 class Drawing(Base):
@@ -262,3 +264,45 @@ def test_another_trainers_checkpoint_is_refused(tmp_path):
     Engine(make("base"), tmp_path).train(lambda: BATCHES, steps=2)
     with pytest.raises(CheckpointError, match="no optimizer '0/model'"):
         Engine(make("turns"), tmp_path).train(lambda: BATCHES)
+
+
+def test_noinit_variables_need_no_tensorflow_variable():
+    module = make("base", with_pretrained_part(2), num_steps=20)
+    start_from(module, FOLDER / "base", "initialize")
+    assert module.global_step == 20
+    assert module.model.state_dict()["__noinit__features.weight"].eq(2).all()
+
+
+@pytest.mark.parametrize("kind", [Base, NewCritic])
+def test_a_tensorflow_checkpoint_that_does_not_fit_changes_nothing(kind):
+    model = Model()
+    model.extra = nn.Linear(9, 9)
+    before = copy.deepcopy(model.state_dict())
+    module = kind(CONFIG, model)
+    module.initialize(FOLDER / "base")
+    for _ in range(2):  # a second try must not train from scratch
+        with pytest.raises(TorchportError, match=r"extra\.weight"):
+            fit(module)
+    assert_weights(module, before)
+    assert not module.named_optimizers["encoder"].state
+
+
+def test_layers_under_other_names_are_matched_by_the_order_of_the_losses():
+    model = Model()
+    model.critic = nn.Sequential(nn.Linear(6, 3), nn.Tanh(), nn.Linear(3, 1, bias=False))
+    module = make("turns", model)
+    module.initialize(FOLDER / "turns")
+    fit(module)
+    expected = recorded_weights("turns", "last")["critic.score.weight"]
+    torch.testing.assert_close(model.critic[2].weight.data, expected, rtol=0, atol=1e-5)
+    assert module.tf_report.names["model/critic/hidden/kernel"] == "critic.0.weight"
+
+
+def test_initialize_also_serves_validation(tmp_path):
+    def error(module):
+        trainer = lightning.Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
+        return trainer.validate(module, DataLoader(BATCHES, batch_size=None))[0]["val_error"]
+
+    fit(trained := make("base", num_steps=20))
+    (restored := make("base", Model())).initialize(FOLDER / "base")
+    assert error(restored) == pytest.approx(error(trained), rel=1e-4)

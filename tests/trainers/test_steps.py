@@ -8,9 +8,19 @@ import torch
 from torch import nn
 
 import torchport.nn
-from tests.trainers.ports import BATCHES, STAGES, Base, Model, assert_weights, fit, make
+from tests.trainers.ports import (
+    BATCHES,
+    STAGES,
+    Base,
+    Model,
+    assert_weights,
+    first_model,
+    fit,
+    make,
+)
 from torchport import optim, trainers
 from torchport.runtime import Engine
+from torchport.runtime.collectives import gather_objects
 from torchport.trainers.keys import matching_parameters
 from torchport_compat.errors import ConfigError
 
@@ -246,3 +256,33 @@ def test_keys_may_not_change_between_steps():
     kind = subclass(trainers.BaseTrainer, lambda s, _: {"ab"[s.global_step]: s.model.a * 1})
     with pytest.raises(ConfigError, match=r"returned \['b'\] at step 1, but \['a'\] at first"):
         train(kind(SGD, Numbers()), 2)
+
+
+def test_a_trainer_with_no_limit_runs_to_num_steps_past_1000_epochs():
+    module = subclass(trainers.BaseTrainer, own_losses)(SGD | {"num_steps": 1003}, Numbers())
+    fit(module, BATCHES[:1], max_epochs=None)
+    assert module.global_step == 1003
+
+
+def test_a_gradient_penalty_trains_and_evaluates():
+    def penalty(self, batch):
+        x = batch["x"].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self.model.critic(x).sum(), x, create_graph=True)
+        return {"critic": (slope.norm(dim=1) - 1).square().mean()}
+
+    engine = Engine(subclass(trainers.BaseTrainer, penalty)({"lr": 0.02}, first_model()))
+    before = engine.evaluate(lambda: BATCHES)["loss"]
+    engine.train(lambda: BATCHES)
+    assert engine.evaluate(lambda: BATCHES)["loss"] < before / 2
+
+
+def test_run_once_leaves_every_rank_with_rank_zeros_weights():
+    def run_once(self, batch):
+        self.model.a.copy_(batch["x"][0, 0])
+
+    def after_step(self):
+        assert gather_objects(self.trainer, self.model.a.item()) == [BATCHES[0]["x"][0, 0]] * 2
+
+    kind = subclass(trainers.BaseTrainer, own_losses, run_once=run_once, after_step=after_step)
+    Engine(module := kind(SGD, Numbers()), config={"devices": 2}).train(lambda: BATCHES, steps=1)
+    assert module.model.a == BATCHES[0]["x"][0, 0]

@@ -113,7 +113,7 @@ class TFOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
-            if missing := {"global_step", *self.defaults} - saved.keys() - {"differentiable"}:
+            if missing := {"global_step", *self.defaults} - saved.keys():
                 raise ConfigError(
                     f"The state has no {', '.join(sorted(missing))}, so {type(self).__name__} did "
                     "not save it. Use the optimizer that did, or load the weights alone."
@@ -128,6 +128,12 @@ class TFOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         ours = {name: getattr(self, name) for name in ("tf_name", "_learning_rate", "_clock")}
         return {**super().__getstate__(), **ours}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        del self.defaults[
+            "differentiable"
+        ]  # torch adds it here, though it is not a setting of ours
 
     def _update(self, bucket: Bucket, group: Group) -> None:
         """Apply the rule in place, leaving the gradients as they are."""

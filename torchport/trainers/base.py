@@ -168,6 +168,8 @@ class BaseTrainer(Restorable):
     def summaries(self) -> dict[str, Tensor | float]:
         step = max(self.global_step - 1, 0)
         rate = self._settings.rate_at(step, self._num_steps())
+        if plain := [name for name, factor in self._rate_factors.items() if factor == 1]:
+            rate = self.named_optimizers[plain[0]].param_groups[0]["lr"]  # a recipe may have set it
         scalars: dict[str, Tensor | float] = {"global_step": step, "lr": rate}
         if self.slow_keys:
             scalars["slow_lr"] = rate * self.slow_factor
@@ -198,7 +200,7 @@ class BaseTrainer(Restorable):
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
         self.ensure_built(lambda: batch)
-        self.tf_report = import_run(self, path, batch, self._chosen("restore"), options)
+        self.tf_report = import_run(self, path, batch, options)
         self._after_restoring()
         return self.tf_report
 
