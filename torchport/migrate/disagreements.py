@@ -11,14 +11,16 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
+from torchport.migrate.padding_checks import convolution_problems, pool_problems, window_settings
 from torchport.migrate.slots import needs_of
 from torchport.optim import TFOptimizer
 from torchport_compat.mapping.evidence import Evidence
 from torchport_compat.mapping.graph import Graph, Node
 from torchport_compat.mapping.layers import Layer
 from torchport_compat.mapping.names import listed
-from torchport_compat.mapping.observer import Trace, Window
+from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.plan import Plan
+from torchport_compat.mapping.windows import Window
 
 _L1_L2 = "l1_regularization_strength l2_regularization_strength"
 # The inputs of each Apply operation, by the name of the optimizer's setting. "-" is a tensor.
@@ -58,6 +60,7 @@ def disagreements(
     messages = [f"{listed(list(dict.fromkeys(names)))}: {text}" for text, names in found.items()]
     messages += _twice_trained_biases(plan, module, optimizers)
     if evidence.graph:
+        messages += pool_problems(evidence.graph, trace.pools) if trace else ()
         messages += _optimizer_problems(plan, module, evidence.graph, optimizers)
     return list(dict.fromkeys(messages))
 
@@ -71,8 +74,8 @@ def _layer_problems(
     if isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm):
         yield from _norm_problems(layer, _norm_settings(source, graph) if graph else settings)
     elif isinstance(layer, _ConvNd):
-        settings = _convolution_settings(node, graph) if graph and node else settings
-        yield from _convolution_problems(layer, window, settings)
+        settings = window_settings(node, graph) if graph and node else settings
+        yield from convolution_problems(layer, window, settings)
     elif source.cell and source.cell.gates > 1:
         theirs = settings.get("recurrent_activation")
         if graph and node and not source.ports[0].steps:
@@ -117,58 +120,6 @@ def _norm_problems(layer: nn.Module, settings: Mapping[str, Any]) -> Iterator[st
         )
 
 
-def _convolution_settings(node: Node, graph: Graph) -> dict[str, Any]:
-    if "padding" not in node.attr or "strides" not in node.attr:
-        return {}
-    source = graph.inputs(node)[0]
-    while source is not None and source.op in ("ExpandDims", "Identity", "Transpose"):
-        source = graph.inputs(source)[0]
-    if source is not None and source.op.startswith(("Pad", "MirrorPad", "SpaceToBatch")):
-        return {}  # padded by hand, or dilated
-    padding = node.attr["padding"].s.decode(errors="replace").lower()
-    return {"padding": padding, "strides": list(node.attr["strides"].list.i)}
-
-
-def _convolution_problems(
-    layer: _ConvNd, window: Window | None, settings: Mapping[str, Any]
-) -> Iterator[str]:
-    padding, strides = settings.get("padding"), settings.get("strides")
-    if isinstance(strides, list) and [s for s in strides if s != 1] != [
-        s for s in layer.stride if s != 1
-    ]:
-        yield f"the stride is {list(layer.stride)}, but TensorFlow's strides were {strides}."
-        return
-    if padding not in ("same", "valid") or layer.padding == padding:
-        return
-    spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
-    remedy = f'Use torchport.nn.{type(layer).__name__}(..., padding="{padding}").'
-    if window is None or layer.transposed or layer.padding_mode != "zeros":
-        # Padding may be done by hand around the layer, so only its own can be known to be wrong.
-        own = layer.padding if isinstance(layer.padding, tuple) else ()
-        if padding == "valid":
-            is_wrong = any(own) or (layer.padding == "same" and max(spans) > 1)
-        else:
-            overlaps = [max(span - s, 0) for span, s in zip(spans, layer.stride, strict=True)]
-            is_wrong = any(n and n != all_ // 2 for n, all_ in zip(own, overlaps, strict=False))
-        if is_wrong:
-            yield f"padding is {layer.padding}, but TensorFlow's was {padding.upper()}. {remedy}"
-        return
-    wanted = []
-    for size, span, stride in zip(window.size, spans, layer.stride, strict=True):
-        total = max((-(-size // stride) - 1) * stride + span - size, 0) * (padding == "same")
-        wanted.append((total // 2, total - total // 2))
-    ours = window.padding[-len(wanted) :]
-    outputs = [
-        [(size + sum(pair) - span) // stride for size, pair, span, stride in zip(*row, strict=True)]
-        for row in ((window.size, pairs, spans, layer.stride) for pairs in (ours, wanted))
-    ]
-    if [a for a, _ in ours] != [a for a, _ in wanted] or outputs[0] != outputs[1]:
-        yield (
-            f"padding (before, after) is {list(ours)}, but TensorFlow's {padding.upper()} padding "
-            f"is {wanted} here. {remedy}"
-        )
-
-
 def _twice_trained_biases(
     plan: Plan, module: nn.Module, optimizers: Sequence[Optimizer]
 ) -> Iterator[str]:
@@ -196,7 +147,7 @@ def _optimizer_problems(
             checked = set()
             for parameter in group["params"]:
                 name = names.get(id(parameter), "")
-                applies = [n for n in graph.writers(variables.get(name, "")) if "Apply" in n.op]
+                applies = graph.applies(variables.get(name, ""))
                 turn, turns[id(parameter)] = turns[id(parameter)], turns[id(parameter)] + 1
                 for node in applies[turn : turn + 1]:
                     yield from _sparse_problems(node, module, name)

@@ -82,7 +82,8 @@ def load_tf_checkpoint(
         report = _report(checkpoint, plan)
         averages = _averages(roles, plan, report, chosen=moving_averages)
         values = _read_values(checkpoint, plan, tensors, averages, report)
-        slots = SlotReader(checkpoint, roles, plan.matches, tensors, report.global_step)
+        step = report.global_step
+        slots = SlotReader(checkpoint, roles, plan.matches, tensors, step, evidence.graph)
         carried = slots.read(optimizers, updates)
 
     report.slots = carried.slots

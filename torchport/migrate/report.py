@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from torchport_compat.mapping.pairing import Basis
 from torchport_compat.mapping.plan import Match, Mismatch, Plan
 from torchport_compat.mapping.transforms import Shape, describe
 from torchport_compat.mapping.values import by_parameter
+from torchport_compat.printing import counted, table
 
 _MOST_LINES = 12
 
@@ -101,9 +103,10 @@ class LoadReport:
         return f"<LoadReport: {len(self.names)} variables, step {self.global_step}>"
 
     def __str__(self) -> str:
-        header = f"Loaded {len(self.names)} variables from {self.path}, step {self.global_step}."
-        lines = [header, *_table(list(self._rows())), *self._summary()]
-        return "\n".join(map(printable, lines))
+        count = counted(len(self.names), "variable")
+        header = f"Loaded {count} from {self.path}, step {self.global_step}."
+        rows = indent(table(list(self._rows())), "  ")
+        return "\n".join([printable(header), rows, *map(printable, self._summary())])
 
     def _rows(self) -> Iterator[Sequence[str]]:
         yield "variable", "parameter", "transform", "evidence"
@@ -176,9 +179,3 @@ def mapping_error(headline: str, problems: Sequence[str], draft: str) -> Mapping
 def _first(lines: Sequence[str], most: int, what: str) -> list[str]:
     rest = len(lines) - most
     return [*lines[:most], f"# ... and {rest} more {what}"] if rest > 0 else list(lines)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,27 +1,26 @@
 """Carrying an optimizer's slots and its count of updates over to a torch optimizer."""
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.migrate.update_counts import UpdateCounts
 from torchport.optim import TFOptimizer
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
+from torchport_compat.mapping.graph import Graph
 from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.plan import Match
 from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
 
 Group = Mapping[str, Any]
 
-_SMALLEST_POWER = 1e-36  # below this, float32 no longer keeps enough digits to count by
 _KERAS_SLOT_NAMES = {
     "Adadelta": ("accum_grad", "accum_var"),
     "Adagrad": ("accumulator",),
@@ -97,8 +96,10 @@ class SlotReader:
         matches: Sequence[Match],
         tensors: Mapping[str, Tensor],
         step: int,
+        graph: Graph | None,
     ) -> None:
         self._checkpoint, self._roles, self._step = checkpoint, roles, step
+        self._counts = UpdateCounts(checkpoint, roles, step, graph)
         self._matches = by_parameter(matches)
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._slots: dict[str, list[str]] = defaultdict(list)  # by weight, in order
@@ -110,11 +111,11 @@ class SlotReader:
 
     def read(self, optimizers: Sequence[Optimizer], updates: int | None) -> Carried:
         """Read the state of each optimizer. `updates` overrides what the checkpoint says."""
-        seen: Counter[str | None] = Counter()
-        for optimizer in optimizers:
-            family = needs_of(optimizer, optimizer.param_groups[0]).family
-            self._read_one(optimizer, seen[family], updates)
-            seen[family] += 1
+        families = [needs_of(item, item.param_groups[0]).family for item in optimizers]
+        for index, (optimizer, family) in enumerate(zip(optimizers, families, strict=True)):
+            self._read_one(
+                optimizer, (families[:index].count(family), families.count(family)), updates
+            )
             if hasattr(optimizer, "set_global_step"):
                 self._carried.writes.append(partial(optimizer.set_global_step, self._step))
         owners = {m.variable: None for matches in self._matches.values() for m in matches}
@@ -126,9 +127,10 @@ class SlotReader:
                 f"({listed(left, 2)}), so training will not follow TensorFlow's curve. Pass the "
                 "optimizers that the run used, with its settings, in the order they were made."
             )
+        self._carried.warnings += self._counts.warnings
         return self._carried
 
-    def _read_one(self, optimizer: Optimizer, number: int, updates: int | None) -> None:
+    def _read_one(self, optimizer: Optimizer, place: tuple[int, int], updates: int | None) -> None:
         label, before = type(optimizer).__name__, len(self._carried.slots)
         needs, is_stateful = Needs(None), False
         for group in optimizer.param_groups:
@@ -136,7 +138,9 @@ class SlotReader:
             is_stateful |= bool(needs.keys) or needs.family is None
             found = [(p, self._take(p, needs, optimizer)) for p in group["params"]]
             if updates is None and any(state for _, state in found):
-                updates = self._updates(needs, group, number)
+                updates = self._updates(
+                    group, needs.family, place, next(reversed(self._carried.slots))
+                )
             self._carried.writes += [
                 partial(_write, optimizer, group, parameter, state, updates or 0)
                 for parameter, state in found
@@ -194,36 +198,12 @@ class SlotReader:
         self._taken.update((name, parameter) for name in found)
         return found
 
-    def _updates(self, needs: Needs, group: Group, number: int) -> int:
-        """Adam's powers hold `beta ** (updates + 1)`. Failing those, it is the step."""
-        scalars = {
-            role.slot: float(read_tensor(self._checkpoint, name))
-            for name, role in reversed(list(self._roles.items()))
-            if role.kind is Kind.COUNTER and role.slot and role.optimizer == number
-        }
-        if needs.family != "Adam" or not {"beta1_power", "beta2_power"} <= scalars.keys():
-            return int(scalars.get("iter", scalars.get("iterations", self._step)))
-        betas = [
-            float(np.float32(b)) for b in group.get("betas") or (group["beta1"], group["beta2"])
-        ]
-        powers = [scalars["beta1_power"], scalars["beta2_power"]]
-        counts = [
-            math.log(power) / math.log(beta) - 1
-            for beta, power in zip(betas, powers, strict=True)
-            if power > _SMALLEST_POWER and 0 < beta < 1
-        ]
-        if not counts:  # the bias correction ended long ago; it must not begin again
-            ended = math.log(_SMALLEST_POWER) / math.log(max(betas)) if 0 < max(betas) < 1 else 0
-            return self._step if self._step > ended / 4 else math.ceil(ended)
-        updates = round(counts[-1])
-        if updates >= 0 and all(abs(count - updates) < 0.05 + 1e-4 * updates for count in counts):
-            return updates
-        self._carried.warnings.append(
-            f"Adam's beta powers ({powers[0]:.6g}, {powers[1]:.6g}) do not come from beta1 = "
-            f"{betas[0]:.6g} and beta2 = {betas[1]:.6g}. The run used other betas; set them on the "
-            f"optimizer. The step, {self._step}, stands in for its count of updates."
-        )
-        return self._step
+    def _updates(self, group: Group, family: str | None, place: tuple[int, int], slot: str) -> int:
+        """The count of the optimizer that `slot` was dealt to."""
+        if family != "Adam":
+            return self._counts.plain(place[0])
+        betas = group.get("betas") or (group["beta1"], group["beta2"])
+        return self._counts.adam(betas, place, self._roles[slot].owner or "", slot)
 
 
 def _write(

@@ -80,6 +80,13 @@ def loop_states(progress: Progress, world: int, saved: dict[str, Any] | None) ->
     return loops
 
 
+def automatic_steps(loops: dict[str, Any], step: int) -> dict[str, Any]:
+    """`loops` with the step also where a module with automatic optimization counts it."""
+    counts = loops["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]
+    counts["step"]["total"] = {"ready": step, "completed": step}
+    return loops
+
+
 def peek_batch(trainer: Trainer) -> Any:
     """The first batch that the Trainer will see, or None. The loader loses nothing by it."""
     assert trainer.state.fn is not None

@@ -140,13 +140,9 @@ class Binder:
 
 def _fits(offered: Shape, wanted: Shape, *, is_kernel: bool) -> bool:
     """Axes of size 1 may come and go, as with a 1-D kernel stored in 4-D, but may not move."""
-    if not is_kernel:
-        return squeeze(offered) == squeeze(wanted)
-    if len(offered) == len(wanted):
+    if is_kernel and len(offered) == len(wanted):
         return offered == wanted
-    if squeeze(offered) != squeeze(wanted):
-        return False
-    return offered[-2:] == wanted[-2:] or min(len(offered), len(wanted)) < 3
+    return squeeze(offered) == squeeze(wanted)
 
 
 def _refusal(source: Layer, target: Layer) -> str | None:

@@ -66,8 +66,13 @@ class Evidence:
 def gather_evidence(checkpoint: Checkpoint) -> Evidence:
     evidence = Evidence()
     if (objects := checkpoint.object_graph()) is not None:
-        for key, path, full_name in _walk_objects(objects.nodes):
-            evidence.order[key] = len(evidence.order)
+        found = list(_walk_objects(objects.nodes))
+        # Keras 3 does not track a list of layers. Only its optimizer then has them all in order.
+        unnamed = {key for key, path, _ in found if not path}
+        trained = _trained_variables(objects.nodes)
+        keys = [*(() if unnamed.isdisjoint(trained) else trained), *(key for key, _, _ in found)]
+        evidence.order = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        for key, path, full_name in found:
             evidence.paths[key] = path or split_name(full_name or key)
             evidence.aliases[key] = split_name(full_name or key)
     elif checkpoint.graph_path is not None:
@@ -81,7 +86,9 @@ def gather_evidence(checkpoint: Checkpoint) -> Evidence:
 def split_name(variable: str) -> Parts:
     """A variable's name in parts, less what only says how it was stored."""
     name = variable.removesuffix(VALUE_SUFFIX).removesuffix("/ExponentialMovingAverage")
-    parts = [part for part in re.split(r"[/\\]", name.removesuffix(":0")) if part] or [name]
+    parts = [part for part in name.removesuffix(":0").replace("\\", "/").split("/") if part] or [
+        name
+    ]
     if parts[0] == "model_weights" and len(parts) > 2:
         del parts[0]
     if len(parts) > 2 and parts[0] == parts[1] and variable.endswith(":0"):
@@ -96,17 +103,31 @@ def _walk_objects(nodes: Any) -> Iterator[tuple[str, Parts, str]]:
     postponed: list[int] = []
     while pending or postponed:
         is_named = bool(pending)
-        index, path = pending.pop() if is_named else (postponed.pop(0), ())
+        index, path = pending.pop() if is_named else (postponed.pop(), ())
         if index in seen:
             continue
         seen.add(index)
         for value in nodes[index].attributes:
             if value.name == "VARIABLE_VALUE":
                 yield value.checkpoint_key, path, value.full_name
-        children = list(nodes[index].children)
-        layers = [c for c in children if is_named and not _LISTS.fullmatch(c.local_name)]
-        pending += [(child.node_id, (*path, child.local_name)) for child in reversed(layers)]
-        postponed += [child.node_id for child in children if child not in layers]
+        for child in reversed(nodes[index].children):
+            # A variable itself may be called `weights`.
+            is_list = _LISTS.fullmatch(child.local_name) and nodes[child.node_id].children
+            if is_named and not is_list:
+                pending.append((child.node_id, (*path, child.local_name)))
+            else:
+                postponed.append(child.node_id)
+
+
+def _trained_variables(nodes: Any) -> list[str]:
+    return [
+        value.checkpoint_key
+        for node in nodes
+        for child in node.children
+        if child.local_name == "_trainable_variables"
+        for item in nodes[child.node_id].children
+        for value in nodes[item.node_id].attributes
+    ]
 
 
 def _layer_configs(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,7 +1,7 @@
 """What can be said about flattens when the module could not be run."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
@@ -37,17 +37,31 @@ def declared_flattens(module: nn.Module) -> Trace:
     return trace
 
 
-def beside_flattens(targets: Sequence[Layer]) -> list[str]:
-    """The dense layers that are declared next to a convolution and could flatten its map."""
-    found = []
+def beside_flattens(targets: Sequence[Layer]) -> list[Layer]:
+    """The layers whose sizes allow that they read a flattened map, or are reshaped into one."""
     kernels = [layer for layer in targets if layer.kind in (Kind.KERNEL, Kind.RECURRENT)]
-    for first, second in pairwise(kernels):
-        a, b = first.ports[0].shape, second.ports[0].shape
-        if len(a) > 2 and len(b) == 2 and b[0] > a[-1]:
-            found.append(second.name)
-        elif len(a) == 2 and len(b) > 2 and a[1] > max(b[-2:]):
-            found.append(first.name)
-    return found
+    maps = [layer for layer in kernels if len(layer.ports[0].shape) > 2]
+    channels = {size for layer in maps for size in layer.ports[0].shape[-2:] if size > 1}
+    dense = {
+        layer: layer.ports[0].shape
+        for layer in kernels
+        if len(layer.ports[0].shape) == 2 and layer.form != "embedding"
+    }
+
+    def holds_map(size: int) -> bool:
+        return any(size > count and size % count == 0 for count in channels)
+
+    # An end that no other dense layer can join is the likely place, if there is one.
+    inputs, outputs = (Counter(shape[end] for shape in dense.values()) for end in (0, 1))
+    possible, likely = [], []
+    for layer, (size_in, size_out) in dense.items():
+        if holds_map(size_in) or holds_map(size_out):
+            possible.append(layer)
+        if holds_map(size_in) and outputs[size_in] == (size_in == size_out):
+            likely.append(layer)
+        elif holds_map(size_out) and inputs[size_out] == (size_in == size_out):
+            likely += [layer] if any(x.form == "transposed" for x in maps) else []
+    return likely or possible
 
 
 def _unrolled(module: nn.Module) -> Iterator[nn.Module]:

@@ -26,7 +26,7 @@ FORMS = {
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 _INPUTS = re.compile(r"Placeholder.*|IteratorGetNext.*|QueueDequeue.*|Parse.*Example.*")
 _NO_DATA = re.compile(
-    r"Assign.*|.*Apply.*|.*Scatter.*|Save.*|Restore.*|.*Initialized.*|.*Summary|Assert"
+    r"Assign.*|.*Apply.*|(Resource)?Scatter(?!Nd$).*|Save.*|Restore.*|.*Initialized.*|.*Summary|Assert"
     r"|(Variable)?ShapeN?|Size|Rank|(Zeros|Ones)Like|TensorArrayV\d|TensorArraySizeV\d"
 )
 _GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/")
@@ -53,7 +53,7 @@ class Use(NamedTuple):
 
 
 class Graph:
-    """A graph's forward pass. Nodes are read in stored order, which is the order of creation."""
+    """A graph's forward pass, read in the order in which it was made."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = {node.name: node for node in nodes if not _GRADIENTS.search(node.name)}
@@ -62,7 +62,7 @@ class Graph:
         self._values: dict[str, Value] = {}
         self._transposed: set[str] = set()
         self._channel_axes: dict[str, int] = {}  # 1, -1 or another, for what derives from a map
-        for node in self.nodes.values():
+        for node in self._inputs_first():
             self._values[node.name] = self._visit(node)
 
     @cached_property
@@ -70,6 +70,10 @@ class Graph:
         """Whether all its convolutions take NCHW."""
         convolutions = [n for n in self.nodes.values() if n.op.startswith(("Conv2D", "Conv3D"))]
         return bool(convolutions) and all(map(_is_channels_first, convolutions))
+
+    @cached_property
+    def pools(self) -> list[Node]:
+        return [node for node in self.nodes.values() if re.fullmatch("(Max|Avg)Pool(3D)?", node.op)]
 
     def inputs(self, node: Node) -> list[Node | None]:
         """The nodes that give `node` its data."""
@@ -81,6 +85,25 @@ class Graph:
     def writers(self, variable: str) -> list[Node]:
         """The operations that update a variable: an optimizer's, or a moving average's."""
         return self._writers.get(variable, [])
+
+    def applies(self, variable: str) -> list[Node]:
+        """The operations by which optimizers update a variable, in the order they were made."""
+        return [node for node in self.writers(variable) if "Apply" in node.op]
+
+    def variables_read(self, node: Node) -> set[str]:
+        return {v for name in _input_names(node) for v in self._values.get(name, CONSTANT).weights}
+
+    def readers(self, variable: str) -> Iterator[tuple[Node, int]]:
+        """Each operation that takes a variable as it is, and as which of its inputs."""
+        pending = [variable]
+        while pending:
+            name = pending.pop()
+            for node in self._consumers.get(name, ()):
+                index = _input_names(node).index(name)
+                if node.op not in _PASS_THROUGH:
+                    yield node, index
+                elif index == 0:
+                    pending.append(node.name)
 
     def constants(self, node: Node | None, depth: int = 8) -> set[float]:
         """The values that a scalar can take, or none if it is not made of constants."""
@@ -131,8 +154,31 @@ class Graph:
                     writers[variable].append(node)
         return writers
 
+    def _inputs_first(self) -> Iterator[Node]:
+        """Stored order, but for loops, which store the way in after the node that needs it."""
+        entered = set()
+        pending = [(node, False) for node in reversed(self.nodes.values())]
+        while pending:
+            node, is_ready = pending.pop()
+            if is_ready:
+                yield node
+            elif node.name not in entered:
+                entered.add(node.name)
+                pending.append((node, True))
+                for source in filter(None, self.inputs(node)):
+                    if source.name not in entered and source.op != "NextIteration":
+                        pending.append((source, False))
+
+    def _loop_result(self, exit_node: Node) -> list[str]:
+        """An Exit reads a Switch, which reads a Merge of the first value and the body's result."""
+        names = _input_names(exit_node)
+        for _ in range(2):
+            names = _input_names(self.nodes[names[0]]) if names and names[0] in self.nodes else []
+        return names
+
     def _visit(self, node: Node) -> Value:
-        op, names = node.op, _input_names(node)
+        op = node.op
+        names = self._loop_result(node) if op == "Exit" else _input_names(node)
         if op in _VARIABLES:
             return Value(weights=(re.sub(r"/part_\d+$", "", node.name),))
         if _INPUTS.fullmatch(op):
@@ -146,7 +192,6 @@ class Graph:
         channel_axis = next((self._channel_axes[n] for n in names if n in self._channel_axes), None)
         self._follow_channels(node, channel_axis, axes)
         values = [self._values.get(name, CONSTANT) for name in names]
-        # A look-up's last operand is its axis, which would make any gather look like a layer.
         is_layer = op in FORMS and not all(value.weights for value in values[:2])
         result = self.flow.apply(values, is_layer=is_layer)
         if result.node is not None:

@@ -23,6 +23,7 @@ class Group:
     path: Path
     scope: Path
     tensors: dict[str, str] = field(default_factory=dict)
+    has_beta: bool = False
 
     @property
     def kind(self) -> Kind:
@@ -30,7 +31,8 @@ class Group:
             return Kind.RECURRENT
         if not self.tensors.keys().isdisjoint({"kernel", "recurrent", "depthwise", "pointwise"}):
             return Kind.KERNEL
-        return Kind.NORM if "scale" in self.tensors or len(self.tensors) > 1 else Kind.TENSOR
+        is_norm = self.has_beta or "scale" in self.tensors or len(self.tensors) > 1
+        return Kind.NORM if is_norm else Kind.TENSOR
 
 
 def group_tensors(
@@ -57,6 +59,7 @@ def group_tensors(
             loners.append(Group(paths[name], scope, {role: name}))
         else:
             group.tensors[role] = name
+            group.has_beta |= not {"beta", "offset"}.isdisjoint(tokens(leaf))
     for group in groups.values():
         loners += _shed_strangers(group, paths, shapes)
     return _adopt_biases([*groups.values(), *loners], shapes, order)
@@ -79,9 +82,9 @@ def _shed_strangers(
     tensors = group.tensors
     norm = {role: tensors.pop(role) for role in ("scale", "mean", "variance") if role in tensors}
     bias, kernel = tensors.get("bias"), tensors.get("kernel")
-    if bias and norm and not {"beta", "offset"}.isdisjoint(tokens(paths[bias][-1])):
+    if bias and group.has_beta:
         norm["bias"] = tensors.pop("bias")
-    shed = [Group((*group.path, "norm"), group.scope, norm)] if norm else []
+    shed = [Group((*group.path, "norm"), group.scope, norm, group.has_beta)] if norm else []
     if bias and kernel and "bias" in tensors:
         sizes = (*shapes[kernel], math.prod(shapes[kernel][-2:]))
         if math.prod(shapes[bias]) not in sizes:
@@ -114,4 +117,5 @@ def _adopt_biases(
 
 def _may_be_bias(group: Group, shape: Shape) -> bool:
     is_unnamed = tokens(group.path[-1] if group.path else "")[:1] == ("variable",)
-    return bool(shape) and len(squeeze(shape)) <= 1 and ("bias" in group.tensors or is_unnamed)
+    is_bias = "bias" in group.tensors and not group.has_beta
+    return bool(shape) and len(squeeze(shape)) <= 1 and (is_bias or is_unnamed)

@@ -31,8 +31,8 @@ def namesakes(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[tuple[
             families[_only(str, ending)].append(_only(int, ending))
     trusted = {
         family
-        for family, ours in numbers[0].items()
-        if family and all(a == b for a, b in zip(sorted(ours), sorted(numbers[1][family])))  # noqa: B905
+        for family, theirs in numbers[0].items()
+        if family and _number_alike(family, sorted(theirs), sorted(numbers[1][family]))
     }
     pairs, taken = [], set()
     for ending in sorted(sides[0], key=len, reverse=True):
@@ -62,6 +62,11 @@ def narrow(group: Candidates) -> Iterator[Candidates]:
     yield group
 
 
+def by_roles(group: Candidates) -> list[Candidates]:
+    """Split candidates by which tensors they have, such as a bias. It is the last resort."""
+    return _split(group, lambda layer: frozenset(port.role for port in layer.ports), named=False)
+
+
 def _split(
     group: Candidates, features: Callable[[Layer], frozenset[str]], *, named: bool
 ) -> list[Candidates]:
@@ -81,6 +86,12 @@ def _split(
         group.named,
     )
     return [*even, rest] if uneven else even
+
+
+def _number_alike(family: Ending, theirs: list[Ending], ours: list[Ending]) -> bool:
+    """Names such as `dense` were handed out in turn, so one more on a side may shift them all."""
+    shared = min(len(theirs), len(ours)) if telling_words(map(str, family)) else None
+    return theirs[:shared] == ours[:shared]
 
 
 def _words(layer: Layer) -> frozenset[str]:

@@ -11,8 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchport_compat.mapping import axes
 from torchport_compat.mapping.axes import Features, Flat, Label, Labels, Mark, WeightAxis
 from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, Value
-
-Padding = tuple[tuple[int, int], ...]  # before and after, for each spatial axis
+from torchport_compat.mapping.windows import (
+    Padding,
+    Window,
+    convolution_window,
+    padding_of,
+    pool_window,
+)
 
 _FAMILIES = {
     "reshape": "view _unsafe_view _reshape_alias squeeze unsqueeze",
@@ -29,14 +34,6 @@ _FAMILIES = {
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 
 
-class Window(NamedTuple):
-    """How a convolution or a pool slid over its input, counting a `pad` just before it."""
-
-    size: tuple[int, ...]
-    padding: Padding
-    stride: tuple[int, ...]
-
-
 @dataclass
 class Trace:
     """What one run of the module showed. Everything is keyed by parameter name.
@@ -46,6 +43,7 @@ class Trace:
         forms: Whether a kernel served as "dense", "conv", "transposed" or "embedding".
         meets: For each axis of a parameter, the label of the activation's axis that it met.
         windows: How each convolution was padded.
+        pools: The same for each pool, in order.
         unchecked: Parameters next to a flatten whose order could not be followed.
     """
 
@@ -54,6 +52,7 @@ class Trace:
     forms: dict[str, str] = field(default_factory=dict)
     meets: dict[str, dict[int, Label]] = field(default_factory=dict)
     windows: dict[str, Window] = field(default_factory=dict)
+    pools: list[Window] = field(default_factory=list)
     unchecked: set[str] = field(default_factory=set)
 
 
@@ -91,10 +90,15 @@ class Observer(TorchDispatchMode):
             return result
         is_layer = family in ("product", "convolution", "look_up")
         value = self.trace.flow.apply([x.value for x in operands], is_layer=is_layer)
-        padding = _pairs(args[1]) if family == "pad" else ()
+        padding = padding_of(args[1]) if family == "pad" else ()
+        padding = operands[0].padding if name == "unsqueeze" else padding  # as 1-D pools do
+        if name.startswith(("max_pool", "avg_pool")) and value.node is not None:
+            self.trace.pools.append(pool_window(name, args, outputs[0], operands[0].padding))
         for output in outputs:
-            follow = getattr(self, f"_{family}", self._elementwise)
-            labels = follow(operands, output, args)
+            try:
+                labels = getattr(self, f"_{family}", self._elementwise)(operands, output, args)
+            except (IndexError, TypeError, ValueError):  # an overload with other arguments
+                labels = (Mark.LOST,) * output.ndim
             self._known[id(output)] = _Known(output, value, labels, padding)
         return result
 
@@ -230,9 +234,12 @@ class Observer(TorchDispatchMode):
     def _convolution(self, operands: list[_Known], output: Tensor, args: Sequence[Any]) -> Labels:
         source, (first, second, *spatial) = operands[0], operands[1].labels
         self._as_map(source.labels)
+        if not any(source.labels):  # an input, which may be flattened too
+            labels = axes.feature_map(source.tensor.ndim)
+            self._known[id(source.tensor)] = source._replace(labels=labels)
         name = self._use("transposed" if args[6] else "conv", [*spatial, second, first])
         if name:
-            self.trace.windows.setdefault(name, _window(source, args[4], args[3]))
+            self.trace.windows.setdefault(name, convolution_window(args, output, source.padding))
             if self._unreachable_map:
                 self.trace.unchecked.add(name)
         self._unreachable_map = False
@@ -289,19 +296,3 @@ def _identify(func: Any) -> tuple[str, str]:
     if "pool" in name or "upsample" in name:
         return name, "spatial"
     return name, "pad" if name == "constant_pad_nd" else _FAMILY_OF.get(name, "elementwise")
-
-
-def _pairs(pad: Sequence[int]) -> Padding:
-    return tuple(zip(pad[::2], pad[1::2], strict=True))[::-1]
-
-
-def _window(source: _Known, padding: Sequence[int], stride: Sequence[int]) -> Window:
-    sizes = source.tensor.shape[2:]
-    rank = len(sizes)
-    earlier = (((0, 0),) * rank + source.padding)[-rank:]
-    own = (list(padding) * rank)[:rank]
-    return Window(
-        tuple(size - sum(pair) for size, pair in zip(sizes, earlier, strict=True)),
-        tuple((before + n, after + n) for (before, after), n in zip(earlier, own, strict=True)),
-        tuple((list(stride) * rank)[:rank]),
-    )

@@ -9,6 +9,7 @@ from torchport_compat.mapping.layers import Layer
 from torchport_compat.mapping.names import compare_parts
 
 Path = tuple[str, ...]
+Span = tuple[float, float]
 
 
 class Ordering:
@@ -18,7 +19,7 @@ class Ordering:
         """`targets` come in declared order. `partners` is a live view of the pairs, both ways."""
         self._declared = {target: place for place, target in enumerate(targets)}
         self._partners = partners
-        self._spans: dict[Path, tuple[float, float]] = {}  # when each scope's known layers run
+        self._spans: dict[Path, Span] = {}  # when each scope's known layers run
 
     def note(self, source: Layer, target: Layer) -> None:
         """Learn from a pair when the source's scopes run."""
@@ -46,7 +47,8 @@ class Ordering:
         sources = sorted(sources, key=cmp_to_key(self._compare))
         if any(self._compare(a, b) >= 0 for a, b in pairwise(sources)):
             return None
-        if sources[0].parents is None and (following := self._by_parents(targets)):
+        is_by_number = not any(self._spans_of(a, b) for a, b in pairwise(sources))
+        if sources[0].parents is None and is_by_number and (following := self._by_parents(targets)):
             return sources, following
         return (sources, targets) if self._keeps_scopes_whole(sources, targets) else None
 
@@ -54,20 +56,19 @@ class Ordering:
         return self._compare(a, b) < 0
 
     def _compare(self, a: Layer, b: Layer) -> int:
-        if a.position is not None and b.position is not None and a.position != b.position:
-            return -1 if a.position < b.position else 1
-        if (a.parents is None) != (b.parents is None):
-            return -1 if b.parents is None else 1  # the graph does not use one of them
-        scopes = _parting_scopes(a, b)
-        if scopes is None:
-            return (len(a.path) > len(b.path)) - (len(a.path) < len(b.path))
-        if spans := self._apart(*scopes):
+        if spans := self._spans_of(a, b):
             return -1 if spans[0] < spans[1] else 1
-        return compare_parts(scopes[0][-1], scopes[1][-1])
+        return _compare_as_made(a, b)
 
-    def _apart(self, a: Path, b: Path) -> tuple[tuple[float, float], tuple[float, float]] | None:
-        """When two scopes run, if that is known and one ends before the other starts."""
-        first, second = self._spans.get(a), self._spans.get(b)
+    def _spans_of(self, a: Layer, b: Layer) -> tuple[Span, Span] | None:
+        """When two layers' scopes run, if only that is known and one ends before the other starts.
+
+        This outranks numbers, since a decoder may number its scopes downwards.
+        """
+        scopes = _parting_scopes(a, b)
+        if scopes is None or a.position is not None or b.position is not None:
+            return None
+        first, second = map(self._spans.get, scopes)
         if first and second and (first[1] < second[0] or second[1] < first[0]):
             return first, second
         return None
@@ -75,8 +76,7 @@ class Ordering:
     def _keeps_scopes_whole(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> bool:
         """Where scopes gave the order, whether each layer then runs along with its own scope."""
         for (a, early), (b, late) in pairwise(zip(sources, targets, strict=False)):
-            scopes = _parting_scopes(a, b) if a.position is None else None
-            spans = self._apart(*scopes) if scopes else None
+            spans = self._spans_of(a, b)
             if spans and (self.when(early) > spans[1][0] or self.when(late) < spans[0][1]):
                 return False
         return True
@@ -95,10 +95,22 @@ class Ordering:
         known = {target: source for target, source in feeders.items() if source is not None}
         if len(known) < len(targets):
             return None
-        key = cmp_to_key(self._compare)
+        key = cmp_to_key(_compare_as_made)
         ordered = sorted(targets, key=lambda target: key(known[target]))
         pairs = [(known[a], known[b]) for a, b in pairwise(ordered)]
-        return ordered if all(a is b or self._compare(a, b) < 0 for a, b in pairs) else None
+        return ordered if all(a is b or _compare_as_made(a, b) < 0 for a, b in pairs) else None
+
+
+def _compare_as_made(a: Layer, b: Layer) -> int:
+    """Which TensorFlow made first, by its records or by their names. 0 if neither says."""
+    if a.position is not None and b.position is not None and a.position != b.position:
+        return -1 if a.position < b.position else 1
+    if (a.parents is None) != (b.parents is None):
+        return -1 if b.parents is None else 1  # the graph does not use one of them
+    scopes = _parting_scopes(a, b)
+    if scopes is None:
+        return (len(a.path) > len(b.path)) - (len(a.path) < len(b.path))
+    return compare_parts(scopes[0][-1], scopes[1][-1])
 
 
 def _parting_scopes(a: Layer, b: Layer) -> tuple[Path, Path] | None:

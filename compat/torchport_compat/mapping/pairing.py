@@ -8,10 +8,9 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
-from itertools import pairwise
 
 from torchport_compat.mapping.layers import Kind, Layer, squeeze
-from torchport_compat.mapping.naming import Candidates, namesakes, narrow
+from torchport_compat.mapping.naming import Candidates, by_roles, namesakes, narrow
 from torchport_compat.mapping.ordering import Ordering
 
 
@@ -85,7 +84,9 @@ class Pairing:
     def pair_by_shape(self, *, use_order: bool = True) -> None:
         for level in range(3):
             groups = [part for group in self._candidates(level) for part in narrow(group)]
-            self._resolve([g for g in groups if g.sources and g.targets], use_order)
+            self._resolve(groups, use_order)
+            left = [Candidates(self.unpaired(a), self.unpaired(b)) for a, b, _ in groups]
+            self._resolve([part for group in left for part in by_roles(group)], use_order)
         if use_order:
             self._pair_successors()
         groups = [part for group in self._candidates(1) for part in narrow(group)]
@@ -112,6 +113,9 @@ class Pairing:
         return [group for group in groups.values() if group.sources and group.targets]
 
     def _resolve(self, groups: list[Candidates], use_order: bool) -> None:
+        groups = [group for group in groups if group.sources and group.targets]
+        if not groups:
+            return
         self._groups = {x: i for i, g in enumerate(groups) for x in (*g.sources, *g.targets)}
         for sources, targets, named in groups:
             if len(sources) == len(targets) == 1:
@@ -175,31 +179,30 @@ class Pairing:
         return [(a[0], b[0]) for a, b, _ in groups.values() if len(a) == len(b) == 1]
 
     def _pair_successors(self) -> None:
-        """Where one side has more layers of a shape, go on from the last pair in both orders.
+        """Where one side has more layers of a shape, walk on from the last pair on both sides.
 
         This is what finds a backbone in a checkpoint that also holds a head.
         """
-        for kind in Kind:
+        rivals = {
+            layer: index
+            for index, (sources, targets, _) in enumerate(self._candidates(0))
+            if self.line_up(sources, targets)
+            for layer in (*sources, *targets)
+        }
+        for kind in Kind if rivals else ():
             sources = [source for source in self._sources if source.kind is kind]
-            targets = self.in_run_order(t for t in self._targets if t.kind is kind)
-            if not self.unpaired(sources) or not self.unpaired(targets):
-                continue
             sources.sort(key=lambda s: math.inf if s.position is None else s.position)
-            following = dict(pairwise(sources))
-            for before, target in pairwise(targets):
-                last = self.partners.get(before)
-                source = following.get(last) if last else None
-                if last and source and self._ordering.comes_before(last, source):
-                    rivals = [s for s in self.unpaired(sources) if _alike(s, target)]
-                    first = all(
-                        s is source or self._ordering.comes_before(source, s) for s in rivals
-                    )
-                    if source in rivals and first:
-                        self.pair(source, target, Basis.ORDER)
-
-
-def _alike(source: Layer, target: Layer) -> bool:
-    return shape_keys(source)[0] == shape_keys(target)[0]
+            following = {
+                last: source
+                for last, source in zip([None, *sources], sources, strict=False)
+                if last is None or self._ordering.comes_before(last, source)
+            }
+            targets = self.in_run_order(t for t in self._targets if t.kind is kind)
+            for before, target in zip([None, *targets], targets, strict=False):
+                is_next = before is None or before in self.partners
+                source = following.get(before and self.partners[before]) if is_next else None
+                if source and source in rivals and rivals[source] == rivals.get(target):
+                    self.pair(source, target, Basis.ORDER)
 
 
 def _children_of(layers: Sequence[Layer]) -> dict[Layer | None, list[Layer]]:

@@ -11,10 +11,10 @@ from torchport_compat.checkpoint.roles import Role
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.mapping import leftovers
 from torchport_compat.mapping.binding import Binder
+from torchport_compat.mapping.doubts import layout_doubts, matching_doubts
 from torchport_compat.mapping.evidence import Evidence
-from torchport_compat.mapping.flatten import beside_flattens, declared_flattens
+from torchport_compat.mapping.flatten import declared_flattens
 from torchport_compat.mapping.layers import Kind, Layer
-from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.pairing import Basis, Pairing
 from torchport_compat.mapping.plan import Ambiguity, Match, Mismatch, Plan
@@ -60,7 +60,7 @@ def make_plan(
     weights = _weights(variables, scope, plan)
     kept = set(plan.kept)
     sources = source_layers(weights, variables.evidence)
-    targets = _without(target_layers(module, tensors, trace), kept)
+    targets = whole_targets = _without(target_layers(module, tensors, trace), kept)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in kept}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     seen = trace or declared_flattens(module)
@@ -86,7 +86,8 @@ def make_plan(
     plan.unused = [name for name in weights if name not in ledger.settled]
     _account_for_parameters(targets, tensors, plan, ledger.settled)
     _attach_masks(variables, weights, rules, plan)
-    plan.warnings += _doubts(plan, targets, trace, seen, binder)
+    plan.warnings += layout_doubts(plan, whole_targets, trace, binder, ruling.stated)
+    plan.warnings += matching_doubts(plan, targets, binder)
     place = {name: index for index, name in enumerate(tensors)}
     plan.matches.sort(key=lambda match: place[match.parameter])
     return plan
@@ -161,7 +162,8 @@ def _pair_lone_tensors(
     ledger: _Ledger,
 ) -> None:
     """Pair the vectors and scalars that are left, then explain the layers that are."""
-    pairs, ambiguous = leftovers.pair_tensors(sources, targets, buffers, ledger.settled)
+    undecided = {p.name for a, b, _ in layers.ambiguous for x in (*a, *b) for p in x.ports}
+    pairs, ambiguous = leftovers.pair_tensors(sources, targets, buffers, ledger.settled | undecided)
     for source, target, basis in pairs:
         ledger.bind(source, target, basis)
     ledger.plan.ambiguous += ambiguous
@@ -218,42 +220,3 @@ def _attach_masks(
             plan.unused = [name for name in plan.unused if name != mask]
         elif not fitting or any(name in weights for name in fitting):
             plan.unused.append(mask)
-
-
-def _doubts(
-    plan: Plan, targets: Sequence[Layer], trace: Trace | None, seen: Trace, binder: Binder
-) -> list[str]:
-    """What was assumed for want of evidence."""
-    doubts = []
-    matched = {match.parameter for match in plan.matches if match.evidence is not Basis.RULE}
-    if trace is None:
-        guesses = []
-        if beside := beside_flattens(targets):
-            guesses.append(
-                f"whether the flatten next to {listed(beside)} is channels-first or channels-last "
-                f"({'it is taken from the nn.Sequential' if seen.meets else 'rows stay as stored'})"
-            )
-        if any(match.evidence is Basis.ORDER for match in plan.matches):
-            guesses.append("whether layers run in the order they were declared")
-        if unknown := sorted(binder.unknown_layout & matched):
-            guesses.append(f"whether {listed(unknown)} should be transposed")
-        if guesses:
-            doubts.append(
-                f"Without example_inputs it could not be checked {', or '.join(guesses)}. "
-                "Pass example_inputs."
-            )
-    else:
-        skipped = [layer for layer in targets if layer.position is None]
-        idle = [t.name for t in skipped if t.name in beside_flattens(targets)] if skipped else []
-        if unchecked := sorted(trace.unchecked & matched) + idle:
-            doubts.append(
-                f"The order of the flatten or reshape next to {listed(unchecked)} could not be "
-                "checked, so values stay as stored. Compare the outputs with torchport.verify, "
-                "and give the parameter a rule with a transform if they differ."
-            )
-    if cells := sorted(binder.assumed_forget_bias):
-        doubts.append(
-            f"TensorFlow 1 never stores an LSTM's forget bias, and no graph gives that of "
-            f"{listed(cells)}. Its default of 1 is assumed. Pass forget_bias= to settle it."
-        )
-    return doubts

@@ -37,11 +37,13 @@ class Ruling:
     Attributes:
         pairs: Layers that the rules pair. A rule for a kernel takes its bias along.
         matches: Tensors that the rules match one by one.
+        stated: The parameters whose transform they give.
     """
 
     def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer], binder: Binder) -> None:
         self.pairs: dict[Layer, Layer] = {}  # by target
         self.matches: list[Match] = []
+        self.stated: set[str] = set()
         self._binder = binder
         self._sources, self._targets = _by_name(sources, "/"), _by_name(targets, ".")
         self._holders = [_by_tensor(sources), _by_tensor(targets)]
@@ -49,7 +51,11 @@ class Ruling:
 
     def apply(self, rule: Rule) -> None:
         variables = rule.source.select(self._holders[0])
-        scopes = [] if variables else rule.source.select(self._sources)
+        scopes = rule.source.select(self._sources)
+        # `*` can stand for a layer's name, or for that and the rest of a variable's.
+        if scopes and not all(self._has(rule.source.substitute(v, rule.target)) for v in variables):
+            variables = []
+        scopes = [] if variables else scopes
         if not variables and not scopes:
             text = rule.source.text
             raise ConfigError(
@@ -58,7 +64,7 @@ class Ruling:
             )
         for name in (*variables, *scopes):
             target = rule.source.substitute(name, rule.target)
-            if target not in self._holders[1] and target not in self._targets:
+            if not self._has(target):
                 raise ConfigError(
                     f"The map sends {name} to {target!r}, but the module has no such parameter or "
                     f"layer.{suggest(target, [*self._holders[1], *self._targets])}"
@@ -67,6 +73,9 @@ class Ruling:
                 self._match_tensors(rule, name, target)
             else:
                 self._pair_layers(rule, name, target)
+
+    def _has(self, target: str) -> bool:
+        return target in self._holders[1] or target in self._targets
 
     def _pair_layers(self, rule: Rule, source: str, target: str) -> None:
         sources = self._sources.get(source) or self._holders[0][source]
@@ -102,6 +111,7 @@ class Ruling:
             shape = self._binder.variables[variable]
             match = Match(variable, parameter, shape, rule.steps, Basis.RULE, rule.region)
             self._check_shape(match)
+            self.stated.add(parameter)
             found = [match]
         else:
             found = self._work_out(source, variable, target, parameter)

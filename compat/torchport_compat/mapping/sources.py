@@ -16,6 +16,7 @@ from torchport_compat.mapping.transforms import TRANSPOSE, Shape, permute, resha
 
 _NORM_ROLES = ("scale", "bias", "mean", "variance")
 _NORM_LEAVES = ("gamma", "beta", "moving_mean", "moving_variance")
+_BATCH_NORM_OPERANDS = dict(zip(("mul", "sub", "mul_2", "add"), _NORM_LEAVES, strict=True))
 _TRAITS = {
     "transposed": {"transpose", "transposed", "deconv", "deconv2d", "deconvolution"},
     "depthwise": {"depthwise"},
@@ -26,6 +27,11 @@ _TRAITS = {
 def source_layers(shapes: Mapping[str, Shape], evidence: Evidence) -> list[Layer]:
     """Describe the variables in `shapes` as layers, in the natural order of their names."""
     paths = {name: evidence.path(name) for name in shapes}
+    paths |= {  # Sonnet keeps each statistic in an object of its own
+        name: path[:-1]
+        for name, path in paths.items()
+        if path[-2:] in (("moving_mean", "average"), ("moving_variance", "average"))
+    }
     paths |= _name_positional(paths, shapes, evidence) | _name_by_use(paths, evidence)
     used = evidence.graph.flow.first_use if evidence.graph else evidence.order
 
@@ -35,9 +41,11 @@ def source_layers(shapes: Mapping[str, Shape], evidence: Evidence) -> list[Layer
     layers, groups = recurrent_layers(group_tensors(paths, shapes, order), shapes, evidence)
     for group in groups:
         layers += _layers_of(group, shapes, evidence)
+    channels_first = evidence.channels_first or any(layer.channels_first for layer in layers)
     for layer in layers:
         first = layer.ports[0].name
-        layer.name = layer.name or first
+        if not layer.path or layer.path != paths[first][:-1][: len(layer.path)]:
+            layer.name = first  # it has no scope to itself
         if first in evidence.aliases:
             layer.aliases = (evidence.aliases[first][:-1],)
         words = set(tokens("/".join([*paths[first], *evidence.aliases.get(first, ())])))
@@ -46,16 +54,12 @@ def source_layers(shapes: Mapping[str, Shape], evidence: Evidence) -> list[Layer
         hints = {trait for trait, clues in _TRAITS.items() if clues & words}
         layer.traits |= {layer.form} if layer.form else hints
         use = evidence.graph.uses.get(first) if evidence.graph else None
-        if use and use.channels_first is not None:
-            layer.channels_first = use.channels_first
+        is_known = use is not None and use.channels_first is not None
+        layer.channels_first = bool(use and use.channels_first) if is_known else channels_first
         layer.position = evidence.order.get(first)
-    if evidence.channels_first or any(layer.channels_first for layer in layers if not used):
-        for layer in layers:
-            use = evidence.graph.uses.get(layer.ports[0].name) if evidence.graph else None
-            layer.channels_first |= not use or use.channels_first is None
     if evidence.graph:
         evidence.graph.flow.place(layers)
-    return sorted(layers, key=lambda layer: natural_key(layer.name))
+    return sorted(layers, key=lambda layer: natural_key("/".join(layer.path)))
 
 
 def _name_positional(
@@ -95,12 +99,20 @@ def _positional_leaves(scope: Parts, shapes: list[Shape], config: Mapping[str, A
 
 def _name_by_use(paths: Mapping[str, Parts], evidence: Evidence) -> dict[str, Parts]:
     """Name the variables of a batch norm that was put together by hand, after its operation."""
-    graph, named = evidence.graph, {}
-    for name, path in paths.items():
-        use = graph.uses.get(name) if graph and split_role(path[-1])[0] is None else None
-        if use and use.node.op.startswith("FusedBatchNorm") and 1 <= use.index <= 4:
-            named[name] = (*use.node.name.split("/"), _NORM_LEAVES[use.index - 1])
-    return named
+    norms: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in (name for name, path in paths.items() if split_role(path[-1])[0] is None):
+        for node, index in evidence.graph.readers(name) if evidence.graph else ():
+            scope, _, operation = node.name.rpartition("/")
+            if node.op.startswith("FusedBatchNorm") and 1 <= index <= 4:
+                norms[node.name][name] = _NORM_LEAVES[index - 1]
+            elif re.search(r"batchnorm(_\d+)?$", scope) and operation in _BATCH_NORM_OPERANDS:
+                norms[scope][name] = _BATCH_NORM_OPERANDS[operation]
+    # Training and evaluation may each have an operation. Only the second takes all four.
+    return {
+        name: (*scope.split("/"), leaf)
+        for scope in sorted(norms, key=lambda scope: len(norms[scope]))
+        for name, leaf in norms[scope].items()
+    }
 
 
 def _layers_of(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -> Iterator[Layer]:
@@ -143,7 +155,7 @@ def _add_kernel(
         port = Port(kernel, "kernel", flat, reshape(shape, flat))
     elif len(shape) == 4 and not use and _is_theano(leaf, shape, bias_shape):
         port = Port(kernel, "kernel", (*shape[2:], shape[1], shape[0]), permute([2, 3, 1, 0]))
-        layer.channels_first = True
+        layer.channels_first, layer.traits = True, frozenset({"theano"})
     layer.ports.append(port)
     if bias:
         flat_bias = (math.prod(bias_shape),)

@@ -182,7 +182,7 @@ def _bare_layer(group: Group, shapes: Mapping[str, Shape], trace: Trace | None) 
     if layer.kind is Kind.RECURRENT:
         recurrent = shapes[group.tensors["recurrent"]]
         layer.cell = Cell(max(recurrent) // min(recurrent))
-    if len(layer.ports) == 1 and not layer.name:
+    if not group.path or group.path != group.scope:
         layer.name = layer.ports[0].name
     return layer
 

@@ -1,7 +1,8 @@
 """Running a module once on example inputs, and leaving it as it was."""
 
+import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,17 +20,16 @@ def trace_module(module: nn.Module, example_inputs: Any) -> Trace:
     Its buffers, attributes and mode, and the random state, are put back.
     Lazy layers stay materialized.
     """
-    inputs = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
     weights = module_tensors(module)
     device = next((weight.device for weight in weights.values()), None)
-    inputs = [_as_tensors(value, device) for value in inputs]
+    inputs = _as_tensors(_arguments(module, example_inputs), device)
     if any(map(nn.parameter.is_lazy, weights.values())):
-        with _restored(module, device, keep_random_state=False):  # initializing draws numbers
+        with restored(module, device, keep_random_state=False):  # initializing draws numbers
             _call(module, inputs)
     for _ in range(2):  # a second time if the first made layers
         weights = module_tensors(module)
         observer = Observer(weights, tensors_in(inputs))
-        with _restored(module, device), observer:
+        with restored(module, device), observer:
             _call(module, inputs)
         if module_tensors(module).keys() <= weights.keys():
             break
@@ -46,9 +46,19 @@ def module_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
-def _call(module: nn.Module, inputs: list[Any]) -> None:
+def _arguments(module: nn.Module, given: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A dict is taken as keywords if `forward` has parameters of all its names."""
+    if isinstance(given, tuple | list):
+        return list(given), {}
+    if isinstance(given, Mapping):
+        takes = inspect.signature(_runnable(module).forward).parameters
+        return ([], dict(given)) if given.keys() <= takes.keys() else ([dict(given)], {})
+    return [given], {}
+
+
+def _call(module: nn.Module, inputs: tuple[list[Any], dict[str, Any]]) -> None:
     try:
-        module(*inputs)
+        _runnable(module)(*inputs[0], **inputs[1])
     except Exception as error:
         shapes = ", ".join(f"{x.dtype} {list(x.shape)}" for x in tensors_in(inputs))
         raise ConfigError(
@@ -56,6 +66,14 @@ def _call(module: nn.Module, inputs: list[Any]) -> None:
             f"{type(error).__name__}: {error}. Give a tuple of the arguments that its forward "
             "takes, with a batch axis."
         ) from error
+
+
+def _runnable(module: nn.Module) -> nn.Module:
+    """A LightningModule may have no `forward`, and hold the one network that does."""
+    home = getattr(module.forward, "__module__", "") or ""
+    networks = [child for child in module.children() if next(child.parameters(), None) is not None]
+    is_abstract = home == nn.Module.__module__ or home.endswith(".core.module")
+    return networks[0] if is_abstract and len(networks) == 1 else module
 
 
 def _as_tensors(value: Any, device: torch.device | None) -> Any:
@@ -75,17 +93,16 @@ def _as_tensors(value: Any, device: torch.device | None) -> Any:
 
 
 @contextmanager
-def _restored(
+def restored(
     module: nn.Module, device: torch.device | None, *, keep_random_state: bool = True
 ) -> Iterator[None]:
+    """Run a block in evaluation mode and without gradients, then undo what it did to `module`."""
     attributes = [(layer, dict(vars(layer))) for layer in module.modules()]
     sizes = _sizes(module)
-    buffers = [
-        (layer, name, buffer, None if buffer is None else buffer.detach().clone())
-        for layer, _ in attributes
-        for name, buffer in layer._buffers.items()
-        if not nn.parameter.is_lazy(buffer)
-    ]
+    buffers = [(layer, dict(layer._buffers)) for layer, _ in attributes]
+    # Parameters too: an embedding with max_norm, for one, changes its own as it runs.
+    tensors = [x for x in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(x)]
+    copies = [tensor.detach().clone() for tensor in tensors]
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [device] if device is not None and device.type == "cuda" else []
     fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -108,11 +125,11 @@ def _restored(
             if not was_built:
                 vars(layer).clear()
             vars(layer).update({"training": before["training"]} if was_built else before)
-        for layer, name, buffer, values in buffers:
-            if buffer is not None or not was_built:
-                layer._buffers[name] = buffer
-            if buffer is not None and values is not None and not _same(buffer, values):
-                buffer.data = values
+        for layer, held in buffers:
+            layer._buffers.update({k: x for k, x in held.items() if x is not None or not was_built})
+        for tensor, values in zip(tensors, copies, strict=True):
+            if not _same(tensor, values):
+                tensor.data = values
 
 
 def _sizes(module: nn.Module) -> list[int]:

@@ -1,0 +1,108 @@
+"""What a plan had to assume for want of evidence, in words for the user."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from torchport_compat.mapping.binding import Binder
+from torchport_compat.mapping.flatten import beside_flattens
+from torchport_compat.mapping.layers import Layer
+from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.observer import Trace
+from torchport_compat.mapping.pairing import Basis
+from torchport_compat.mapping.plan import Plan
+
+
+def layout_doubts(
+    plan: Plan, targets: Sequence[Layer], trace: Trace | None, binder: Binder, stated: Set[str]
+) -> Iterator[str]:
+    """What only a run of the module can show, and did not.
+
+    `stated` are the parameters whose transform the user gave.
+    """
+    inferred = {match.parameter for match in plan.matches} - stated
+    beside = [layer for layer in beside_flattens(targets) if layer.ports[0].name in inferred]
+    if trace is not None:
+        idle = [layer.ports[0].name for layer in beside if layer.position is None]
+        if unchecked := sorted(trace.unchecked & inferred) + idle:
+            yield (
+                f"The order of the flatten or reshape next to {listed(unchecked)} could not be "
+                "checked, so values stay as stored. Compare the outputs with torchport.verify, "
+                "and give the parameter a rule with a transform if they differ."
+            )
+        if unknown := sorted(binder.unknown_layout & inferred):
+            yield (
+                f"It could not be checked whether {listed(unknown)} should be transposed, so "
+                "values stay as stored. Give a rule with the transform none or transpose."
+            )
+        return
+    guesses = []
+    if beside:
+        is_declared = any("channels_first" in step for m in plan.matches for step in m.steps)
+        guesses.append(
+            f"whether the flatten next to {listed([layer.name for layer in beside])} is "
+            "channels-first or channels-last "
+            f"({'it is taken from the nn.Sequential' if is_declared else 'rows stay as stored'})"
+        )
+    if any(match.evidence is Basis.ORDER for match in plan.matches):
+        guesses.append("whether layers run in the order they were declared")
+    if unknown := sorted(binder.unknown_layout & inferred):
+        guesses.append(f"whether {listed(unknown)} should be transposed")
+    if guesses:
+        yield (
+            f"Without example_inputs it could not be checked {', or '.join(guesses)}. "
+            "Pass example_inputs (--input-shape)."
+        )
+
+
+def matching_doubts(plan: Plan, targets: Sequence[Layer], binder: Binder) -> Iterator[str]:
+    """Where the evidence conflicts, or TensorFlow's files leave something out."""
+    if swapped := _declared_otherwise(plan, targets):
+        yield (
+            f"{listed(swapped)} were matched by order alone, but run in another order than they "
+            "are declared, and TensorFlow numbers loose variables as they are declared. Check the "
+            "report, and settle it with a rule."
+        )
+    if crossed := _crossed(plan):
+        yield (
+            f"{listed(crossed)} were matched by name, but TensorFlow's graph runs them in the "
+            "other order. If the names mislead, give rules."
+        )
+    if theano := [source.name for source, _ in plan.pairs if "theano" in source.traits]:
+        yield (
+            f"The kernels of {listed(theano)} are in Theano's layout. If Theano also trained them, "
+            "they must be flipped: give each a rule with the transform [{flip: [2, 3]}]."
+        )
+    if cells := sorted(binder.assumed_forget_bias):
+        yield (
+            f"TensorFlow 1 never stores an LSTM's forget bias, and no graph gives that of "
+            f"{listed(cells)}. Its default of 1 is assumed. Pass forget_bias= to settle it."
+        )
+
+
+def _crossed(plan: Plan) -> list[str]:
+    """Layers that feed each other one way in the module, and the other way in the graph."""
+    named = {match.parameter for match in plan.matches if match.evidence is Basis.NAME}
+    sources = {target: source for source, target in plan.pairs if target.ports[0].name in named}
+    return [
+        f"{parent.name} and {target.name}"
+        for target, source in sources.items()
+        for parent in target.parents or ()
+        if parent in sources and source in (sources[parent].parents or ())
+    ]
+
+
+def _declared_otherwise(plan: Plan, targets: Sequence[Layer]) -> list[str]:
+    """Layers paired by run order with variables that were not made by running a layer."""
+    guessed = {match.parameter for match in plan.matches if match.evidence is Basis.ORDER}
+    declared = {layer: place for place, layer in enumerate(targets)}
+    alike = defaultdict(list)
+    for source, target in plan.pairs:
+        is_loose = source.position is None and source.name == source.ports[0].name
+        if is_loose and target.ports[0].name in guessed and target in declared:
+            alike[target.ports[0].shape].append(target)
+    return [
+        layer.name
+        for layers in alike.values()
+        if layers != sorted(layers, key=declared.__getitem__)
+        for layer in layers
+    ]

@@ -1,0 +1,95 @@
+"""`torchport convert --model`: a checkpoint mapped onto the user's module."""
+
+import argparse
+import zipfile
+from pathlib import Path
+
+from torchport.cli.factory import build_model
+from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.errors import ConfigError, printable
+from torchport_compat.files import write_text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("mapping onto a model")
+    add = group.add_argument
+    add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module or LightningModule")
+    add(
+        "--input-shape",
+        action="append",
+        metavar="N,H,W,C[:DTYPE]",
+        help="the shape of an example input, once for each argument of forward",
+    )
+    add("--map", metavar="FILE", help="a YAML map of rules")
+    add("--write-map", metavar="FILE", help="if the load fails, write the map that it offers")
+    add("--lenient", action="store_true", help="load what fits, and list the rest")
+    add("--scope", help="consider only the variables under this scope")
+    add("--moving-averages", action="store_true", help="load them in place of the weights")
+    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
+    add("--steps-per-epoch", type=int, metavar="N", help="gives the epoch to resume at")
+
+
+def given_options(args: argparse.Namespace) -> list[str]:
+    """Those of the options above that were used, since they mean nothing without `--model`."""
+    parser = argparse.ArgumentParser()
+    configure(parser)
+    defaults = vars(parser.parse_args([])).items()
+    return [f"--{key.replace('_', '-')}" for key, value in defaults if vars(args)[key] is not value]
+
+
+def run(args: argparse.Namespace) -> None:
+    output = Path(args.output)
+    _check_arguments(args, output)
+    from torchport.cli.examples import make_example, parse_shape
+
+    shapes = [parse_shape(text) for text in args.input_shape or ()]
+
+    from torchport.migrate import MappingError
+    from torchport.migrate.conversion import write_resumable, write_weights
+
+    module = build_model(args.model)
+    inputs = tuple(map(make_example, shapes)) or None
+    given = {
+        "name_map": args.map,
+        "scope": args.scope,
+        "forget_bias": args.forget_bias,
+        "strict": False if args.lenient else None,
+        "moving_averages": args.moving_averages or None,
+    }
+    options = {key: value for key, value in given.items() if value is not None}
+    try:
+        if output.suffix == ".safetensors":
+            report = write_weights(module, args.path, output, inputs, **options)
+        else:
+            steps = args.steps_per_epoch
+            report = write_resumable(module, args.path, output, inputs, steps, **options)
+    except MappingError as error:
+        if not args.write_map:
+            raise
+        write_text(args.write_map, error.draft)
+        raise ConfigError(f"{error}\n\nThe map is in {args.write_map}.") from error
+    report.warnings = []  # they have been shown on standard error
+    print(report)
+    print(printable(f"Wrote {output}"))
+
+
+def _check_arguments(args: argparse.Namespace, output: Path) -> None:
+    """Find every fault that needs no torch, before importing it takes seconds."""
+    if output.suffix not in (".ckpt", ".safetensors"):
+        raise ConfigError(f"The output must end in .ckpt or .safetensors, and {output} does not.")
+    if args.weights_only and output.suffix == ".ckpt":
+        raise ConfigError("For the weights alone, give an output that ends in .safetensors.")
+    if args.write_map and Path(args.write_map).suffix not in (".yaml", ".yml"):
+        raise ConfigError(f"--write-map must end in .yaml, and {args.write_map} does not.")
+    if args.steps_per_epoch is not None and args.steps_per_epoch < 1:
+        raise ConfigError(f"--steps-per-epoch must be at least 1, not {args.steps_per_epoch}.")
+    open_checkpoint(args.path).close()
+    is_foreign = output.suffix == ".ckpt" and output.is_file() and not zipfile.is_zipfile(output)
+    if is_foreign or Path(f"{output}.index").exists():
+        raise ConfigError(
+            f"{output} is not a Lightning file and may be TensorFlow's checkpoint, which is never "
+            "replaced. Choose another name."
+        )
+    for path in filter(None, (output, args.write_map)):
+        if Path(path).exists() and not args.force:
+            raise ConfigError(f"{path} exists. Choose another name, or replace it with --force.")
