@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchport.cli.printing import byte_size, counted
+from torchport.cli import convert_model
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, classify
 from torchport_compat.checkpoint.safetensors_file import can_store, write_safetensors
 from torchport_compat.errors import ConfigError, printable
+from torchport_compat.printing import byte_size, counted
 
 _MOST_NAMED = 5
 
@@ -27,9 +28,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave out optimizer slots, moving averages, masks and counters",
     )
+    convert_model.configure(parser)
 
 
-def run(args: argparse.Namespace) -> int | None:
+def run(args: argparse.Namespace) -> None:
+    if args.model:
+        convert_model.run(args)
+    elif options := convert_model.given_options(args):
+        raise ConfigError(f"{', '.join(options)} can only be used with --model file.py:factory.")
+    else:
+        _write_as_stored(args)
+
+
+def _write_as_stored(args: argparse.Namespace) -> None:
     output = Path(args.output)
     if output.suffix != ".safetensors":
         raise ConfigError(
@@ -50,7 +61,6 @@ def run(args: argparse.Namespace) -> int | None:
         print(printable(f"Left out {counted(len(skipped), 'tensor')} ({reason}): {listed}"))
     if Kind.MASK in left_out:
         print("The weights are as stored, with no mask applied. --model applies the masks.")
-    return None
 
 
 def _select(checkpoint: Checkpoint, weights_only: bool) -> tuple[list[str], dict[str, list[str]]]:

@@ -5,11 +5,11 @@ import json
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torchport.cli.printing import byte_size, counted, table
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.locate import natural_key
 from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import printable
+from torchport_compat.printing import byte_size, counted, table
 
 _JSON_VERSION = 1
 _MOMENTS = ("min", "max", "mean", "std")
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _describe(checkpoint: Checkpoint, name: str, role: Role, stats: bool) -> dict[str, Any]:
     info = checkpoint.info(name)
-    tensor = {
+    tensor: dict[str, Any] = {
         "name": name,
         "shape": list(info.shape),
         "dtype": info.dtype,

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import tempfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,11 +13,9 @@ from torchport_compat.checkpoint.damage import Damage, Unsupported
 CONFIG = "config.json"
 WEIGHTS = "model.weights.h5"
 
-_IN_MEMORY_BYTES = 32 * 2**20
 
-
-def unpack(path: Path) -> tuple[IO[bytes], bytes | None]:
-    """Return the weights, verified and in a temporary file, and the configuration's text."""
+def unpack(path: Path, weights: Path) -> bytes:
+    """Verify the weights and write them to the given file. Return the configuration, if any."""
     try:
         with zipfile.ZipFile(path) as archive:
             names, size = archive.namelist(), path.stat().st_size
@@ -34,13 +31,9 @@ def unpack(path: Path) -> tuple[IO[bytes], bytes | None]:
                 if archive.getinfo(CONFIG).file_size > limits.MAX_CONFIG_BYTES:
                     raise Unsupported(f"{CONFIG} is over {limits.MAX_CONFIG_BYTES:,} bytes")
                 _copy(archive, CONFIG, size, config)
-            weights = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-            try:
-                _copy(archive, WEIGHTS, size, weights)
-            except BaseException:
-                weights.close()
-                raise
-            return weights, config.getvalue() or None
+            with open(weights, "wb") as target:
+                _copy(archive, WEIGHTS, size, target)
+            return config.getvalue()
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise Damage(f"the archive is cut short or damaged ({error})") from error
 

@@ -17,11 +17,9 @@ from torchport_compat.checkpoint.slices import Region, check_volume
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The NumPy type for one of TensorFlow's."""
     spelling = str(DTYPES[name].numpy)
-    if hasattr(np, spelling + "_") or hasattr(np, spelling):
-        return np.dtype(spelling)
-    import ml_dtypes
-
-    return np.dtype(getattr(ml_dtypes, spelling))
+    if spelling not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  # teaches NumPy the names of bfloat16 and the 8-bit floats
+    return np.dtype(spelling)
 
 
 def from_chunks(chunks: Iterable[bytes], info: TensorInfo) -> NDArray[Any]:
@@ -67,5 +65,5 @@ def assemble(
     check_tiling(regions, info.shape)
     whole = np.empty(info.shape, numpy_dtype(info.dtype))
     for region, part in zip(regions, parts, strict=True):
-        whole[(*region, ...)] = part
+        whole[region or ...] = part
     return whole

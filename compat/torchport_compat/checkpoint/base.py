@@ -123,7 +123,7 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """Raise CheckpointError if a data file is missing or too short. Reads no tensor."""
 
     def close(self) -> None:
-        """Release what is held open. Only Keras files hold anything."""
+        """Remove the temporary file of a `.keras` archive. No other format holds anything."""
 
     @abstractmethod
     def _read(self, name: str) -> "NDArray[Any]": ...

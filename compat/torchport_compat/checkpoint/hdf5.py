@@ -2,11 +2,15 @@
 
 HDF5 can point outside a file in four ways: external links, external storage, virtual datasets and
 filter plugins. None is followed. Such an entry is listed, and refused when it is read.
+
+One wrong byte in a file's structure or text can make the HDF5 library loop or take gigabytes, so
+both are read in a child process.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -17,6 +21,7 @@ from torchport_compat.checkpoint import arrays, limits
 from torchport_compat.checkpoint.base import TensorInfo, checked_shape, tensor_name
 from torchport_compat.checkpoint.damage import Damage, Unsupported
 from torchport_compat.checkpoint.dtypes import DTYPES
+from torchport_compat.checkpoint.isolation import isolated
 
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,
@@ -34,6 +39,7 @@ class Dataset(NamedTuple):
     info: TensorInfo
     link: bytes
     address: int
+    is_chunked: bool = False
 
 
 class Contents(NamedTuple):
@@ -43,53 +49,91 @@ class Contents(NamedTuple):
     attributes: dict[str, dict[str, list[str]]]
 
 
-@contextmanager
-def library_errors() -> Iterator[None]:
-    """Report whatever h5py raises on a malformed file as damage."""
-    try:
-        yield
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
-        raise Damage(f"it is cut short or is not valid HDF5 ({error})") from error
-
-
-def list_contents(file: h5py.File) -> Contents:
-    """Walk the file's hard links, entering each group once."""
+def list_contents(path: Path) -> Contents:
+    """Every dataset and group that hard links lead to."""
     contents = Contents({}, {})
-    pending, entered = [(b"", file["/"])], set()
-    while pending:
-        prefix, group = pending.pop()
-        if (address := h5py.h5o.get_info(group.id).addr) in entered:
-            continue
-        entered.add(address)
-        contents.attributes[tensor_name(prefix[:-1])] = _text_attributes(group)
-        for leaf in group.id:
-            link, kind = prefix + leaf, group.id.links.get_info(leaf).type
-            if len(link) > limits.MAX_NAME_BYTES or len(contents.datasets) > limits.MAX_TENSORS:
-                raise Unsupported("its names are over the limit, in length or in number")
-            if b"/" in leaf:  # the library would take it for a path, and follow any link on it
-                raise Damage("a name holds a path separator")
-            if kind == h5py.h5l.TYPE_SOFT:
-                continue  # only another name, and perhaps for an external link
-            if kind != h5py.h5l.TYPE_HARD:
-                contents.datasets[tensor_name(link)] = Dataset(TensorInfo((), _EXTERNAL), link, 0)
-            elif isinstance(item := group[leaf], h5py.Group):
-                pending.append((link + b"/", item))
-            elif isinstance(item, h5py.Dataset):
-                address = h5py.h5o.get_info(item.id).addr
-                contents.datasets[tensor_name(link)] = Dataset(_info(item), link, address)
+    for name, found in isolated(_walk(path)):
+        if isinstance(found, Dataset):
+            contents.datasets[name] = found
+        else:
+            contents.attributes[name] = found
     return contents
 
 
-def read_dataset(file: h5py.File, entry: Dataset) -> NDArray[Any]:
+def read_dataset(path: Path, entry: Dataset) -> NDArray[Any]:
     """One dataset's values, in this machine's byte order."""
-    dataset = file[entry.link]
-    _check_storage(dataset, file.id.get_filesize())
     if entry.info.dtype == "string":
-        strings = np.asarray(dataset[()], object).reshape(-1)
-        return arrays.from_strings([bytes(text) for text in strings], entry.info.shape)
+        return arrays.from_strings(isolated(_strings(path, entry)), entry.info.shape)
+    if entry.is_chunked:
+        isolated(_try_chunk_index(path, entry))
     dtype = arrays.numpy_dtype(entry.info.dtype)
-    stored = np.asarray(dataset[...])
+    with _opened(path) as file:
+        stored = np.asarray(_checked(file, entry)[...])
     return stored.view(dtype) if stored.dtype.kind == "V" else stored.astype(dtype, copy=False)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    with open(path, "rb") as stream:  # given a stream, the library takes no lock on the file
+        try:
+            with h5py.File(stream, "r") as file:
+                yield file
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+            raise Damage(f"it is cut short or is not valid HDF5 ({error})") from error
+
+
+def _walk(path: Path) -> Iterator[tuple[str, Dataset | dict[str, list[str]]]]:
+    with _opened(path) as file:
+        pending, entered = [(b"", file["/"])], set()
+        while pending:
+            prefix, group = pending.pop()
+            if _address(group) in entered:
+                continue
+            entered.add(_address(group))
+            yield tensor_name(prefix[:-1]), _text_attributes(group)
+            leaves: list[bytes] = []
+            group.id.links.iterate(leaves.append)
+            for leaf in leaves:
+                link, kind = _link(prefix, leaf), group.id.links.get_info(leaf).type
+                if kind == h5py.h5l.TYPE_SOFT:
+                    continue  # only another name, and perhaps for an external link
+                if kind != h5py.h5l.TYPE_HARD:
+                    yield tensor_name(link), Dataset(TensorInfo((), _EXTERNAL), link, 0)
+                elif isinstance(item := group[leaf], h5py.Group):
+                    pending.append((link + b"/", item))
+                elif isinstance(item, h5py.Dataset):
+                    entry = Dataset(_info(item), link, _address(item), bool(item.chunks))
+                    yield tensor_name(link), entry
+
+
+def _address(item: h5py.HLObject) -> int:
+    return int(h5py.h5o.get_info(item.id).addr)
+
+
+def _link(prefix: bytes, leaf: bytes) -> bytes:
+    if len(prefix + leaf) > limits.MAX_NAME_BYTES:
+        raise Unsupported(f"a name is over the limit of {limits.MAX_NAME_BYTES:,} bytes")
+    if b"/" in leaf:  # the library would take it for a path, and follow any link on it
+        raise Damage("a name holds a path separator")
+    return prefix + leaf
+
+
+def _strings(path: Path, entry: Dataset) -> Iterator[bytes]:
+    with _opened(path) as file:
+        yield from map(bytes, np.asarray(_checked(file, entry)[()], object).flat)
+
+
+def _try_chunk_index(path: Path, entry: Dataset) -> Iterator[int]:
+    with _opened(path) as file:
+        yield _checked(file, entry).id.get_num_chunks()
+
+
+def _checked(file: h5py.File, entry: Dataset) -> h5py.Dataset:
+    dataset = file[entry.link]
+    if not isinstance(dataset, h5py.Dataset) or _info(dataset) != entry.info:
+        raise Damage("the file has changed since it was opened")
+    _check_storage(dataset, file.id.get_filesize())
+    return dataset
 
 
 def _info(dataset: h5py.Dataset) -> TensorInfo:

@@ -6,12 +6,15 @@ Keras 1 and 2 list their layers and weights in attributes. Keras 3, and the `.ke
 
 import json
 import re
+import shutil
+import tempfile
+import weakref
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
 from itertools import count, takewhile
+from pathlib import Path
 from typing import Any
 
-import h5py
 from numpy.typing import NDArray
 
 from torchport_compat.checkpoint import archive, hdf5, limits
@@ -22,24 +25,21 @@ from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE, is_traini
 
 
 class KerasCheckpoint(Checkpoint):
-    """A Keras file. It stays open until `close`."""
+    """A Keras file. An archive's weights lie in a temporary file until `close`."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._config: str | bytes | None = None
-        with reading(self.path), ExitStack() as resources:
+        self._file, self._config = self.path, b""
+        self._remove: Callable[[], object] = lambda: None
+        with reading(self.path):
             if source.format == "keras":
-                stream, self._config = archive.unpack(self.path)
-                resources.enter_context(stream)
-            else:
-                stream = resources.enter_context(open(self.path, "rb"))
-            with hdf5.library_errors():
-                # Given a stream and not a path, the library takes no lock and can open nothing.
-                self._file = resources.enter_context(h5py.File(stream, "r"))
-                self._datasets, self._attributes = hdf5.list_contents(self._file)
+                folder = tempfile.mkdtemp(prefix="torchport-")
+                self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+                self._file = Path(folder, archive.WEIGHTS)
+                self._config = archive.unpack(self.path, self._file)
+            self._datasets, self._attributes = hdf5.list_contents(self._file)
             self._infos = {name: self._datasets[name].info for name in sorted(self._datasets)}
             self._layers = self._listed_layers() or self._numbered_layers()
-            self._resources = resources.pop_all()
 
     def keras_config(self) -> dict[str, Any] | None:
         text = self._config or "".join(self._attribute("", "model_config"))
@@ -56,18 +56,13 @@ class KerasCheckpoint(Checkpoint):
         return {layer: list(names) for layer, names in self._layers.items() if names}
 
     def close(self) -> None:
-        self._resources.close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_resources"):
-            self.close()
+        self._remove()
 
     def _read(self, name: str) -> NDArray[Any]:
         with reading(self.path, name):
-            if not self._file:
-                raise Unsupported("the file has been closed. Read it inside the `with` block")
-            with hdf5.library_errors():
-                return hdf5.read_dataset(self._file, self._datasets[name])
+            if self._file != self.path and not self._file.exists():
+                raise Unsupported("the archive has been closed. Read it inside the `with` block")
+            return hdf5.read_dataset(self._file, self._datasets[name])
 
     def _attribute(self, group: str, key: str) -> list[str]:
         """A list of texts. Keras cuts one that is too long into `key0`, `key1`..."""

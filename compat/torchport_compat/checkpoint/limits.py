@@ -8,6 +8,10 @@ MAX_ELEMENTS = 2**48
 MAX_BLOCK_BYTES = 2**31 + 2**20  # a V1 block ends in one protobuf message, of 2 GiB at most
 MAX_CONFIG_BYTES = 64 * 2**20
 
+# What the HDF5 library may take to list a file: in all, and of processor time for each entry.
+MAX_HDF5_BYTES = 384 * 2**20
+MAX_HDF5_SECONDS = 3.0
+
 # Compressed data may always expand to the first size, and past it by at most the second factor.
 FREE_EXPANSION_BYTES = 256 * 2**20
 MAX_EXPANSION = 200

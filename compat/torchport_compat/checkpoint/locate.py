@@ -205,8 +205,8 @@ def _present(folder: Path) -> str:
     """A sentence that lists what could be opened instead."""
     if sources := _sources(folder):
         return f" Give one of those in {folder}: {_listed(s.path.name for s in sources)}."
-    children = [name for name in _names(folder)[:1000] if os.access(folder / name, os.R_OK)]
-    if runs := [name for name in children if holds_checkpoint(folder / name)]:
+    signs = (STATE_FILE, *_SAVED_MODEL_GRAPHS)
+    if runs := [name for name in _names(folder) if any(isfile(folder / name / s) for s in signs)]:
         return f" Give one of these folders in {folder}: {_listed(runs)}."
     return " Give a model directory, a checkpoint prefix, a SavedModel or a Keras file."
 

@@ -3,8 +3,8 @@
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.roles.keras import classify_keras
 from torchport_compat.checkpoint.roles.names import NamedVariables
-from torchport_compat.checkpoint.roles.objects import ObjectVariables
-from torchport_compat.checkpoint.roles.role import VALUE_SUFFIX, Kind, Role
+from torchport_compat.checkpoint.roles.objects import ObjectVariables, is_object_key
+from torchport_compat.checkpoint.roles.role import VALUE_SUFFIX, WEIGHT, Kind, Role
 
 __all__ = ["VALUE_SUFFIX", "Kind", "Role", "classify"]
 
@@ -17,6 +17,14 @@ def classify(checkpoint: Checkpoint) -> dict[str, Role]:
     """
     if checkpoint.format in ("hdf5", "keras"):
         return classify_keras(checkpoint)
-    if (graph := checkpoint.object_graph()) is not None:
-        return ObjectVariables(checkpoint, graph).classify()
-    return NamedVariables({name: checkpoint.info(name) for name in checkpoint}).classify()
+    named = {name: checkpoint.info(name) for name in checkpoint if not is_object_key(name)}
+    roles = NamedVariables(named).classify()
+    if len(named) < len(checkpoint):
+        graph = checkpoint.object_graph()
+        roles |= ObjectVariables(checkpoint, () if graph is None else graph.nodes).classify()
+    # What an optimizer trains is a weight, even under a name like "step" or "loss".
+    trained = {role.owner for role in roles.values() if role.kind is Kind.SLOT}
+    return {
+        name: WEIGHT if name in trained and roles[name].owner is None else roles[name]
+        for name in checkpoint
+    }

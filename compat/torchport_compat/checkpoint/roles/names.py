@@ -38,7 +38,9 @@ _KERAS_SLOTS = {
 }
 _AVERAGES = {"ExponentialMovingAverage", "EMA", "ema", "MovingAverage", "avg", "average"}
 _NUMBERED = re.compile(r"(.*?)(?:_(\d{1,6}))?", re.DOTALL)
-_LIKE_AN_OPTIMIZER = re.compile(r"adam|adafactor|amsgrad|optimi[sz]er|(^|_)opt($|_)", re.IGNORECASE)
+_LIKE_AN_OPTIMIZER = re.compile(
+    r"(^|_)adam|adam$|adafactor|amsgrad|optimi[sz]er|(^|_)opt$", re.IGNORECASE
+)
 _LIKE_A_WEIGHT = re.compile(
     r"weight|kernel|bias|gamma|beta|scale|offset|shift|mean|var|embed|alpha|mask|^[bgw]$",
     re.IGNORECASE,
@@ -124,7 +126,7 @@ class NamedVariables:
             return slot
         if label in _BERT_SLOTS and (owner := self._scoped(stem, name)[1]):
             return Role(Kind.SLOT, owner, _BERT_SLOTS[label], position, "Adam")
-        if _LIKE_AN_OPTIMIZER.search(label) and not _LIKE_A_WEIGHT.search(label):
+        if _LIKE_AN_OPTIMIZER.search(label):
             scope, owner = self._scoped(stem, name)
             if owner := owner or self._names.get(stem):  # Adafactor's have shapes of their own
                 return _Slot(name, scope, owner, label, position)

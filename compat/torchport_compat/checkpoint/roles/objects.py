@@ -5,7 +5,7 @@ weight is told from a slot by what else refers to it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torchport_compat.checkpoint.base import Checkpoint
@@ -26,24 +26,29 @@ _WEIGHT_LIST = "_trainable_variables"  # Keras 3's optimizers keep the model's v
 _SLOT_LISTS = {"_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}  # Adam's
 
 
+def is_object_key(name: str) -> bool:
+    """Whether a name is a path through the object graph, and not one of TensorFlow 1's."""
+    return "/.ATTRIBUTES/" in name
+
+
 class ObjectVariables:
     """The variables of an object-based checkpoint, to be classified by their place in its graph."""
 
-    def __init__(self, checkpoint: Checkpoint, graph: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, nodes: Sequence[Any]) -> None:
         self._checkpoint = checkpoint
-        self._nodes = graph.nodes
-        self._children = [{c.local_name: c.node_id for c in n.children} for n in graph.nodes]
+        self._nodes = nodes
+        self._children = [{c.local_name: c.node_id for c in n.children} for n in nodes]
         self._keys: dict[int, str] = {}
         self._full_names: dict[str, str] = {}
-        for node_id, node in enumerate(graph.nodes):
+        for node_id, node in enumerate(nodes):
             for value in node.attributes:
-                if value.name == "VARIABLE_VALUE" and value.checkpoint_key in checkpoint:
-                    self._keys[node_id] = value.checkpoint_key
-                    self._full_names[value.checkpoint_key] = value.full_name
+                key = value.checkpoint_key
+                if value.name == "VARIABLE_VALUE" and key in checkpoint and is_object_key(key):
+                    self._keys[node_id], self._full_names[key] = key, value.full_name
 
     def classify(self) -> dict[str, Role]:
-        """The role of each tensor."""
-        roles = {name: self._by_key(name) for name in self._checkpoint}
+        """The role of each tensor that has an object's key."""
+        roles = {name: self._by_key(name) for name in self._checkpoint if is_object_key(name)}
         optimizers = self._optimizers()
         weight_lists = [self._children[node].get(_WEIGHT_LIST, 0) for node in optimizers]
         model = self._reach([0, *weight_lists] if self._nodes else [], avoid=set(optimizers))
@@ -121,14 +126,16 @@ class ObjectVariables:
                 slot_name = _SLOT_LISTS.get(name) if "_velocities" in lists else None
                 slots += [(items[i], weights[i], slot_name) for i in items if items[i] not in model]
         return {
-            self._keys[node]: Role(Kind.SLOT, self._keys.get(owner), slot_name, number)
+            self._keys[node]: Role(Kind.MOVING_AVERAGE, self._keys.get(owner))
+            if slot_name == "average"  # TensorFlow Addons keeps it as a slot
+            else Role(Kind.SLOT, self._keys.get(owner), slot_name, number)
             for node, owner, slot_name in slots
             if node in self._keys
         }
 
     def _pruning_masks(self) -> dict[str, Role]:
         """Model Optimization keeps a (weight, mask, threshold) for each pruned weight."""
-        roles = {}
+        roles: dict[str, Role] = {}
         for children in self._children:
             if "pruning_vars" in children:
                 for triple in self._children[children["pruning_vars"]].values():

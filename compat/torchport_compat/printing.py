@@ -1,0 +1,29 @@
+"""Plain text tables and counts. They need no library, so commands start quickly."""
+
+from collections.abc import Container, Sequence
+
+from torchport_compat.errors import printable
+
+_WIDEST_COLUMN = 110  # one very long name should not push every row aside
+
+
+def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
+    """Align the cells, to the left except in the columns numbered in `right`."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    layout = "  ".join(f"{{:{'>' if i in right else '<'}{n}}}" for i, n in enumerate(widths))
+    return "\n".join(layout.format(*row).rstrip() for row in cells)
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 tensor" or "1,200 tensors"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(size: float) -> str:
+    """Write "512 B" or "1.5 MiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
