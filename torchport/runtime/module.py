@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from inspect import isfunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -363,6 +364,16 @@ class StepModule(LightningModule):
             for old in moved.keys() & optimizer.state.keys():
                 optimizer.state[moved[old]] = optimizer.state.pop(old)
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch would register the layer, and `self.<name>` would still find the method.
+        if isinstance(value, nn.Module | nn.Parameter) and isfunction(
+            getattr(type(self), name, None)
+        ):
+            raise ConfigError(
+                f"{type(self).__name__} has a method called {name!r}. Give the layer another name."
+            )
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "run_stepper": None, "_evaluation": None}

@@ -110,7 +110,8 @@ def compiled(network: nn.Module, owner: nn.Module, config: RunConfig) -> Iterato
     options = not wants_xla(config) and config.compile  # XLA compiles the whole step anyway
     layers = list(_callable_parts(network, owner)) if options else []
     for layer in layers:
-        layer.compile(**(options if isinstance(options, Mapping) else {}))
+        # A Model's own `compile` is Keras's.
+        nn.Module.compile(layer, **(options if isinstance(options, Mapping) else {}))
     try:
         yield
     finally:
