@@ -84,6 +84,17 @@ def test_cross_entropies_take_probabilities_and_either_kind_of_target():
         torch.testing.assert_close(get_loss(name)(target, SCORES), expected)
     for kind in (losses.CategoricalCrossEntropy, losses.SparseCategoricalCrossEntropy):
         torch.testing.assert_close(kind(axis=1)(CLASSES[None], SCORES.T[None]), expected)
+    for target in (ONE_HOT[None], CLASSES[None]):
+        from_logits = losses.CategoricalCrossEntropy(from_logits=True)
+        torch.testing.assert_close(from_logits(target, SCORES.log()[None]), expected)
+
+
+def test_a_subclass_of_a_loss_is_the_mean_of_its_own_forward():
+    class Doubled(losses.SparseCategoricalCrossEntropy):
+        def forward(self, y_true, y_pred):
+            return 2 * super().forward(y_true, y_pred)
+
+    torch.testing.assert_close(Doubled()(CLASSES, SCORES), 2 * get_loss("sce")(CLASSES, SCORES))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -4,6 +4,7 @@ The last axis holds an example's classes or features. A vector is a batch of sca
 """
 
 import math
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from torchport.metrics.logits import sigmoid_logits, softmax_logits
 from torchport.metrics.shapes import aligned, class_indices, true_classes, widened
+
+Reduction = Literal["none", "mean"]  # the mean is quicker within the kernel than after it
 
 EPSILON = 1e-7  # Keras's
 
@@ -98,32 +101,35 @@ def categorical_crossentropy(
     from_logits: bool = False,
     axis: int = -1,
     label_smoothing: float = 0.0,
+    reduction: Reduction = "none",
 ) -> Tensor:
     """-sum(y_true log(y_pred)). The targets are distributions or class indices."""
-    if y_true.shape != y_pred.shape:
-        indices = class_indices(y_true, y_pred, axis)
-        y_true = F.one_hot(indices, y_pred.shape[axis]).movedim(-1, axis)
     logits = y_pred if from_logits else softmax_logits(y_pred, axis)
-    y_true, y_pred = aligned(y_true, y_pred)
-    if label_smoothing:
-        y_true = y_true * (1 - label_smoothing) + label_smoothing / y_true.shape[axis]
-    if logits is None:
-        log_probabilities = _clipped(y_pred / y_pred.sum(axis, keepdim=True)).log()
+    if y_true.shape == y_pred.shape:
+        y_true, y_pred = aligned(y_true, y_pred)
     else:
-        log_probabilities = widened(logits).log_softmax(axis)
-    return -(y_true * log_probabilities).sum(axis)
+        y_true, y_pred = class_indices(y_true, y_pred, axis), widened(y_pred)
+    if logits is not None:
+        return _cross_entropy(widened(logits), y_true, axis, reduction, label_smoothing)
+    if not y_true.is_floating_point():
+        y_true = F.one_hot(y_true, y_pred.shape[axis]).movedim(-1, axis)
+    y_true = y_true * (1 - label_smoothing) + label_smoothing / y_true.shape[axis]
+    values = -(y_true * _clipped(y_pred / y_pred.sum(axis, keepdim=True)).log()).sum(axis)
+    return values.mean() if reduction == "mean" else values
 
 
 def sparse_categorical_crossentropy(
-    y_true: Tensor, y_pred: Tensor, from_logits: bool = False, axis: int = -1
+    y_true: Tensor,
+    y_pred: Tensor,
+    from_logits: bool = False,
+    axis: int = -1,
+    reduction: Reduction = "none",
 ) -> Tensor:
     """-log(y_pred[y_true]). The targets are class indices."""
     indices = class_indices(y_true, y_pred, axis)
     logits = y_pred if from_logits else softmax_logits(y_pred, axis)
     logits = _clipped(widened(y_pred)).log() if logits is None else widened(logits)
-    if logits.ndim > 2 or axis == 0:
-        logits = logits.movedim(axis, 1)
-    return F.cross_entropy(logits, indices, reduction="none", ignore_index=_NO_IGNORED_LABEL)
+    return _cross_entropy(logits, indices, axis, reduction)
 
 
 def binary_crossentropy(
@@ -165,6 +171,21 @@ def top_k_categorical_accuracy(y_true: Tensor, y_pred: Tensor, k: int = 5) -> Te
     """Whether fewer than `k` classes score higher than the true one, so that ties count."""
     score = y_pred.gather(-1, true_classes(y_true, y_pred).unsqueeze(-1))
     return ((y_pred > score).sum(-1) < k) & y_pred.isfinite().all(-1)
+
+
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, axis: int, reduction: Reduction, label_smoothing: float = 0.0
+) -> Tensor:
+    if logits.ndim > 1 and axis % logits.ndim != 1:
+        targets = targets.movedim(axis, 1) if targets.ndim == logits.ndim else targets
+        logits = logits.movedim(axis, 1)
+    return F.cross_entropy(
+        logits,
+        targets,
+        reduction=reduction,
+        ignore_index=_NO_IGNORED_LABEL,
+        label_smoothing=label_smoothing,
+    )
 
 
 def _margin_violation(y_true: Tensor, y_pred: Tensor) -> Tensor:

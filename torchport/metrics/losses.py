@@ -31,10 +31,14 @@ class Loss:
     def __call__(
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
     ) -> Tensor:
+        if sample_weight is None:
+            return self._mean(y_true, y_pred)
         values = self.forward(y_true, y_pred)
-        if sample_weight is not None:
-            values = values * spread(sample_weight, values)
-        return values.mean()
+        return (values * spread(sample_weight, values)).mean()
+
+    def _mean(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        values = self.forward(y_true, y_pred)
+        return values.mean() if values.ndim else values
 
 
 class _Formula(Loss):
@@ -128,25 +132,6 @@ class CosineProximity(Loss):
         return -functional.cosine_similarity(y_true, y_pred, self.axis)
 
 
-class SparseCategoricalCrossEntropy(Loss):
-    """Cross-entropy against class indices.
-
-    Args:
-        from_logits: Whether predictions are logits. By default they are probabilities.
-        axis: The class axis.
-    """
-
-    def __init__(self, from_logits: bool = False, axis: int = -1, name: str | None = None) -> None:
-        super().__init__(name)
-        self.from_logits = from_logits
-        self.axis = axis
-
-    def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        return functional.sparse_categorical_crossentropy(
-            y_true, y_pred, self.from_logits, self.axis
-        )
-
-
 class CategoricalCrossEntropy(Loss):
     """Cross-entropy against distributions, such as one-hot rows, or against class indices.
 
@@ -170,8 +155,28 @@ class CategoricalCrossEntropy(Loss):
         self.label_smoothing = _checked_smoothing(label_smoothing)
 
     def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return self._compute(y_true, y_pred, "none")
+
+    def _mean(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if type(self).forward is not CategoricalCrossEntropy.forward:
+            return super()._mean(y_true, y_pred)
+        return self._compute(y_true, y_pred, "mean")
+
+    def _compute(self, y_true: Tensor, y_pred: Tensor, reduction: functional.Reduction) -> Tensor:
         return functional.categorical_crossentropy(
-            y_true, y_pred, self.from_logits, self.axis, self.label_smoothing
+            y_true, y_pred, self.from_logits, self.axis, self.label_smoothing, reduction
+        )
+
+
+class SparseCategoricalCrossEntropy(CategoricalCrossEntropy):
+    """Cross-entropy against class indices alone."""
+
+    def __init__(self, from_logits: bool = False, axis: int = -1, name: str | None = None) -> None:
+        super().__init__(from_logits, axis, name)
+
+    def _compute(self, y_true: Tensor, y_pred: Tensor, reduction: functional.Reduction) -> Tensor:
+        return functional.sparse_categorical_crossentropy(
+            y_true, y_pred, self.from_logits, self.axis, reduction
         )
 
 

@@ -44,6 +44,13 @@ class _RunningMean(Metric):
         self.add_state("total", torch.zeros(()), dist_reduce_fx="sum")
         self.add_state("count", torch.zeros(()), dist_reduce_fx="sum")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Each update sets these two, and a Module's checks would cost more than the update.
+        if name in ("_computed", "_update_count"):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def _add(self, values: Tensor, sample_weight: Tensor | float | None) -> None:
         if sample_weight is None:
             self.total.add_(values.sum(dtype=self.total.dtype))
@@ -61,7 +68,12 @@ class Mean(_RunningMean):
     """The weighted mean of all the values given so far."""
 
     def update(self, values: Tensor, sample_weight: Tensor | float | None = None) -> None:
-        self._add(torch.as_tensor(values), sample_weight)
+        values = torch.as_tensor(values)
+        if values.ndim == 0 and isinstance(sample_weight, int | float):  # a batch's mean and size
+            self.total.add_(values, alpha=sample_weight)
+            self.count.add_(sample_weight)
+        else:
+            self._add(values, sample_weight)
 
 
 class MeanMetricWrapper(KerasNames, _RunningMean):
