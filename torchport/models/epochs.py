@@ -1,0 +1,88 @@
+"""The end of a Model's epoch: results, validation and the history."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from torchport.models.objective import Tally
+from torchport.runtime import StepCallback, StepModule, evaluate_in_place
+from torchport.runtime.passes import InputFn
+from torchport.runtime.summaries import find_summaries
+
+logger = logging.getLogger("torchport")
+
+
+class History(dict[str, list[Any]]):
+    """A list of each epoch's value for `loss`, each metric, and `val_` before each of those."""
+
+    @property
+    def history(self) -> Self:
+        """The dictionary itself, where Keras keeps it."""
+        return self
+
+
+@dataclass(frozen=True)
+class Validation:
+    input_fn: InputFn
+    steps: int | None
+    hooks: Sequence[Callback]
+
+
+class Epochs(StepCallback):
+    """Closes an epoch at the end of each pass over the input, or of each `steps` steps."""
+
+    def __init__(
+        self, tally: Tally, validation: Validation | None = None, steps: int | None = None
+    ) -> None:
+        self.history = History()
+        self.tally, self._validation, self._steps = tally, validation, steps
+        self._opened_at = 0
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._steps:
+            cast(StepModule, pl_module).steps_per_epoch = self._steps
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(pl_module)
+
+    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+        ends = (
+            step - self._opened_at == self._steps
+            if self._steps
+            else not module.run_progress.batches
+        )
+        if ends:
+            self._close(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if pl_module.global_step > self._opened_at:  # stopped within an epoch
+            self._close(trainer, cast(StepModule, pl_module))
+
+    def _open(self, module: LightningModule) -> None:
+        self.tally.start(module.device)
+        self._opened_at = module.global_step
+
+    def _close(self, trainer: Trainer, module: StepModule) -> None:
+        results, step = self.tally.results(), module.global_step
+        numbers = {name: value for name, value in results.items() if isinstance(value, float | int)}
+        trainer.callback_metrics.update({name: torch.tensor(n) for name, n in numbers.items()})
+        scalars: dict[Any, Any] = {f"epoch_{name}": value for name, value in numbers.items()}
+        for lightning_logger in trainer.loggers:
+            lightning_logger.log_metrics(scalars, step)
+        if (validation := self._validation) is not None:
+            validated = evaluate_in_place(
+                module, validation.input_fn, validation.steps, validation.hooks
+            )
+            results |= {f"val_{name}": value for name, value in validated.items()}
+            scalars |= {("eval", name): value for name, value in validated.items()}
+        if summaries := find_summaries(trainer):
+            summaries.write(trainer, scalars, step)
+        for name, value in results.items():
+            self.history.setdefault(name, []).append(value)
+        if trainer.is_global_zero:
+            logger.info("Epoch %d, step %d: %s", len(self.history["loss"]), step, results)
+        self._open(module)

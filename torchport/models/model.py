@@ -1,0 +1,347 @@
+"""`Model`: tensorlib's class with `compile`, `fit`, `evaluate` and `predict`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from torchport.models import feeding
+from torchport.models.epochs import Epochs, History, Validation
+from torchport.models.model_fn import ByModelFn, ModelFn, Predictor
+from torchport.models.objective import Objective, Tally
+from torchport.models.outputs import PerOutput
+from torchport.models.rehearsal import (
+    check_batch_sizes,
+    first_batch,
+    is_lazy,
+    rehearsal,
+    stateful_layers,
+)
+from torchport.models.settings import OptimizerChoice, Settings, session_config
+from torchport.runtime import Engine, StepModule, lightning_internals
+from torchport.runtime.batches import count_examples, to_numpy, to_tensors
+from torchport.runtime.config import count, optional_count
+from torchport.runtime.engine import as_callbacks
+from torchport.runtime.passes import InputFn
+from torchport_compat.errors import ConfigError
+from torchport_compat.files import StrPath
+
+if TYPE_CHECKING:
+    from torchport.export import ExportReport
+    from torchport.migrate import LoadReport
+
+Hooks = Iterable[Callback] | Callback | None
+
+
+class Model(StepModule):
+    """Subclass this and write `forward`; then `compile`, `fit`, `evaluate` and `predict`.
+
+    A `forward` that takes `training` is given it. Lazy layers are built by the first data.
+
+    Example:
+        >>> class Net(Model):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.fc = nn.LazyLinear(10)
+        ...
+        ...     def forward(self, x):
+        ...         return self.fc(x).softmax(-1)
+        >>> model = Net()
+        >>> model.compile(optimizer="adam", loss="ce", metrics=["acc"])
+        >>> list(model.fit(x, y, epochs=3))
+        ['loss', 'acc']
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name or type(self).__name__.lower()
+        self.__call = feeding.ForwardCall(self.forward)
+        self.__engine = Engine(self)
+        Model.compile(self)
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Sequence[float] | Mapping[str, float] | None = None,
+        metrics: Any = None,
+        *,
+        model_fn: ModelFn | None = None,
+        learning_rate: Any = None,
+        optimizer_params: Mapping[str, Any] | None = None,
+        train_hooks: Hooks = None,
+        val_hooks: Hooks = None,
+        checkpoint_dir: StrPath | None = None,
+        session_cfg: Settings = None,
+        tf_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Say how to train. Outputs are named by a dictionary's keys, or `output_1`, `output_2`...
+
+        Args:
+            optimizer: A name for `torchport.optim.create`, an Optimizer, or a function from the
+                parameters to one.
+            loss: One for every output, or a list or a dictionary by output. None is no loss.
+            loss_weights: A list or a dictionary by output.
+            metrics: A list for every output, or by output: a dictionary, or a list that has an
+                entry for each.
+            model_fn: `model_fn(model, inputs, labels) -> EstimatorSpec`, in place of those three.
+                In prediction `labels` is None.
+            learning_rate: For an optimizer by name: a number, or a function of the step.
+            optimizer_params: Its other arguments.
+            train_hooks: Lightning callbacks for training, such as a `RecipeCallback`.
+            val_hooks: The same for validation and `evaluate`.
+            checkpoint_dir: For checkpoints and summaries. The model carries on from the newest
+                checkpoint there, or from a TensorFlow run.
+            session_cfg: A RunConfig, or its settings or tensorlib's, as a dictionary or a file.
+            tf_options: For `load_tf_checkpoint`, if `checkpoint_dir` holds a TensorFlow run.
+        """
+        objective: Objective
+        if model_fn is None:
+            objective = PerOutput(self.__call, loss, loss_weights, metrics)
+        elif all(each is None for each in (loss, loss_weights, metrics)):
+            objective = ByModelFn(model_fn)
+        else:
+            raise ConfigError(
+                "A model_fn gives the loss and the metrics. Leave them out of compile."
+            )
+        rate = {} if learning_rate is None else {"learning_rate": learning_rate}
+        choice = OptimizerChoice(optimizer, {**(optimizer_params or {}), **rate})
+        hooks = as_callbacks(train_hooks), as_callbacks(val_hooks)
+        # A model that is compiled again is ahead of its own files, which hold the old optimizer.
+        folder = None if checkpoint_dir is None else Path(checkpoint_dir)
+        is_ahead = self.global_step > 0 and folder == self.__engine.model_dir
+        self.__engine = Engine(
+            self, folder, session_config(session_cfg), restore=not is_ahead, tf_options=tf_options
+        )
+        self.__objective, self.__optimizer = objective, choice
+        self.__train_hooks, self.__val_hooks = hooks
+        self.__training, self.__evaluation = Tally(), Tally()
+        self.reset_optimizers()
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        *,
+        shuffle: bool | None = None,
+        validation_data: Any = None,
+        validation_split: float = 0.0,
+        val_x: Any = None,
+        val_y: Any = None,
+        validation_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        initial_epoch: int = 0,
+        max_steps: int | None = None,
+        hooks: Hooks = None,
+        verbose: int | str = 1,
+    ) -> History:
+        """Train for `epochs` more epochs, and return each one's loss and metrics.
+
+        Args:
+            x: An array or a tensor, or a list or dictionary of them; or a Dataset or a loader
+                of `(x, y)`.
+            y: The targets of arrays: one, or a list or a dictionary by output.
+            batch_size: For each process; 32 by default. A loader has its own.
+            epochs: 1 by default.
+            shuffle: Whether each epoch has a new order. It has, unless an RNN is stateful.
+            validation_data: `(x, y)` or a loader, to evaluate after each epoch. `val_x` and
+                `val_y` say the same.
+            validation_split: Or the share of the arrays, from their end, to hold out for that.
+            validation_steps: The most batches to validate on.
+            steps_per_epoch: By default an epoch is one pass. Endless input needs this.
+            initial_epoch: Epochs to count as done.
+            max_steps: Train up to this global step, so that a rerun finishes a stopped run.
+            hooks: Callbacks for this call, besides `train_hooks`.
+            verbose: 0 hides the progress bar.
+        """
+        self.__require_optimizer()
+        steps = optional_count("steps_per_epoch", steps_per_epoch)
+        if epochs is not None or max_steps is None:
+            epochs = count("epochs", 1 if epochs is None else epochs, least=0)
+            epochs -= count("initial_epoch", initial_epoch, least=0)
+        if (validation_data is not None) + (val_x is not None) + bool(validation_split) > 1:
+            raise ConfigError("Give one of validation_data, val_x and validation_split.")
+        if validation_split:
+            (x, y), validation_data = feeding.hold_out(x, y, validation_split)
+        elif val_x is not None:
+            validation_data = (val_x, val_y)
+        shuffle = not stateful_layers(self) if shuffle is None else shuffle
+        input_fn = feeding.make_input(x, y, batch_size, shuffle=shuffle)
+        validation, sizes = None, feeding.batch_sizes(input_fn)
+        self.__prepare(input_fn, training=True)
+        if validation_data is not None:
+            val_input = feeding.make_validation_input(validation_data, batch_size)
+            val_steps = optional_count("validation_steps", validation_steps)
+            sizes |= feeding.batch_sizes(val_input, val_steps)
+            validation = Validation(val_input, val_steps, self.__hooks_for_evaluation())
+        check_batch_sizes(self, sizes)
+        if validation is not None:
+            self.__rehearse(feeding.required(first_batch(validation.input_fn)), training=False)
+
+        recorder, engine = Epochs(self.__training, validation, steps), self.__engine
+        if epochs is not None and epochs <= 0:
+            return recorder.history
+        limits = {"epochs": epochs, "max_steps": max_steps}
+        if steps and epochs:
+            if max_steps is not None:
+                raise ConfigError("With steps_per_epoch, give epochs or max_steps, not both.")
+            limits = {"steps": steps * epochs}
+        if not self.training:
+            self.train()
+        config = engine.config
+        engine.config = config if verbose else config.replace(enable_progress_bar=False)
+        try:
+            own = [*self.__train_hooks, *self.__objective.train_hooks, *as_callbacks(hooks)]
+            engine.train(input_fn, hooks=[recorder, *own], **limits)
+        finally:
+            engine.config = config
+        return recorder.history
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        *,
+        steps: int | None = None,
+        verbose: int | str = 0,
+    ) -> dict[str, Any]:
+        """Return `loss` and the metrics, under the names that `compile` was given.
+
+        With several outputs there is also each one's loss, and names start with the output's.
+        `steps` limits the batches. `verbose` is accepted for Keras's sake, here and in `predict`.
+        """
+        input_fn = feeding.make_input(x, y, batch_size)
+        check_batch_sizes(self, feeding.batch_sizes(input_fn, steps))
+        self.__prepare(input_fn, training=False)
+        self.__engine.evaluate(input_fn, steps=steps, hooks=self.__hooks_for_evaluation())
+        return dict(self.last_evaluation)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        *,
+        steps: int | None = None,
+        verbose: int | str = 0,
+    ) -> Any:
+        """Return the outputs as NumPy arrays: one, or a list or a dictionary as `forward` gives."""
+        input_fn = feeding.make_input(x, None, batch_size)
+        check_batch_sizes(self, feeding.batch_sizes(input_fn, steps))
+        with closing(self.__engine.predict(input_fn)) as batches:  # type: ignore[type-var]
+            parts = [to_numpy(each) for each in islice(batches, optional_count("steps", steps))]
+        return feeding.join_batches(feeding.required(parts or None))
+
+    def save(self, path: StrPath | None = None) -> Path:
+        """Write a checkpoint to `path`, or into `checkpoint_dir`."""
+        return self.__engine.save(path)
+
+    def load(self, path: StrPath, x: Any = None) -> None:
+        """Carry on from a native or a TensorFlow checkpoint: weights, optimizer state and step.
+
+        `x` is some input, which lazy layers need and which shows the order of TensorFlow's layers.
+        """
+        self.__engine.restore(None if x is None else feeding.make_input(x, None, None), path)
+
+    def export(self, path: StrPath, example_inputs: Any = None, **options: Any) -> "ExportReport":
+        """Write the prediction path as ONNX. The options are those of `export_onnx`."""
+        batch = None if example_inputs is None else self.batch_of(to_tensors(example_inputs))
+        self.__engine.files.restore(lambda: batch)
+        return super().export(path, example_inputs, **options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.__call.lacks_flag(args, kwargs):
+            kwargs["training"] = self.training
+        return super().__call__(*args, **kwargs)
+
+    # What the runtime asks.
+
+    def build(self, batch: Any) -> None:
+        objective = self.__objective
+        can_score = objective.has_loss and feeding.split_batch(batch)[1] is not None
+        if is_lazy(self) or (can_score and not objective.is_ready):
+            self.__rehearse(batch, training=can_score and self.training, score=can_score)
+
+    def create_optimizers(self) -> dict[str, Optimizer]:
+        return {"loss": self.__optimizer.make(self)} if self.__optimizer.is_given else {}
+
+    def configure_optimizers(self) -> list[Optimizer]:
+        self.__require_optimizer()
+        return super().configure_optimizers()
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        callbacks = super().configure_callbacks()
+        present = lightning_internals.callbacks(self.trainer)
+        if self.trainer.state.fn != "fit" or any(
+            isinstance(each, Epochs) and each.tally is self.__training for each in present
+        ):
+            return callbacks
+        # Some other Trainer than `fit`'s runs the model.
+        return [*callbacks, Epochs(self.__training), *self.__train_hooks, *self.__val_hooks]
+
+    def compute_losses(self, batch: Any) -> dict[str, Tensor]:
+        is_filler = self.run_stepper is not None and self.run_stepper.is_filler
+        return {"loss": self.__score(batch, self.__training, counts=not is_filler)}
+
+    def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
+        self.__score(batch, self.__evaluation)
+        return {}
+
+    def evaluation_metrics(self) -> Mapping[str, Metric]:
+        return self.__evaluation.on(self.device)
+
+    def predict_batch(self, batch: Any) -> Any:
+        return self.__objective.predict(self, feeding.split_batch(batch)[0])
+
+    def prediction_module(self) -> nn.Module:
+        objective = self.__objective
+        return Predictor(self, objective) if isinstance(objective, ByModelFn) else self
+
+    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
+        x = feeding.split_batch(batch)[0]
+        return (x,) if isinstance(self.__objective, ByModelFn) else self.__call.positional(x)
+
+    def import_tf_checkpoint(
+        self, path: StrPath, batch: Any = None, **options: Any
+    ) -> "LoadReport":
+        if batch is not None and isinstance(self.__objective, ByModelFn):
+            # The checkpoint is traced through `forward`, so find what the model_fn hands to that.
+            calls: list[tuple[Any, ...]] = []
+            with self.register_forward_pre_hook(lambda _, args: calls.append(args)):
+                self.__rehearse(batch, training=False, score=False)
+            options.setdefault("example_inputs", calls[0] if calls else None)
+        return super().import_tf_checkpoint(path, batch, **options)
+
+    def __score(self, batch: Any, tally: Tally, *, counts: bool = True) -> Tensor:
+        x, y = feeding.split_batch(batch)
+        return self.__objective.score(self, x, y, tally, count_examples(batch) if counts else 0)
+
+    def __prepare(self, input_fn: InputFn, *, training: bool) -> None:
+        """Settle names, hooks and lazy layers in this process, before any others are started."""
+        if not self.__objective.is_ready or is_lazy(self):
+            self.__rehearse(feeding.required(first_batch(input_fn)), training=training)
+
+    def __rehearse(self, batch: Any, *, training: bool, score: bool = True) -> None:
+        batch = move_data_to_device(batch, self.device)
+        with rehearsal(self, training=training):
+            self.example_inputs(batch)
+            if score:
+                self.__score(batch, self.__evaluation)
+            else:
+                self.predict_batch(batch)
+
+    def __hooks_for_evaluation(self) -> list[Callback]:
+        return [*self.__val_hooks, *self.__objective.val_hooks]
+
+    def __require_optimizer(self) -> None:
+        if not self.__optimizer.is_given:
+            raise ConfigError("Training needs an optimizer. Call compile(optimizer=..., loss=...).")

@@ -1,0 +1,135 @@
+"""Estimator style: a `model_fn` computes the outputs, the loss and the metrics itself."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from torchport.metrics import keep_logits
+from torchport.metrics.names import metric_name
+from torchport.models.objective import Objective, Tally, unique_name
+from torchport.runtime.engine import as_callbacks
+from torchport_compat.errors import ConfigError, TorchportError
+
+if TYPE_CHECKING:
+    from torchport.models.model import Model
+
+
+class EstimatorSpec(NamedTuple):
+    """What a `model_fn(model, inputs, labels)` returns for one batch.
+
+    Attributes:
+        outputs: What `predict` returns.
+        loss: The batch's loss. The layers' regularizers are added to it.
+        metrics: A dictionary or a list. A tensor is averaged over the examples. A torchmetrics
+            `Metric` that has been updated with this batch is added up over the batches, and reset.
+        train_hooks: Lightning callbacks for training. Those of the first call are used.
+        val_hooks: The same for validation and evaluation.
+    """
+
+    outputs: Any = None
+    loss: Tensor | None = None
+    metrics: Mapping[str, Any] | Sequence[Any] | None = None
+    train_hooks: Iterable[Callback] | None = None
+    val_hooks: Iterable[Callback] | None = None
+
+
+ModelFn = Callable[[Any, Any, Any], EstimatorSpec]
+
+
+class ByModelFn(Objective):
+    def __init__(self, model_fn: ModelFn) -> None:
+        super().__init__(has_loss=True)
+        if not callable(model_fn):
+            raise ConfigError(
+                f"model_fn must be a function (model, inputs, labels), not {model_fn!r}."
+            )
+        self._model_fn = model_fn
+        self._keeps_logits = {True: True, False: True}  # by mode; dropped once it finds none
+
+    def predict(self, model: "Model", x: Any) -> Any:
+        try:
+            outputs = self._call(model, x, None).outputs
+        except (TypeError, AttributeError) as error:
+            if "None" not in str(error):
+                raise
+            raise TorchportError(
+                f"model_fn failed in prediction, where labels is None ({error}). Have it return "
+                "EstimatorSpec(outputs) before it uses them."
+            ) from error
+        if outputs is None:
+            raise ConfigError("model_fn gave no outputs to predict. Return EstimatorSpec(outputs).")
+        return outputs
+
+    def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
+        with keep_logits() if self._keeps_logits[model.training] else nullcontext() as logits:
+            spec = self._call(model, x, y)
+        self._keeps_logits[model.training] = logits is not None and logits.noted_any
+        if not isinstance(spec.loss, Tensor) or spec.loss.numel() != 1:
+            raise ConfigError(f"model_fn must give a loss of one number, not {spec.loss!r}.")
+        total = model.regularized(spec.loss.reshape(()))
+        tally.add_mean("loss", total, examples)
+        for name, metric in _named(spec.metrics).items():
+            if isinstance(metric, Metric):
+                _take_over(metric, name, tally, counts=examples > 0)
+            else:
+                value = torch.as_tensor(metric, device=total.device)
+                tally.add_mean(name, value.float().mean(), examples)
+        if not self.is_ready:
+            self.train_hooks, self.val_hooks = map(as_callbacks, (spec.train_hooks, spec.val_hooks))
+            self.is_ready = True
+        return total
+
+    def _call(self, model: "Model", x: Any, y: Any) -> EstimatorSpec:
+        spec = self._model_fn(model, x, y)
+        if not isinstance(spec, EstimatorSpec):
+            raise ConfigError(
+                f"model_fn must return an EstimatorSpec, not a {type(spec).__name__}."
+            )
+        return spec
+
+
+class Predictor(nn.Module):
+    """A `model_fn`'s prediction path as a module, with whatever it does around the model."""
+
+    def __init__(self, model: "Model", objective: ByModelFn) -> None:
+        super().__init__()
+        self.model, self._objective = model, objective
+
+    def forward(self, inputs: Any) -> Any:
+        return self._objective.predict(self.model, inputs)
+
+
+def _named(metrics: Any) -> dict[str, Any]:
+    if not isinstance(metrics, Mapping):
+        listed = (
+            [] if metrics is None else metrics if isinstance(metrics, tuple | list) else [metrics]
+        )
+        pairs = [
+            (metric_name(each) if isinstance(each, Metric) else f"metric_{number}", each)
+            for number, each in enumerate(listed, 1)
+        ]
+    else:
+        pairs = list(metrics.items())
+    named: dict[str, Any] = {}
+    for name, metric in pairs:
+        named[unique_name(name, {"loss", *named})] = metric
+    return named
+
+
+def _take_over(metric: Metric, name: str, tally: Tally, *, counts: bool) -> None:
+    """Move one batch's state into the tally, whether or not `model_fn` reuses the metric."""
+    if metric.full_state_update is not False:
+        raise ConfigError(
+            f"The states of the metric {name!r} cannot be added up. Set full_state_update = False "
+            "on its class if they can, or return its value for the batch."
+        )
+    total = tally.copy_of(metric, name, metric.device)
+    if counts:
+        total._update_count += 1  # merge_state reads it, but does not count
+        total.merge_state(metric)
+    metric.reset()

@@ -1,0 +1,84 @@
+"""What a compiled Model is scored by, and the running results of one epoch or evaluation."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor
+from torchmetrics import Metric
+
+from torchport.metrics import Mean
+from torchport.runtime.evaluation import plain_results
+
+if TYPE_CHECKING:
+    from torchport.models.model import Model
+
+
+class Tally:
+    """Metrics by name, in the order in which they are reported."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, Metric] = {}
+
+    def add_mean(self, name: str, value: Tensor, examples: int) -> None:
+        """Count a batch's mean by the size of the batch."""
+        if name not in self.metrics:
+            self.metrics[name] = Mean().to(value.device)
+        self.metrics[name].update(value.detach(), examples)
+
+    def copy_of(self, metric: Metric, name: str, device: torch.device) -> Metric:
+        """This tally's own copy of a metric, which starts empty."""
+        if name not in self.metrics:
+            self.metrics[name] = metric.clone().to(device)
+            self.metrics[name].reset()
+        return self.metrics[name]
+
+    def on(self, device: torch.device) -> dict[str, Metric]:
+        """The metrics, moved to `device`. They are not layers, so they do not follow the model."""
+        for metric in self.metrics.values():
+            if metric.device != device:
+                metric.to(device)
+        return self.metrics
+
+    def start(self, device: torch.device) -> None:
+        for metric in self.on(device).values():
+            metric.reset()
+
+    def results(self) -> dict[str, Any]:
+        """Over all ranks, each of which must call this."""
+        return plain_results(self.metrics)
+
+
+class Objective:
+    """One of the two styles of `compile`.
+
+    Attributes:
+        has_loss: Whether there is anything to score.
+        is_ready: Whether a batch has been scored, which settles the metrics' names and the hooks.
+    """
+
+    def __init__(self, has_loss: bool) -> None:
+        self.has_loss = has_loss
+        self.is_ready = False
+        self.train_hooks: list[Callback] = []
+        self.val_hooks: list[Callback] = []
+
+    def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
+        """Return the batch's total loss, and add it and the metrics to `tally`.
+
+        `examples` is 0 for a batch that another rank counts.
+        """
+        raise NotImplementedError
+
+    def predict(self, model: "Model", x: Any) -> Any:
+        raise NotImplementedError
+
+
+def unique_name(name: str, taken: Mapping[str, object] | set[str]) -> str:
+    """`name`, or as in Keras `name_1`, `name_2`... if that is taken."""
+    candidate, number = name, 0
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
