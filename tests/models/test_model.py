@@ -346,6 +346,8 @@ LOSSES = ["sce", None, "bce"]
         ({}, {"x": TWO[0]}, "do not fit forward.*'ink'"),
         ({}, {"validation_data": (TWO, {"output_1": Y[:8]})}, "output_3 has a loss but no"),
         ({}, {"validation_data": (TWO, TARGETS, Y)}, "must be a pair"),
+        ({}, {"epochs": 1, "steps_per_epoch": 2, "max_steps": 3}, "epochs or max_steps"),
+        ({}, {"validation_split": 0.5, "val_x": TWO}, "Give one of"),
         ({}, {"validation_split": 0.99}, "leaves a part"),
         ({}, {"x": DataLoader(DATASET)}, "Leave y out"),
         ({}, {"x": DataLoader(DATASET), "y": None, "batch_size": 4}, "Leave batch_size out"),

@@ -10,8 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from torchport.models.objective import Tally
 from torchport.runtime import StepCallback, StepModule, evaluate_in_place
+from torchport.runtime.config import count
 from torchport.runtime.passes import InputFn
 from torchport.runtime.summaries import find_summaries
+from torchport_compat.errors import ConfigError
 
 logger = logging.getLogger("torchport")
 
@@ -30,6 +32,24 @@ class Validation:
     input_fn: InputFn
     steps: int | None
     hooks: Sequence[Callback]
+
+
+def training_limits(
+    epochs: int | None, initial_epoch: int, steps_per_epoch: int | None, max_steps: int | None
+) -> dict[str, int]:
+    """`fit`'s length as arguments for `Engine.train`. Empty if there is nothing left to do."""
+    limits = {} if max_steps is None else {"max_steps": count("max_steps", max_steps, least=0)}
+    if epochs is None and limits:
+        return limits
+    total = count("epochs", 1 if epochs is None else epochs, least=0)
+    left = total - count("initial_epoch", initial_epoch, least=0)
+    if left <= 0:
+        return {}
+    if steps_per_epoch is None:
+        return {**limits, "epochs": left}
+    if limits:
+        raise ConfigError("With steps_per_epoch, give epochs or max_steps, not both.")
+    return {"steps": steps_per_epoch * left}
 
 
 class Epochs(StepCallback):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from torchport.models import feeding
-from torchport.models.epochs import Epochs, History, Validation
+from torchport.models.epochs import Epochs, History, Validation, training_limits
 from torchport.models.model_fn import ByModelFn, ModelFn, Predictor
 from torchport.models.objective import Objective, Tally
 from torchport.models.outputs import PerOutput
@@ -27,7 +27,7 @@ from torchport.models.rehearsal import (
 from torchport.models.settings import OptimizerChoice, Settings, session_config
 from torchport.runtime import Engine, StepModule, lightning_internals
 from torchport.runtime.batches import count_examples, to_numpy, to_tensors
-from torchport.runtime.config import count, optional_count
+from torchport.runtime.config import optional_count
 from torchport.runtime.engine import as_callbacks
 from torchport.runtime.passes import InputFn
 from torchport_compat.errors import ConfigError
@@ -165,9 +165,7 @@ class Model(StepModule):
         """
         self.__require_optimizer()
         steps = optional_count("steps_per_epoch", steps_per_epoch)
-        if epochs is not None or max_steps is None:
-            epochs = count("epochs", 1 if epochs is None else epochs, least=0)
-            epochs -= count("initial_epoch", initial_epoch, least=0)
+        limits = training_limits(epochs, initial_epoch, steps, max_steps)
         if (validation_data is not None) + (val_x is not None) + bool(validation_split) > 1:
             raise ConfigError("Give one of validation_data, val_x and validation_split.")
         if validation_split:
@@ -176,34 +174,19 @@ class Model(StepModule):
             validation_data = (val_x, val_y)
         shuffle = not stateful_layers(self) if shuffle is None else shuffle
         input_fn = feeding.make_input(x, y, batch_size, shuffle=shuffle)
-        validation, sizes = None, feeding.batch_sizes(input_fn)
         self.__prepare(input_fn, training=True)
+        validation, sizes = None, feeding.batch_sizes(input_fn)
         if validation_data is not None:
             val_input = feeding.make_validation_input(validation_data, batch_size)
             val_steps = optional_count("validation_steps", validation_steps)
             sizes |= feeding.batch_sizes(val_input, val_steps)
+            self.__rehearse(feeding.required(first_batch(val_input)), training=False)
             validation = Validation(val_input, val_steps, self.__hooks_for_evaluation())
         check_batch_sizes(self, sizes)
-        if validation is not None:
-            self.__rehearse(feeding.required(first_batch(validation.input_fn)), training=False)
-
-        recorder, engine = Epochs(self.__training, validation, steps), self.__engine
-        if epochs is not None and epochs <= 0:
-            return recorder.history
-        limits = {"epochs": epochs, "max_steps": max_steps}
-        if steps and epochs:
-            if max_steps is not None:
-                raise ConfigError("With steps_per_epoch, give epochs or max_steps, not both.")
-            limits = {"steps": steps * epochs}
-        if not self.training:
-            self.train()
-        config = engine.config
-        engine.config = config if verbose else config.replace(enable_progress_bar=False)
-        try:
-            own = [*self.__train_hooks, *self.__objective.train_hooks, *as_callbacks(hooks)]
-            engine.train(input_fn, hooks=[recorder, *own], **limits)
-        finally:
-            engine.config = config
+        recorder = Epochs(self.__training, validation, steps)
+        own = [recorder, *self.__train_hooks, *self.__objective.train_hooks, *as_callbacks(hooks)]
+        if limits:
+            self.__train(input_fn, own, limits, quiet=not verbose)
         return recorder.history
 
     def evaluate(
@@ -320,6 +303,18 @@ class Model(StepModule):
                 self.__rehearse(batch, training=False, score=False)
             options.setdefault("example_inputs", calls[0] if calls else None)
         return super().import_tf_checkpoint(path, batch, **options)
+
+    def __train(
+        self, input_fn: InputFn, hooks: list[Callback], limits: dict[str, int], *, quiet: bool
+    ) -> None:
+        if not self.training:
+            self.train()
+        engine, config = self.__engine, self.__engine.config
+        engine.config = config.replace(enable_progress_bar=False) if quiet else config
+        try:
+            engine.train(input_fn, hooks=hooks, **limits)
+        finally:
+            engine.config = config
 
     def __score(self, batch: Any, tally: Tally, *, counts: bool = True) -> Tensor:
         x, y = feeding.split_batch(batch)
