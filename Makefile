@@ -8,7 +8,7 @@ TF1 := $(TORCHPORT_ENVS)/tf1
 TF2 := $(TORCHPORT_ENVS)/tf2
 XLA := $(TORCHPORT_ENVS)/xla
 
-.PHONY: install demo test test-xla check format tf-envs fixtures bench
+.PHONY: install demo test test-xla test-install check format tf-envs fixtures bench
 
 install: .venv/installed
 
@@ -36,6 +36,9 @@ format: install
 test-xla:
 	tools/environment.sh xla
 	PYTHONPATH=$(CURDIR):$(CURDIR)/compat $(XLA)/bin/python -m pytest -m xla
+
+test-install: install
+	PYTHON=$(PYTHON) tools/test_install.sh
 
 tf-envs:
 	tools/environment.sh tf1

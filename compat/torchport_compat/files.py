@@ -50,24 +50,32 @@ def atomic_path(path: StrPath, *, overwrite: bool = True, sync: bool = True) -> 
         raise TorchportError(f"{target} is a folder. Give the name of a file to write.")
     if not overwrite and target.exists():
         raise TorchportError(f"{target} exists. Choose another name, or replace it with --force.")
-    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    with room_to_write(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            if sync:
+                _sync(partial, os.O_RDWR)
+            os.replace(partial, target)
+            if sync and os.name == "posix":
+                _sync(target.parent, os.O_RDONLY)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def room_to_write(path: StrPath) -> Iterator[None]:
+    """Turn a full disk into an error that says what to do."""
     try:
-        yield partial
-        if sync:
-            _sync(partial, os.O_RDWR)
-        os.replace(partial, target)
-        if sync and os.name == "posix":
-            _sync(target.parent, os.O_RDONLY)
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise TorchportError(
-            f"No room to write {target}: {error.strerror}. Existing files are unchanged. "
+            f"No room to write {path}: {error.strerror}. Earlier files are safe. "
             "Free some disk space and run again."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_text(path: StrPath, text: str, *, overwrite: bool = True) -> None:

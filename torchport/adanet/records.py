@@ -9,7 +9,7 @@ from torchport.adanet.architecture import architecture_path, write_architecture
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.reports import write_reports
 from torchport.runtime import Engine
-from torchport.runtime.summaries import EventFiles
+from torchport.runtime.event_files import EventFiles
 
 
 def record_verdict(iteration: Iteration, engine: Engine, report_dir: Path | None) -> None:
@@ -33,6 +33,4 @@ def _write_files(iteration: Iteration, engine: Engine, report_dir: Path | None) 
     write_architecture(architecture_path(folder, iteration.number), verdict.architecture)
     every = engine.config.save_summary_steps
     if every and iteration.global_step % every:  # or a short iteration would never show
-        files = EventFiles(folder)
-        files.write(iteration.summaries(), iteration.global_step)
-        files.close()
+        EventFiles(folder).write(iteration.summaries(), iteration.global_step)

@@ -53,7 +53,11 @@ def _run(argv: list[str]) -> int:
         if argv[:1] == [name]:  # only the chosen command pays for its imports
             command = import_module(f"torchport.cli.{name}")
             command.configure(subparser)
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if hasattr(args, "overrides"):  # the command has a parser of its own for these
+        args.overrides = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return command.run(args) or 0
 
 

@@ -1,5 +1,6 @@
 """A small TensorFlow run and its data, for the demo, the examples and the manual."""
 
 from torchport.demo.digits import load_digits
+from torchport.demo.run import DigitsNet, copy_run
 
-__all__ = ["load_digits"]
+__all__ = ["DigitsNet", "copy_run", "load_digits"]

@@ -45,8 +45,6 @@ class ClassificationEstimatorModule(EstimatorModule):
         super().__init__(model, **params)
         if loss != "cross_entropy" and not callable(loss):
             raise ConfigError(f"loss must be 'cross_entropy' or a function, not {loss!r}.")
-        if class_type not in (None, "single", "multi"):
-            raise ConfigError(f"class_type must be 'single', 'multi' or None, not {class_type!r}.")
         self.apply_softmax, self.class_type = apply_softmax, class_type
         self._loss = softmax_cross_entropy if loss == "cross_entropy" else get_loss(loss)
         listed = [metrics] if isinstance(metrics, str) else metrics
@@ -57,6 +55,16 @@ class ClassificationEstimatorModule(EstimatorModule):
             name: CategoricalAccuracy() if _is_accuracy(metric) else get_metric(metric)
             for name, metric in named.items()
         }
+
+    @property
+    def class_type(self) -> str | None:
+        return self._class_type
+
+    @class_type.setter
+    def class_type(self, class_type: str | None) -> None:
+        if class_type not in (None, "single", "multi"):
+            raise ConfigError(f"class_type must be 'single', 'multi' or None, not {class_type!r}.")
+        self._class_type = class_type
 
     def create_predictions(self, net_outputs: Tensor) -> dict[str, Tensor]:
         return {"probabilities": self._probabilities(net_outputs), "net_outputs": net_outputs}
@@ -94,13 +102,25 @@ def softmax_cross_entropy(labels: Tensor, logits: Tensor) -> Tensor:
     if labels.shape == logits.shape:
         labels = labels.flatten(0, -2).to(logits.dtype)
     elif labels.shape in (logits.shape[:-1], (*logits.shape[:-1], 1)):
-        labels = labels.flatten().long()
+        labels = _class_indices(labels.flatten(), logits.shape[-1])
     else:
         raise ConfigError(
             f"Labels of shape {list(labels.shape)} fit logits of shape {list(logits.shape)} "
             "neither as one-hot rows nor as class indices."
         )
     return F.cross_entropy(logits.flatten(0, -2), labels)
+
+
+def _class_indices(labels: Tensor, classes: int) -> Tensor:
+    indices = labels.long()
+    if labels.is_cpu and len(labels):  # torch would skip -100, and cut 0.5 down to 0
+        low, high = (bound.item() for bound in indices.aminmax())
+        if low < 0 or high >= classes or (labels.is_floating_point() and (indices != labels).any()):
+            raise ConfigError(
+                f"Class indices must be whole numbers from 0 to {classes - 1}; these run from "
+                f"{labels.min().item():g} to {labels.max().item():g}."
+            )
+    return indices
 
 
 def _is_accuracy(metric: object) -> bool:

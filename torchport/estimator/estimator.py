@@ -88,7 +88,7 @@ class Estimator:
     ) -> Self:
         """Train for `steps` more steps or up to `max_steps`, repeating the input as needed.
 
-        With neither, train to the end of the input. A recipe's epoch range may stop it sooner.
+        A recipe's epoch range also ends the run. With none of these, the input's end does.
         """
         self._engine.train(input_fn, steps=steps, max_steps=max_steps, hooks=hooks)
         return self

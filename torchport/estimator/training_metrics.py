@@ -1,11 +1,12 @@
 """The Estimator's metrics on training batches, over windows of steps."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from lightning.pytorch import Trainer
 
 from torchport.runtime import StepCallback, StepModule
-from torchport.runtime.summaries import EventFiles, find_summaries
+from torchport.runtime.event_files import EventFiles
+from torchport.runtime.summaries import find_summaries
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
@@ -37,9 +38,3 @@ class TrainingMetrics(StepCallback):
             summaries.write(trainer, values, step)
         for logger in trainer.loggers:
             logger.log_metrics({n: float(v) for n, v in values.items() if v.numel() == 1}, step)
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._files is not None:
-            self._files.close()
-
-    on_exception = on_train_end

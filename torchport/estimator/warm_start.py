@@ -30,11 +30,7 @@ def warm_start(
         options = {"strict": False, **options, "optimizer": None, "scope": scope}
         report = module.import_tf_checkpoint(path, batch, **options)
         carried = report.carried()
-        loaded = [
-            name
-            for name, _ in module.get_network().named_parameters()
-            if name not in report.missing
-        ]
+        loaded = [*(match.parameter for match in report.matches), *report.constants]
         if scope and (report.unused or report.mismatched):
             _warn(f"Some variables under {scope!r} in {path} fit nothing in the network:\n{report}")
     module.global_step, module.tf_import = 0, {**carried, "global_step": 0}

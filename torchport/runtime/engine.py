@@ -20,6 +20,7 @@ from torchport.runtime.checkpointer import Checkpointer
 from torchport.runtime.checkpoints import PREFIX
 from torchport.runtime.config import RunConfig, optional_count
 from torchport.runtime.evaluation import evaluation_mode
+from torchport.runtime.event_files import EventFiles
 from torchport.runtime.feed import Feed, FeedLoader
 from torchport.runtime.model_dir import ModelDir, load_any
 from torchport.runtime.module import StepModule
@@ -28,7 +29,7 @@ from torchport.runtime.progress import Progress
 from torchport.runtime.progress_bar import StepBar
 from torchport.runtime.randomness import preserved_random
 from torchport.runtime.step_callback import StepCallback, notify
-from torchport.runtime.summaries import EventFiles, Summaries
+from torchport.runtime.summaries import Summaries
 from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, running_trainer
 from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import count_shards, evaluation_batches
@@ -195,7 +196,6 @@ class Engine:
             if self.model_dir is not None and trainer.is_global_zero:
                 files = EventFiles(self.model_dir / (f"eval_{name}" if name else "eval"))
                 files.write(module.last_evaluation, module.global_step)
-                files.close()
         return {**module.last_evaluation, "global_step": module.global_step}
 
     def predict(

@@ -19,7 +19,7 @@ from torchport.runtime.checkpoints import (
 )
 from torchport.runtime.module import StepModule
 from torchport.runtime.progress import Progress
-from torchport.runtime.snapshots import load_snapshot, take_snapshot
+from torchport.runtime.snapshots import OtherOptimizersError, load_snapshot, take_snapshot
 from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
@@ -66,9 +66,10 @@ class ModelDir:
         with open_checkpoint(self.folder) as checkpoint:
             return Path(checkpoint.path)
 
-    def restore(self, get_batch: Callable[[], Any]) -> Checkpoint | None:
+    def restore(self, get_batch: Callable[[], Any], *, to_train: bool = True) -> Checkpoint | None:
         """Build the module and load it. Returns the native checkpoint, if one was read now."""
-        module, newest_file = self._module, self._newest_file()
+        module = self._module
+        newest_file: object = self._newest_file()
         is_stale = self._seen is _UNSEEN or newest_file not in (None, self._seen)
         found = read_newest(self.folder) if is_stale and self.folder else None
         if found:
@@ -77,7 +78,13 @@ class ModelDir:
             module.run_progress = progress
             try:
                 module.ensure_built(get_batch)
-                load_snapshot(module, found[1], found[0])
+                try:
+                    load_snapshot(module, found[1], found[0])
+                except OtherOptimizersError:
+                    if to_train:
+                        raise
+                    load_snapshot(module, found[1], found[0], optimizers=False)
+                    newest_file = _UNSEEN  # so that training later meets the same error
             except BaseException:
                 module.run_progress = before
                 raise

@@ -248,13 +248,6 @@ class StepModule(LightningModule):
         if trainer and trainer.max_epochs is None and self.last_step() is not None:
             trainer.fit_loop.max_epochs = -1
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined, untyped-decorator]
-    def trainer(self, trainer: Trainer | None) -> None:
-        # A Trainer with no limit is about to give itself 1000 epochs, which may fall short.
-        if trainer and trainer.max_epochs is None and self.last_step() is not None:
-            trainer.fit_loop.max_epochs = -1
-        vars(LightningModule)["trainer"].fset(self, trainer)
-
     def configure_callbacks(self) -> Sequence[Callback]:
         return [Bookkeeper(self, self.trainer)]
 

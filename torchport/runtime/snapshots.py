@@ -15,6 +15,10 @@ from torchport.runtime.stepper import NanLossError
 from torchport_compat.errors import CheckpointError
 
 
+class OtherOptimizersError(CheckpointError):
+    """The weights fit, so the checkpoint can still be evaluated, but not trained on."""
+
+
 def take_snapshot(module: StepModule) -> Checkpoint:
     """The checkpoint of the module as it stands. While it trains, all ranks must call this."""
     checkpoint: Checkpoint = {
@@ -101,11 +105,11 @@ def _check_optimizers_fit(module: StepModule, states: list[Any], source: object)
     sizes = [[[len(g["params"]) for g in groups] for groups in side] for side in (own, saved)]
     # Kinds of optimizer differ in the names of their settings.
     same_kind = sizes[0] == sizes[1] and all(
-        optimizer.defaults.keys() <= groups[0].keys()
+        optimizer.defaults.keys() - {"differentiable"} <= groups[0].keys()
         for optimizer, groups in zip(module.named_optimizers.values(), saved, strict=True)
     )
     if not same_kind:
-        raise CheckpointError(
+        raise OtherOptimizersError(
             f"{source} was saved with other optimizers, or over other parameters, than this "
             "module's. Use the same ones, or take only its weights as a warm start in a new "
             "model_dir."

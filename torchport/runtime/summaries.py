@@ -2,47 +2,17 @@
 
 import logging
 import time
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 
 from torchport.runtime import lightning_internals
+from torchport.runtime.event_files import EventFiles
 from torchport.runtime.module import StepModule
 from torchport.runtime.step_callback import Scalars, StepCallback
 from torchport_compat.files import StrPath
 
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
-
 logger = logging.getLogger("torchport")
-
-
-class EventFiles:
-    """The TensorBoard writers of a folder and its subfolders, each opened on first use."""
-
-    def __init__(self, folder: StrPath) -> None:
-        self.folder = Path(folder)
-        self._writers: dict[str, SummaryWriter] = {}
-
-    def writer(self, subfolder: str = "") -> "SummaryWriter":
-        from torch.utils.tensorboard import SummaryWriter
-
-        if subfolder not in self._writers:
-            self._writers[subfolder] = SummaryWriter(str(self.folder / subfolder), flush_secs=10)
-        return self._writers[subfolder]
-
-    def write(self, scalars: Scalars, step: int) -> None:
-        """Write the values that are single numbers."""
-        for key, value in scalars.items():
-            subfolder, tag = ("", key) if isinstance(key, str) else key
-            if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):
-                self.writer(subfolder).add_scalar(tag, float(value), step)
-
-    def close(self) -> None:
-        while self._writers:
-            self._writers.popitem()[1].close()
 
 
 class Summaries(StepCallback):
@@ -93,12 +63,6 @@ class Summaries(StepCallback):
     def write(self, trainer: Trainer, scalars: Scalars, step: int) -> None:
         if self.files is not None and trainer.is_global_zero:
             self.files.write(scalars, step)
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self.files is not None:
-            self.files.close()
-
-    on_exception = on_train_end
 
     def _count(self, trainer: Trainer, module: StepModule, step: int) -> None:
         now = time.monotonic()

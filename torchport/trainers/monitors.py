@@ -97,7 +97,7 @@ class DoublingSummaries(Summaries):
         if self.files is not None:
             write_grid(grid, self.files.folder, name, step)
             if self._settings.log_images_to_tensorboard:
-                self.files.writer().add_image(name, grid, step, dataformats="HWC")
+                self.files.write_image(name, grid, step)
 
     def _writes_to(self, folder: str) -> bool:
         return self.files is not None and self.files.folder == Path(folder)

@@ -1,0 +1,54 @@
+"""`Estimator.train` beside TensorFlow 1.15's, at batch 64 with Adam, summaries and checkpoints on.
+
+Each contender runs in a process of its own. A sample is the median, over windows of steps, of the
+time per step; the first window is left out.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from harness import PEERS, TF1_PYTHON, compare, run_process
+
+OURS = (sys.executable, Path(__file__).with_name("training_steps.py"))
+WINDOWS = {"mlp": (100, 15), "conv": (4, 10), "lstm": (10, 10)}  # steps in one, and how many
+
+
+def sample(*command):
+    done = run_process(*command)
+    return replace(done, seconds=float(done.output.split()[-1]))
+
+
+def ours(contender, model):
+    return partial(sample, *OURS, contender, model, *WINDOWS[model])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=[*WINDOWS, "scaling", "memory"])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    for model in (job for job in args.jobs if job in WINDOWS):
+        peer = (TF1_PYTHON, PEERS / "estimator_steps.py", model, *WINDOWS[model])
+        contenders = {
+            "TensorFlow 1.15 Estimator": partial(sample, *peer),
+            "torchport Estimator": ours("estimator", model),
+            "plain Lightning": ours("lightning", model),
+            "bare torch loop": ours("bare", model),
+        }
+        compare(f"Training step: {model}", contenders, args.rounds)
+    for model in ("mlp", "conv") if "scaling" in args.jobs else ():
+        contenders = {
+            "one process, 64 examples": ours("one-thread", model),
+            "two processes, 128 examples": ours("two-processes", model),
+        }
+        compare(f"Step with one thread per process: {model}", contenders, args.rounds)
+    if "memory" in args.jobs:
+        sizes = run_process(*OURS, "memory", 100_000).output
+        print(f"\nResident MB at every 10,000th of 100,000 steps\n  {sizes}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""`torchport demo`: migrate the bundled run, and say how it went."""
+
+import argparse
+import shutil
+import sys
+from itertools import count
+from pathlib import Path
+from textwrap import indent
+from typing import TYPE_CHECKING
+
+from torchport_compat.errors import ConfigError, TorchportError
+from torchport_compat.printing import table
+
+if TYPE_CHECKING:
+    from torchport.demo.migration import Outcome
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, help="a new folder to write into (default: torchport-demo)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    names = (Path("torchport-demo" + (f"-{n}" if n > 1 else "")) for n in count(1))
+    folder = args.output or next(name for name in names if not name.exists())
+    if folder.exists():
+        raise ConfigError(f"{folder} exists already. Choose a new folder.")
+    print("Loading PyTorch and Lightning", file=sys.stderr)
+    from torchport.demo.migration import TOLERANCE, migrate
+
+    stages = count(1)
+    try:
+        outcome = migrate(folder, lambda text: print(f"[{next(stages)}/5] {text}", file=sys.stderr))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    print(_summary(outcome, folder))
+    if not outcome.agrees:
+        raise TorchportError(f"The port is over {TOLERANCE:g} from TensorFlow. Please report this.")
+
+
+def _summary(outcome: "Outcome", folder: Path) -> str:
+    from torchport.demo.migration import COMPARED_STEPS, TOLERANCE
+
+    before, after, tensorflow = outcome.before, outcome.after, outcome.tensorflow
+    losses = outcome.loss_differences
+    differences = [
+        (f"outputs on {len(tensorflow['logits'])} test images", f"{outcome.output_difference:.1e}"),
+        (f"next {COMPARED_STEPS} losses, relative", f"{losses[:COMPARED_STEPS].max():.1e}"),
+    ]
+    close = next((n for n, d in enumerate(losses) if not d <= TOLERANCE), len(losses))
+    parting = (
+        f"\n  The losses stay within {TOLERANCE:.0e} for {close} of the {len(losses)} steps left."
+    )
+    progress = [
+        ("", f"step {before['global_step']}", f"step {after['global_step']}"),
+        *((f"sparsity of {n}", f"{a:.1%}", f"{b:.1%}") for n, (a, b) in outcome.sparsity.items()),
+        ("test accuracy", f"{before['accuracy']:.1%}", f"{after['accuracy']:.1%}"),
+        (
+            "TensorFlow's test accuracy",
+            f"{tensorflow['accuracy']:.1%}",
+            f"{tensorflow['final_accuracy']:.1%}",
+        ),
+    ]
+    files = [
+        (f"{folder / 'run'}/", "TensorFlow's files, unchanged, and TensorBoard summaries"),
+        *((str(path), "the Lightning checkpoint") for path in folder.glob("run/torchport-*")),
+        (str(folder / "recipe.yaml"), "the native recipe"),
+        (str(outcome.export.path), f"within {outcome.export.difference:.1e} of PyTorch"),
+    ]
+    sections = [
+        str(outcome.load),
+        "Largest difference from TensorFlow 1.15\n" + indent(table(differences), "  ") + parting,
+        "Training\n" + indent(table(progress, right=(1, 2)), "  "),
+        "Files\n" + indent(table(files), "  "),
+        "Data: UCI handwritten digits (E. Alpaydin and C. Kaynak, CC BY 4.0), from scikit-learn.",
+    ]
+    return "\n" + "\n\n".join(sections)

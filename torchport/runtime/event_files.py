@@ -1,0 +1,65 @@
+"""TensorBoard's event files.
+
+They are written here and now. `SummaryWriter` uses a thread, which does not survive a fork and
+reports a full disk late or never.
+"""
+
+import os
+import socket
+import time
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
+
+from torchport.runtime.step_callback import Scalars
+from torchport_compat.files import StrPath, room_to_write
+
+_serial_numbers = count()
+
+
+class EventFiles:
+    """Appends summaries to one file in a folder, and one in each subfolder that is named."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = Path(folder)
+        self._paths: dict[str, Path] = {}
+
+    def write(self, scalars: Scalars, step: int) -> None:
+        """Write the values that are single numbers."""
+        summaries: dict[str, Any] = {}
+        for key, value in scalars.items():
+            subfolder, tag = ("", key) if isinstance(key, str) else key
+            is_number = isinstance(value, int | float | np.number)
+            if is_number or (isinstance(value, Tensor) and value.numel() == 1):
+                number = value.item() if isinstance(value, Tensor) else value
+                summaries.setdefault(subfolder, Summary()).value.add(tag=tag, simple_value=number)
+        for subfolder, summary in summaries.items():
+            self._append(subfolder, summary, step)
+
+    def write_image(self, tag: str, pixels: Any, step: int) -> None:
+        """Write an image of shape [height, width, channels]."""
+        from torch.utils.tensorboard.summary import image
+
+        self._append("", image(tag, pixels, dataformats="HWC"), step)
+
+    def _append(self, subfolder: str, summary: Any, step: int) -> None:
+        now = time.time()
+        events = [Event(wall_time=now, step=step, summary=summary)]
+        if subfolder not in self._paths:
+            writer = f"{socket.gethostname()}.{os.getpid()}.{next(_serial_numbers):06d}"
+            self._paths[subfolder] = (
+                self.folder / subfolder / f"events.out.tfevents.{now:.0f}.{writer}"
+            )
+            events.insert(0, Event(wall_time=now, file_version="brain.Event:2"))
+        path = self._paths[subfolder]
+        with room_to_write(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())

@@ -1,0 +1,48 @@
+"""`NpzData`: a data module for `torchport fit` that needs no code."""
+
+import zipfile
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+
+from torchport.runtime.arrays import ArrayInput, array_input_fn
+from torchport_compat.errors import ConfigError
+
+
+class NpzData(LightningDataModule):
+    """Training batches from the arrays of an `.npz` file.
+
+    Args:
+        path: The file.
+        features: An array's name. A list of names gives a dictionary of them.
+        labels: An array's name. With None, a batch is the features alone.
+        batch_size: Examples per batch and process.
+        shuffle: Whether each pass has a new order.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        features: str | list[str] = "x",
+        labels: str | None = "y",
+        batch_size: int = 128,
+        shuffle: bool = True,
+    ) -> None:
+        super().__init__()
+        try:
+            with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
+                x = (
+                    arrays[features]
+                    if isinstance(features, str)
+                    else {n: arrays[n] for n in features}
+                )
+                y = None if labels is None else arrays[labels]
+        except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            raise ConfigError(
+                f"Cannot take {features!r} and {labels!r} from {path}: {error}. It must be an .npz "
+                "file of numeric arrays under those names."
+            ) from error
+        self._batches = array_input_fn(x, y, batch_size, shuffle=shuffle)
+
+    def train_dataloader(self) -> ArrayInput:
+        return self._batches
