@@ -2,5 +2,6 @@
 
 from torchport.migrate.loading import load_tf_checkpoint
 from torchport.migrate.report import LoadReport, MappingError
+from torchport.migrate.verification import VerifyReport, verify
 
-__all__ = ["LoadReport", "MappingError", "load_tf_checkpoint"]
+__all__ = ["LoadReport", "MappingError", "VerifyReport", "load_tf_checkpoint", "verify"]

@@ -1,0 +1,85 @@
+"""What `verify` found."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from torchport_compat.errors import printable
+from torchport_compat.printing import table
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One of TensorFlow's tensors beside the module's.
+
+    Attributes:
+        name: TensorFlow's tensor.
+        kind: Whether it is an intermediate tensor or an output.
+        partner: The module's layer or output, or None if it has nothing like it.
+        max_difference: The largest absolute difference; infinite for a NaN or another shape.
+        error: What is held to the tolerance. See `verify`.
+        status: "skipped" marks a tensor that the recorder chose and the module need not compute:
+            what follows from it agrees, or the module has nothing of its kind.
+    """
+
+    name: str
+    kind: Literal["layer", "output"]
+    partner: str | None
+    max_difference: float
+    error: float
+    status: Literal["ok", "differs", "skipped"]
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """Every comparison, in TensorFlow's order. It is true if the module passed.
+
+    Attributes:
+        cause: The likely reason for the first divergence, where one can be told.
+        notes: How the inputs were fed, and what was not compared.
+    """
+
+    comparisons: tuple[Comparison, ...]
+    tolerance: float
+    cause: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def first_divergence(self) -> Comparison | None:
+        """The earliest tensor that is past the tolerance."""
+        return next((row for row in self.comparisons if row.status == "differs"), None)
+
+    @property
+    def passed(self) -> bool:
+        """Whether some output was compared, and nothing differs."""
+        has_output = any(row.kind == "output" for row in self.comparisons)
+        return has_output and self.first_divergence is None
+
+    @property
+    def max_difference(self) -> float:
+        """The largest absolute difference in any output."""
+        gaps = [row.max_difference for row in self.comparisons if row.kind == "output"]
+        return max(gaps, default=math.inf)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        rows = [("", "TensorFlow", "module", "difference", "error", "")]
+        for row in self.comparisons:
+            numbers = [
+                f"{number:.1e}" if math.isfinite(number) and row.status != "skipped" else "-"
+                for number in (row.max_difference, row.error)
+            ]
+            rows.append(
+                (row.kind, row.name, row.partner or "-", numbers[0], numbers[1], row.status)
+            )
+        lines = [table(rows, right=(3, 4)), "", *self.notes]
+        if first := self.first_divergence:
+            where = f" ({first.partner} in the module)" if first.partner else ""
+            lines.append(f"FAILED at tolerance {self.tolerance:g}.")
+            lines.append(f"First to differ: {first.name}{where}.")
+            lines += [f"Likely cause: {self.cause}"] if self.cause else []
+        else:
+            lines.append(f"Passed: the module matches TensorFlow within {self.tolerance:g}.")
+        return printable("\n".join(lines), keep_lines=True)

@@ -1,0 +1,141 @@
+"""Running the module on the recorded inputs."""
+
+import inspect
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchport.migrate.verification.activations import Activation, capture, to_array
+from torchport.migrate.verification.difference import Array, is_numeric
+from torchport.migrate.verification.recording import Recorded, named
+from torchport_compat.errors import ConfigError
+from torchport_compat.mapping.trace import restored
+
+_USUAL_INPUT = re.compile(r"x\d*|inputs?(_\w+|\d+)?|features|images?")
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Run(NamedTuple):
+    """One forward pass. An output's key is its place in what `forward` returned: "0", "logits"."""
+
+    channels_first: bool
+    outputs: dict[str, Array]
+    activations: list[Activation]
+
+
+def leaf(name: str) -> str:
+    """A TensorFlow name without its scopes."""
+    return name.removesuffix(":0").rpartition("/")[2]
+
+
+def choose_inputs(
+    module: nn.Module, recording: list[Recorded], names: Sequence[str] | None
+) -> list[Recorded]:
+    """The recorded tensors that `forward` takes."""
+    if names is not None:
+        return [named(recording, name, "input") for name in names]
+    plain, parameters = [t for t in recording if t.kind is None], _parameters(module)
+    inputs = (
+        [tensor for tensor in recording if tensor.kind == "input"]
+        or [tensor for tensor in plain if tensor.name in parameters]
+        or [tensor for tensor in plain if _USUAL_INPUT.fullmatch(tensor.name)]
+    )
+    if not inputs:
+        held = ", ".join(tensor.name for tensor in recording[:20]) or "nothing"
+        raise ConfigError(f"The recording holds {held}. Name its inputs with inputs= (--inputs).")
+    return inputs
+
+
+def arguments(module: nn.Module, inputs: list[Recorded], channels_first: bool) -> tuple[Any, ...]:
+    """Arguments for `forward`: by name where all the names fit, and otherwise in order."""
+    weight = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
+    tensors = [_to_tensor(recorded.value, weight, channels_first) for recorded in inputs]
+    by_name = {leaf(recorded.name): x for recorded, x in zip(inputs, tensors, strict=True)}
+    parameters = _parameters(module)
+    required = {name for name, p in parameters.items() if p.default is p.empty}
+    if len(by_name) == len(inputs) and required <= by_name.keys() <= parameters.keys():
+        return tuple(by_name.get(name, p.default) for name, p in parameters.items())
+    if len(parameters) == 1 < len(inputs):  # an Estimator's dictionary of features
+        return ({recorded.name: x for recorded, x in zip(inputs, tensors, strict=True)},)
+    return tuple(tensors)
+
+
+def run_module(
+    module: nn.Module, inputs: list[Recorded], channels_first: bool, sizes: Collection[int] = ()
+) -> Run:
+    """Run in evaluation mode, keep the activations of the given sizes, and put everything back."""
+    values = arguments(module, inputs, channels_first)
+    device = next((parameter.device for parameter in module.parameters()), None)
+    with restored(module, device), capture(module, sizes) as activations:
+        result = module(*values)
+    outputs = {key: to_array(tensor) for key, tensor in _flatten(result, "")}
+    return Run(channels_first, outputs, activations)
+
+
+def runs_that_work(
+    module: nn.Module,
+    inputs: list[Recorded],
+    channels_first: bool | None,
+    sizes: Collection[int] = (),
+) -> Iterator[Run]:
+    """Run on the inputs as recorded and then with channels first, unless the layout is given."""
+    layouts = [bool(channels_first)]
+    if channels_first is None and any(tensor.value.ndim > 2 for tensor in inputs):
+        layouts.append(True)
+    errors = []
+    for layout in layouts:
+        try:
+            run = run_module(module, inputs, layout, sizes)
+        except Exception as error:
+            errors.append((layout, error))
+        else:
+            yield run
+    if len(errors) == len(layouts):
+        given = ", ".join(f"{x.name} {x.value.dtype} {list(x.value.shape)}" for x in inputs)
+        attempts = "".join(
+            f"\n  {'channels first' if layout else 'as recorded'}: {type(error).__name__}: {error}"
+            for layout, error in errors
+        )
+        raise ConfigError(
+            f"{type(module).__name__} fails on the recorded inputs ({given}).{attempts}\n"
+            "Choose and order them with inputs= (--inputs), or correct the module."
+        ) from errors[-1][1]
+
+
+def _parameters(module: nn.Module) -> dict[str, inspect.Parameter]:
+    try:
+        parameters = inspect.signature(module.forward).parameters
+    except ValueError:  # a traced module has no signature
+        return {}
+    return {name: p for name, p in parameters.items() if p.kind in _POSITIONAL}
+
+
+def _to_tensor(array: Array, weight: Tensor, channels_first: bool) -> Any:
+    if not is_numeric(array):
+        return array
+    if channels_first and array.ndim > 2:
+        array = np.moveaxis(array, -1, 1)
+    tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    if tensor.is_floating_point():
+        return tensor.to(weight.device, weight.dtype)
+    return tensor.to(weight.device, torch.int64 if tensor.dtype == torch.int32 else tensor.dtype)
+
+
+def _flatten(value: Any, key: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield key or "output", value
+        return
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif isinstance(value, tuple | list):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _flatten(item, f"{key}.{name}" if key else str(name))
