@@ -49,7 +49,7 @@ class Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 wants both a dot and a signed exponent, and would read `1e-3` as text.
-Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
     list("-+.0123456789"),

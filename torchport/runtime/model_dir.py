@@ -112,7 +112,7 @@ class ModelDir:
         else:
             target = Path(path)
         checkpoint = take_snapshot(self._module)
-        if rank_zero_only.rank == 0:
+        if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
             write_checkpoint(checkpoint, target)
             if path is None:
                 remove_old(target.parent, step, keep)

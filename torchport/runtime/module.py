@@ -344,7 +344,7 @@ class StepModule(LightningModule):
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         # Moving to or from XLA makes new Parameter objects, which the optimizers must follow.
         before = dict(self.named_parameters(remove_duplicate=False))
-        super()._apply(*args, **kwargs)
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         after = dict(self.named_parameters(remove_duplicate=False))
         moved: dict[nn.Parameter, nn.Parameter] = {}
         for name, old in before.items():

@@ -1,7 +1,7 @@
 """Callbacks that follow steps, where Lightning's follow batches."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torchport.runtime.module import StepModule
 
 # A key is a tag, or (folder, tag) for a TensorBoard run in a subfolder.
-Scalars = Mapping[str | tuple[str, str], Tensor | float] | Mapping[str, Tensor | float]
+Scalars = Mapping[Any, Tensor | float]
 
 
 class StepCallback(Callback):

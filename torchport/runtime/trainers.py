@@ -49,7 +49,7 @@ def running_trainer(
             assert isinstance(config.devices, int)
             stack.enter_context(forked_ranks(config.devices, config.threads))
             options["strategy"] = DDPStrategy(cluster_environment=LightningEnvironment())
-            rank_zero_only.rank = dist.get_rank()
+            rank_zero_only.rank = dist.get_rank()  # type: ignore[attr-defined]
         yield make_trainer(config, callbacks, **options)
 
 
