@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -19,7 +18,7 @@ from torchport.models.datasets import Datasets
 from torchport.models.examples import as_batch
 from torchport.models.input_spec import Shape, blank_batch, conform, read_spec, with_shapes
 from torchport.models.iterations import IterationReports, IterationSaver
-from torchport.models.rehearsal import check_batch_sizes, is_lazy, rehearsal
+from torchport.models.rehearsal import beside_weights, check_batch_sizes, is_lazy, rehearsal
 from torchport.models.restoring import RestoreReport, restore, split_prefix
 from torchport.models.settings import Settings, towers_config
 from torchport.optim import RMSPropOptimizer
@@ -262,7 +261,7 @@ class BaseModel(StepModule, ABC):
             sample = self.__data.sample()
             mode, inputs = (Mode.TRAIN, sample) if sample else (Mode.PRED, batch)
             with rehearsal(self, training=mode is Mode.TRAIN):
-                self._model(move_data_to_device(inputs, self.device), mode, **self.config)
+                self._model(beside_weights(inputs, self), mode, **self.config)
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         if "learning_rate" not in self.config:

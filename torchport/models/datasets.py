@@ -11,6 +11,7 @@ from torchport.models.input_spec import Spec
 from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.config import count
 from torchport.runtime.passes import InputFn
+from torchport.runtime.xla.joining import count_shards
 from torchport_compat.errors import ConfigError, suggest
 
 NAMES = ("training", "validation", "test")
@@ -77,7 +78,8 @@ class Datasets:
     def _training_deal(self) -> Deal:
         settings = self._module.engine_settings
         accumulate = 1 if settings is None else settings[1].accumulate_grad_batches
-        return Deal(self._sizes["batch_size"], self._place()[1], True, accumulate)
+        towers = self._place()[1] * (1 if settings is None else count_shards(self._module.trainer))
+        return Deal(self._sizes["batch_size"], towers, True, accumulate)
 
     def _place(self) -> tuple[int, int]:
         trainer = lightning_internals.attached_trainer(self._module)

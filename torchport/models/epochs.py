@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from torchport.models.objective import Tally
 from torchport.runtime import StepCallback, StepModule, evaluate_in_place
+from torchport.runtime.collectives import connect_metrics
 from torchport.runtime.config import count
 from torchport.runtime.passes import InputFn
 from torchport.runtime.summaries import find_summaries
@@ -87,6 +88,7 @@ class Epochs(StepCallback):
         self._opened_at = module.global_step
 
     def _close(self, trainer: Trainer, module: StepModule) -> None:
+        connect_metrics(trainer, self.tally.metrics.values())
         results, step = self.tally.results(), module.global_step
         numbers = {name: value for name, value in results.items() if isinstance(value, float | int)}
         trainer.callback_metrics.update({name: torch.tensor(n) for name, n in numbers.items()})

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -18,6 +17,7 @@ from torchport.models.model_fn import ByModelFn, ModelFn, Predictor
 from torchport.models.objective import Objective, Tally
 from torchport.models.outputs import PerOutput
 from torchport.models.rehearsal import (
+    beside_weights,
     check_batch_sizes,
     first_batch,
     is_lazy,
@@ -326,7 +326,7 @@ class Model(StepModule):
             self.__rehearse(feeding.required(first_batch(input_fn)), training=training)
 
     def __rehearse(self, batch: Any, *, training: bool, score: bool = True) -> None:
-        batch = move_data_to_device(batch, self.device)
+        batch = beside_weights(batch, self)
         with rehearsal(self, training=training):
             self.example_inputs(batch)
             if score:

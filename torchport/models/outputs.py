@@ -34,15 +34,19 @@ class _Head:
     weight: float
     metrics: dict[str, Metric]
 
-    def score(self, targets: Mapping[str, Any], outputs: Mapping[str, Any]) -> Tensor:
+    def output(self, outputs: Mapping[str, Tensor]) -> Tensor:
         if self.name not in outputs:
             raise ConfigError(f"forward no longer returns {self.name!r}, only {list(outputs)}.")
+        return outputs[self.name]
+
+    def score(self, targets: Mapping[str, Any], outputs: Mapping[str, Tensor]) -> Tensor:
+        y_pred = self.output(outputs)
         if (y_true := targets.get(self.name)) is None:
             raise ConfigError(
                 f"{self.name} has a loss but no targets. Give y, or a loader of (x, y) batches."
             )
         try:
-            return self.loss(y_true, outputs[self.name])
+            return self.loss(y_true, y_pred)
         except ConfigError as error:
             raise ConfigError(f"The loss of {self.name}: {error}") from None
 
@@ -81,8 +85,8 @@ class PerOutput(Objective):
             self._bind(outputs)
         if self._keeps_logits[training]:
             self._keeps_logits[training] = any(map(has_logits, outputs.values()))
-        if model.device != self._device:
-            self._move_losses(model.device)
+        if (device := self._heads[0].output(outputs).device) != self._device:
+            self._move_losses(device)
         targets = self._targets(y)
         losses = [head.score(targets, outputs) for head in self._heads]
         total = model.regularized(reduce(operator.add, map(_Head.weigh, self._heads, losses)))

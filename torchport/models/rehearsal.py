@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
 from torchport.nn import RNN
@@ -47,6 +48,12 @@ def first_batch(input_fn: InputFn) -> Any:
     for generator, state in states.items():
         generator.set_state(state)
     return batch
+
+
+def beside_weights(batch: Any, module: nn.Module) -> Any:
+    """The batch on the weights' device. During setup, `module.device` is where they will go."""
+    weight = next(chain(module.parameters(), module.buffers()), None)
+    return batch if weight is None else move_data_to_device(batch, weight.device)
 
 
 def is_lazy(module: nn.Module) -> bool:
