@@ -1,5 +1,6 @@
 """Ensemblers, strategies and the ensemble as a module."""
 
+import copy
 import io
 from collections import Counter
 
@@ -196,6 +197,19 @@ def test_the_final_ensemble_is_a_plain_module_and_exports(tmp_path):
     exported, ids = session.run(["logits", "class_ids"], {"features": X[HELD_OUT].numpy()})
     np.testing.assert_allclose(exported, logits.detach(), atol=1e-5)
     np.testing.assert_array_equal(ids, logits_of(estimator, "class_ids"))
+
+
+def test_a_copy_of_an_earlier_member_trains_and_its_own_penalty_counts():
+    class Refining(Built):
+        def build_subnetwork(self, features, logits_dimension, previous):
+            return copy.deepcopy(previous.subnetworks[-1].module) if previous else self.make()
+
+        def build_subnetwork_loss(self, loss, module, subnetwork, labels):
+            return 0 * loss + module.body.weight.square().sum() / 2
+
+    estimator = search(None, always(Refining("a")), steps=1, force_grow=True)
+    first, second = estimator.train(batches(), steps=2).ensemble().subnetworks
+    torch.testing.assert_close(second.module.body.weight, first.module.body.weight / 2)
 
 
 SHARED = nn.Linear(6, 3)

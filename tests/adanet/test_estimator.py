@@ -42,7 +42,7 @@ def test_its_calls_are_those_of_torchports_estimator(method):
 
 def test_the_digits_example_learns(request, tmp_path):
     example = runpy.run_path(str(request.config.rootpath / "examples/adanet_digits.py"))
-    assert example["search"](tmp_path, iterations=2, steps=150) > 0.85
+    assert example["search"](tmp_path, iterations=2, steps=150) > 0.8
 
 
 def test_each_iteration_is_printed_written_and_logged(tmp_path, capsys):

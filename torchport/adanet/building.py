@@ -148,12 +148,12 @@ def _build_ensemble(
 
 def _check_apart(members: Sequence[Member], history: History) -> None:
     """One backward pass serves all candidates, which is right only if they share no weights."""
-    taken: set[object] = {each.module for old in history.ensembles for each in old.subnetworks}
+    taken = {weight for old in history.ensembles for weight in old.parameters()}
     for member in members:
-        own = {member.module, *(each for each in member.parameters() if each.requires_grad)}
+        own = {weight for weight in member.parameters() if weight.requires_grad}
         if own & taken:
             raise ConfigError(
-                f"The subnetwork {member.name!r} shares weights with another. Its builder must "
-                "make new layers in each call of build_subnetwork."
+                f"The subnetwork {member.name!r} shares weights with another. Make new layers or "
+                "copies in build_subnetwork, or let forward take previous_subnetworks."
             )
         taken |= own

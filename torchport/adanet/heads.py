@@ -1,7 +1,7 @@
 """Heads turn logits into a loss, predictions and metrics, as those of `tf.estimator` do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ class Head(ABC):
     @abstractmethod
     def loss(self, logits: Logits, labels: Any, features: Any = None) -> Tensor:
         """Return the batch's loss, as a scalar."""
+
+    def losses(self, logits: Sequence[Logits], labels: Any, features: Any = None) -> Tensor:
+        """Return the `loss` of each of several candidates. Heads override this to be quicker."""
+        return torch.stack([self.loss(each, labels, features) for each in logits])
 
     @abstractmethod
     def predictions(self, logits: Logits) -> dict[str, Tensor]:
@@ -75,15 +79,19 @@ class SingleHead(Head):
         self.name = name
 
     def loss(self, logits: Logits, labels: Any, features: Any = None) -> Tensor:
-        logits = self._checked(logits)
-        losses = self._losses(logits, self._targets(logits, labels))
-        if self.weight_column is None:
-            return losses.sum() if self.loss_reduction == "sum" else losses.mean()
-        weights = self._weights(losses, features).expand_as(losses)
-        total = (losses * weights).sum()
-        if self.loss_reduction == "mean":
-            return total / torch.where(weights.sum() == 0, 1, weights.sum())
-        return total if self.loss_reduction == "sum" else total / losses.numel()
+        return self.losses([logits], labels, features)[0]
+
+    def losses(self, logits: Sequence[Logits], labels: Any, features: Any = None) -> Tensor:
+        checked = [self._checked(each) for each in logits]
+        stacked, targets = torch.stack(checked), self._targets(checked[0], labels)
+        losses = self._losses(stacked, targets.expand(len(checked), *targets.shape))
+        if self.weight_column is not None:
+            weights = self._weights(losses[0], features).expand_as(losses[0])
+            losses = losses * weights
+            if self.loss_reduction == "mean":
+                return losses.flatten(1).sum(1) / torch.where(weights.sum() == 0, 1, weights.sum())
+        axes = tuple(range(1, losses.ndim))
+        return losses.sum(axes) if self.loss_reduction == "sum" else losses.mean(axes)
 
     def predictions(self, logits: Logits) -> dict[str, Tensor]:
         return self._predictions(self._checked(logits))

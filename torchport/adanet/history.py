@@ -60,7 +60,7 @@ class History:
 
     def after(self, verdict: Verdict, winner: Ensemble) -> Self:
         """Freeze `winner`, and return this history with one more iteration."""
-        winner.cpu().eval().requires_grad_(False).zero_grad()
+        winner.cpu().eval().mixture.requires_grad_(False)
         for member in winner.needed.values():
             member.freeze(self.features)
         return replace(

@@ -14,11 +14,11 @@ from torchport.adanet import saved
 from torchport.adanet.architecture import Architecture
 from torchport.adanet.building import Learner, build_iteration
 from torchport.adanet.checks import check_finite, check_instance
-from torchport.adanet.ensemble import Ensemble, Member
+from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.ensemble.member import detached, run_members, with_dependencies
 from torchport.adanet.ensemble.network import Predictor, model_inputs
 from torchport.adanet.history import History, Verdict, placeholder
-from torchport.adanet.scoring import Scorer, batch_means, scope_of
+from torchport.adanet.scoring import Scorer, scope_of
 from torchport.adanet.search import Search
 from torchport.adanet.selection import MovingAverages, best_of
 from torchport.adanet.subnetwork import Subnetwork
@@ -96,16 +96,18 @@ class Iteration(StepModule):
             {each.name: each.mixture for each in [*history.ensembles, *self.candidates]}
         )
         self.averages = MovingAverages(len(self.candidates), self.search.adanet_loss_decay)
-        self.scorer = Scorer(self.search, [*self.candidates, *new])
-        self._running = list(with_dependencies([*history.previous_members, *new]).values())
+        self.scorer = Scorer(self.search, self.candidates, self.learners)
         self.reset_optimizers()
-        self._trained = set(self.named_optimizers)
+        trained = self.named_optimizers
         for member in new:
-            if scope_of(member) not in self._trained:
+            if scope_of(member) not in trained:
                 member.freeze(history.features)
         for ensemble in self.candidates:
-            if scope_of(ensemble) not in self._trained:
+            if scope_of(ensemble) not in trained:
                 ensemble.mixture.requires_grad_(False)
+        running = with_dependencies([*history.previous_members, *new]).values()
+        self._fixed = [member for member in running if member.frozen]
+        self._learning = [member for member in running if not member.frozen]
         self.train()
 
     def adapt_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -196,31 +198,27 @@ class Iteration(StepModule):
     def compute_losses(self, batch: Any) -> Mapping[str, Tensor]:
         head = self.search.head
         features, labels = self._unpack(batch, is_first=not self.steps_taken)
-        outputs = run_members(self._running, model_inputs(head, features))
-        own_losses, objectives = [], []
-        for member, builder in self.learners:
-            output = outputs[member.key]
-            own_losses.append(loss := head.loss(output.logits, labels, features))
-            if not member.frozen:
-                objectives.append(
-                    builder.build_subnetwork_loss(loss, member.module, output, labels)
-                )
-                outputs[member.key] = detached(output)
-        losses, adanet_losses = [], []
-        for ensemble in self.candidates:
-            subnetworks = ensemble.pick(outputs)
-            losses.append(loss := head.loss(ensemble.mixture(subnetworks), labels, features))
-            adanet_losses.append(loss := _penalized(loss, ensemble, subnetworks))
-            if loss.requires_grad:
-                objectives.append(loss)
-        with torch.no_grad():
-            tracked = torch.stack([*adanet_losses, *losses, *own_losses]).float()
+        outputs = self._run_members(features)
+        own = [outputs[member.key] for member, _ in self.learners]
+        outputs |= {each.member.key: detached(outputs[each.member.key]) for each in self.learners}
+        mixed = [(each.mixture, each.pick(outputs)) for each in self.candidates]
+        logits = [mixture(parts) for mixture, parts in mixed] + [each.logits for each in own]
+        losses = head.losses(logits, labels, features)
+        scalars = losses.unbind()
+        objectives = [
+            mixture.penalized(loss, parts)
+            for loss, (mixture, parts) in zip(scalars, mixed, strict=False)
+        ]
+        for (member, builder), output, loss in zip(
+            self.learners, own, scalars[len(mixed) :], strict=True
+        ):
+            objectives.append(builder.build_subnetwork_loss(loss, member.module, output, labels))
+        stacked = torch.stack(objectives)
+        tracked = torch.cat([stacked.detach()[: len(mixed)], losses.detach()]).float()
         is_filler = self.run_stepper is not None and self.run_stepper.is_filler
         self._batch_losses.append((tracked, 0 if is_filler else count_examples(batch)))
-        if not objectives:
-            return {}
         # The objectives share no weights, so one backward pass over their sum serves them all.
-        return dict.fromkeys(self.named_optimizers, torch.stack(objectives).sum())
+        return dict.fromkeys(self.named_optimizers, stacked.sum())
 
     def after_step(self) -> None:
         parts, self._batch_losses = self._batch_losses, []
@@ -306,21 +304,7 @@ class Iteration(StepModule):
     def evaluate_batch(self, batch: Any) -> Mapping[str, Tensor]:
         """The best candidate's means, and every candidate's under its scope."""
         features, labels = self._unpack(batch, is_first=True)
-        outputs = run_members(self._running, model_inputs(self.search.head, features))
-        means: dict[Ensemble | Member, dict[str, Tensor]] = {}
-        for ensemble in self.candidates:
-            mixture, subnetworks = ensemble.mixture, ensemble.pick(outputs)
-            extra = mixture.predictions(subnetworks)
-            own = self.scorer.score(ensemble, mixture(subnetworks), features, labels, extra)
-            means[ensemble] = own | {"adanet_loss": _penalized(own["loss"], ensemble, subnetworks)}
-        for member, builder in self.learners:
-            output = outputs[member.key]
-            means[member] = self.scorer.score(member, output.logits, features, labels, {})
-            if self.search.report_materializer and (report := builder.build_subnetwork_report()):
-                values = {name: metric(output, labels) for name, metric in report.metrics.items()}
-                means[member] |= batch_means("A report's metrics", values)
-        scoped = {f"{scope_of(p)}/{k}": v for p, own in means.items() for k, v in own.items()}
-        return scoped | means[self.best]
+        return self.scorer.score_batch(self._run_members(features), features, labels, self.best)
 
     def evaluation_metrics(self) -> Mapping[str, Metric]:
         return self.scorer.scoped_metrics() | self.scorer.metrics[scope_of(self.best)]
@@ -330,6 +314,12 @@ class Iteration(StepModule):
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         return (model_inputs(self.search.head, *super().example_inputs(batch)),)
+
+    def _run_members(self, features: Any) -> dict[str, Subnetwork]:
+        inputs = model_inputs(self.search.head, features)
+        with torch.no_grad():
+            earlier = run_members(self._fixed, inputs)
+        return run_members(self._learning, inputs, earlier)
 
     def _unpack(self, batch: Any, *, is_first: bool) -> tuple[Any, Any]:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -341,8 +331,3 @@ class Iteration(StepModule):
         if self.search.debug or (is_first and self.averages.biased.is_cpu):
             self.search.head.check_labels(labels)
         return features, labels
-
-
-def _penalized(loss: Tensor, ensemble: Ensemble, subnetworks: list[Subnetwork]) -> Tensor:
-    penalty = ensemble.mixture.penalty(subnetworks)
-    return loss if penalty is None else loss + penalty

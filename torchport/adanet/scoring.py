@@ -1,16 +1,17 @@
 """Evaluating every candidate of an iteration in one pass over the data."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from torchport.adanet.building import Learner
 from torchport.adanet.ensemble import Ensemble, Member
 from torchport.adanet.search import Search
-from torchport.adanet.subnetwork import Logits
+from torchport.adanet.subnetwork import Logits, Subnetwork
 from torchport_compat.errors import ConfigError
 
 _KINDS = ("ensemble/", "subnetwork/")
@@ -32,11 +33,14 @@ def unscoped(results: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Scorer(nn.Module):
-    """Holds a set of the head's metrics for each candidate."""
+    """Holds a set of the head's metrics for each candidate and each new subnetwork."""
 
-    def __init__(self, search: Search, parts: Iterable[Ensemble | Member]) -> None:
+    def __init__(
+        self, search: Search, candidates: Sequence[Ensemble], learners: Sequence[Learner]
+    ) -> None:
         super().__init__()
-        self._search = search
+        self._search, self._candidates, self._learners = search, candidates, learners
+        parts: list[Ensemble | Member] = [*candidates, *(each.member for each in learners)]
         self.metrics = {scope_of(part): search.head.create_metrics() for part in parts}
         self._follows_device = nn.ModuleList(self.scoped_metrics().values())
 
@@ -47,7 +51,27 @@ class Scorer(nn.Module):
             for name, metric in metrics.items()
         }
 
-    def score(
+    def score_batch(
+        self, outputs: Mapping[str, Subnetwork], features: Any, labels: Any, best: Ensemble
+    ) -> dict[str, Tensor]:
+        """Return the batch's means: those of `best` by name, and everyone's under their scope."""
+        means: dict[Ensemble | Member, dict[str, Tensor]] = {}
+        for ensemble in self._candidates:
+            mixture, parts = ensemble.mixture, ensemble.pick(outputs)
+            own = self._score(
+                ensemble, mixture(parts), features, labels, mixture.predictions(parts)
+            )
+            means[ensemble] = own | {"adanet_loss": mixture.penalized(own["loss"], parts)}
+        for member, builder in self._learners:
+            output = outputs[member.key]
+            means[member] = self._score(member, output.logits, features, labels, {})
+            if self._search.report_materializer and (report := builder.build_subnetwork_report()):
+                values = {name: metric(output, labels) for name, metric in report.metrics.items()}
+                means[member] |= _batch_means("A report's metrics", values)
+        scoped = {f"{scope_of(p)}/{k}": v for p, own in means.items() for k, v in own.items()}
+        return scoped | means[best]
+
+    def _score(
         self,
         part: Ensemble | Member,
         logits: Logits,
@@ -64,14 +88,14 @@ class Scorer(nn.Module):
             predictions = {**head.predictions(logits), **extra_predictions}
             offered = {"features": features, "labels": labels, "predictions": predictions}
             wanted = inspect.signature(metric_fn).parameters
-            own = batch_means("metric_fn", metric_fn(**{name: offered[name] for name in wanted}))
+            own = _batch_means("metric_fn", metric_fn(**{name: offered[name] for name in wanted}))
             if taken := own.keys() & {"loss", "adanet_loss", *self.metrics[scope_of(part)]}:
                 raise ConfigError(f"metric_fn gives {sorted(taken)}, which exist. Rename them.")
             means |= own
         return means
 
 
-def batch_means(source: str, values: object) -> dict[str, Tensor]:
+def _batch_means(source: str, values: object) -> dict[str, Tensor]:
     if not isinstance(values, Mapping) or not all(
         isinstance(value, Tensor | float | int) for value in values.values()
     ):

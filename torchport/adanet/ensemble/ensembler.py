@@ -23,6 +23,11 @@ class Mixture(nn.Module, ABC):
         """Return what `adanet_loss` adds to the head's loss."""
         return None
 
+    def penalized(self, loss: Tensor, subnetworks: Sequence[Subnetwork]) -> Tensor:
+        """Return `adanet_loss`, given the head's loss."""
+        penalty = self.penalty(subnetworks)
+        return loss if penalty is None else loss + penalty
+
     def predictions(self, subnetworks: Sequence[Subnetwork]) -> dict[str, Tensor]:
         """Return predictions to give besides the head's."""
         return {}

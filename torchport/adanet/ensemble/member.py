@@ -81,7 +81,6 @@ class Member(nn.Module):
 
     def freeze(self, features: Any) -> None:
         self.frozen = True
-        self.requires_grad_(False).zero_grad()
         if (weight := next(self.parameters(), None)) is not None:  # training may have cast it
             features = map_arrays(lambda x: x.to(weight) if x.is_floating_point() else x, features)
         self.probe(features)
@@ -102,9 +101,11 @@ def with_dependencies(members: Iterable[Member]) -> dict[str, Member]:
     return found
 
 
-def run_members(members: Iterable[Member], features: Any) -> dict[str, Subnetwork]:
-    """Run each member once, in the order given."""
-    outputs: dict[str, Subnetwork] = {}
+def run_members(
+    members: Iterable[Member], features: Any, earlier: Mapping[str, Subnetwork] | None = None
+) -> dict[str, Subnetwork]:
+    """Run each member once, in the order given, and return their outputs with the `earlier`."""
+    outputs = dict(earlier or {})
     for member in members:
         outputs[member.key] = member(features, outputs)
     return outputs
