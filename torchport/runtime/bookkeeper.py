@@ -52,9 +52,10 @@ class Bookkeeper(StepCallback):
         trainer.gradient_clip_val = self.rules.clip
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._module.ensure_built(partial(self._first_batch, trainer))
-        if stage != "fit":  # which waits to see whether it resumes
-            self._module.ensure_started(partial(self._first_batch, trainer))
+        with lightning_internals.present_device(pl_module):
+            self._module.ensure_built(partial(self._first_batch, trainer))
+            if stage != "fit":  # which waits to see whether it resumes
+                self._module.ensure_started(partial(self._first_batch, trainer))
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -340,7 +340,8 @@ class _AtSetup(StepCallback):
         self._prepare = prepare
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._prepare(trainer)
+        with lightning_internals.present_device(pl_module):
+            self._prepare(trainer)
 
 
 class _Deferred:

@@ -1,9 +1,11 @@
 """Every reach into Lightning's private state, in one place. pyproject.toml bounds its version."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
@@ -29,6 +31,20 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
 def callbacks(trainer: Trainer) -> list[Callback]:
     found: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     return found
+
+
+@contextmanager
+def present_device(module: LightningModule) -> Iterator[None]:
+    """Have `device` say where the weights are. In `setup` it says where they are about to go."""
+    weight = next(chain(module.parameters(), module.buffers()), None)
+    promised = {m: m._device for m in module.modules() if isinstance(m, LightningModule)}
+    for part in promised:
+        part._device = torch.device("cpu") if weight is None else weight.device
+    try:
+        yield
+    finally:
+        for part, device in promised.items():
+            part._device = device
 
 
 def has_batch_hooks(module: LightningModule) -> bool:
