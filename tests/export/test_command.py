@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 import torchport
 from tests.export.exported import Exported
 from torchport import demo
+from torchport.cli.factory import build_model, resolve
 
 NET = "torchport.demo:DigitsNet"
 SHAPE = ("--input-shape", "1,1,8,8")
@@ -26,6 +27,11 @@ class Tagger(torch.nn.Module):
 
     def forward(self, tokens, state):
         return self.rnn(self.words(tokens), state)
+
+def search(model_dir=None):
+    dnn = torchport.adanet.simple_dnn.Generator(optimizer=torch.optim.SGD, layer_size=4, seed=0)
+    head = torchport.adanet.MultiClassHead(5)
+    return torchport.adanet.Estimator(head, dnn, 2, force_grow=True, model_dir=model_dir)
 
 def number():
     return 3
@@ -102,9 +108,23 @@ def test_a_front_ends_predictions(source, cli, trained, factories, tmp_path):
     model.assert_matches(module.prediction_module(), X)
 
 
-def test_named_examples_and_a_dynamic_length(cli, factories, tmp_path):
-    from torchport.cli.factory import build_model
+def test_an_adanet_ensemble(cli, factories, tmp_path):
+    search, x = resolve(f"{factories}:search")(tmp_path / "run"), X.flatten(1)
+    search.train(torchport.array_input_fn(x, torch.arange(5), batch_size=5), max_steps=4)
+    output, flags = (
+        tmp_path / "net.onnx",
+        ("--model", f"{factories}:search", "--input-shape", "1,64"),
+    )
+    status, _, err = cli("export", tmp_path / "run", *flags, "-o", output)
+    assert status == 0, err
+    model = Exported(output)
+    (predicted,) = search.predict(lambda: [(x, None)], yield_single_examples=False)
+    assert list(model.outputs) == list(predicted)
+    for exported, expected in zip(model.run(x), predicted.values(), strict=True):
+        np.testing.assert_allclose(exported, expected, atol=1e-5)
 
+
+def test_named_examples_and_a_dynamic_length(cli, factories, tmp_path):
     net, output = build_model(f"{factories}:Tagger"), tmp_path / "tagger.onnx"
     save_file(net.state_dict(), tmp_path / "tagger.safetensors")
     np.savez(tmp_path / "in.npz", state=np.ones((1, 3)), tokens=np.array([[3, 8]]))

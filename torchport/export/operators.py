@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
-from torch.overrides import TorchFunctionMode
 
 from torchport.export.borrowing import restored
 from torchport.export.packed_sequences import run_stock_layer
@@ -18,6 +17,7 @@ from torchport.nn import RNN, Resize
 from torchport.nn.conv import Conv
 from torchport.nn.padding import Margins, is_symmetric, per_axis
 from torchport.nn.pooling import MaxPool, Pool
+from torchport.nn.replacing import Replacing
 
 
 @contextmanager
@@ -35,34 +35,27 @@ def onnx_operators(module: nn.Module) -> Iterator[None]:
                 vars(layer)["_run_cell"] = run_cell
             elif type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
                 vars(layer)["forward"] = partial(run_stock_layer, layer)
-        vars(module)["forward"] = _TorchFunctions().around(module.forward)
+        vars(module)["forward"] = _with_replacements(module.forward)
         yield
 
 
-class _TorchFunctions(TorchFunctionMode):
-    """Replaces the torch functions that the stock exporter gets wrong at other sizes."""
+def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Replace the torch functions that the stock exporter gets wrong at other sizes."""
+    replacements = {kernel: partial(run_stock_kernel, kernel) for kernel in STOCK_KERNELS}
 
-    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(*tensors: Tensor) -> Any:
-            with self:
-                return forward(*tensors)
+    def replaced(*tensors: Tensor) -> Any:
+        with Replacing({**replacements, torch.squeeze: _squeeze, Tensor.squeeze: _squeeze}):
+            return forward(*tensors)
 
-        return wrapped
+    return replaced
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func in STOCK_KERNELS and not kwargs and not isinstance(args[3], Sequence):
-            return run_stock_kernel(func, *args)
-        if func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs:
-            # An output's rank must not change when a dynamic axis happens to be 1.
-            units = [i for i, size in enumerate(args[0].shape) if type(size) is int and size == 1]
-            return args[0].squeeze(units) if units else args[0]
-        return func(*args, **(kwargs or {}))
+
+def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Any:
+    if dims or named:
+        return input.squeeze(*dims, **named)
+    # An output's rank must not change when a dynamic axis happens to be 1.
+    ones = [axis for axis, size in enumerate(input.shape) if type(size) is int and size == 1]
+    return input.squeeze(ones) if ones else input
 
 
 def _convolve(

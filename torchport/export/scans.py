@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan_op
 from torch.nn.utils.stateless import _reparametrize_module
-from torch.overrides import TorchFunctionMode
 
 from torchport.nn.cells import Step, call_cell
+from torchport.nn.replacing import Replacing
 from torchport.nn.sequences import hold_finished, running_mask
 
 
@@ -27,7 +27,10 @@ def scan_cell(
 
     def step(state: list[Tensor], features: list[Tensor], own: list[Tensor]) -> Step:
         # The body of a scan sees only the tensors that are passed to it.
-        with _reparametrize_module(cell, dict(zip(tensors, own, strict=True))), _Literals():
+        with (
+            _reparametrize_module(cell, dict(zip(tensors, own, strict=True))),
+            Replacing({torch.tensor: _literal, torch.as_tensor: _literal}),
+        ):
             result = call_cell(cell, features[0], state)
         return result if lengths is None else hold_finished(result, state, features[1])
 
@@ -57,19 +60,10 @@ def scan(
     return outputs, final
 
 
-class _Literals(TorchFunctionMode):
-    """Builds `torch.tensor(numbers)` from operations: a scan's body cannot hold a constant."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func not in (torch.tensor, torch.as_tensor) or not args or isinstance(args[0], Tensor):
-            return func(*args, **kwargs)
-        values = np.asarray(args[0])
-        numbers = [torch.full((1,), n, dtype=kwargs.get("dtype")) for n in values.ravel().tolist()]
-        return torch.cat(numbers).view(values.shape)
+def _literal(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """`torch.tensor(numbers)` built from operations: a scan's body cannot hold a constant."""
+    if isinstance(data, Tensor):
+        return data.to(dtype=dtype)
+    values = np.asarray(data)
+    numbers = [torch.full((1,), number, dtype=dtype) for number in values.ravel().tolist()]
+    return torch.cat(numbers).view(values.shape)

@@ -65,7 +65,8 @@ class BatchNorm(_BatchNorm):
         self.num_batches_tracked.add_(1)
         count = input.numel() // input.shape[1]
         joined = self.synchronized and has_peers()
-        if joined or count < 2:
+        # XLA's kernel, unlike the others, leaves out Bessel's correction.
+        if joined or count < 2 or input.is_xla:
             return normalize_batch(
                 input, mean, variance, self.weight, self.bias, rate, self.eps,
                 bessel=self.fused, joined=joined,

@@ -1,6 +1,6 @@
 """Batch normalization written out, for what torch's kernel cannot do.
 
-That is a batch of one value, and a batch spread over processes on any backend.
+That is a batch of one value, a batch spread over processes, and Bessel's correction on XLA.
 """
 
 from collections.abc import Callable

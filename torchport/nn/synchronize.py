@@ -1,16 +1,15 @@
 """Making a module's batch norms see the batches of all processes."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from torchport.nn.batch_norm import BatchNorm
 from torchport.nn.batch_statistics import has_peers, normalize_batch
+from torchport.nn.replacing import Replacing
 
 
 def synchronize_batch_norm(module: nn.Module) -> nn.Module:
@@ -36,19 +35,8 @@ def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not (layer.training and has_peers()):
         return type(layer).forward(layer, *args, **kwargs)
     # Only the kernel is replaced, so a subclass keeps whatever else its forward does.
-    with _JoinedBatches():
+    with Replacing({F.batch_norm: _joined_batch_norm}):
         return type(layer).forward(layer, *args, **kwargs)
-
-
-class _JoinedBatches(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return (_joined_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
 
 def _joined_batch_norm(
