@@ -45,7 +45,7 @@ def test_a_run_paused_in_mid_iteration_carries_on_as_tensorflow_did(name, tmp_pa
     np.testing.assert_allclose(logits_of(estimator, key), recorded["paused_logits"], atol=1e-5)
     assert estimator.evaluate(batches(HELD_OUT, labels))["global_step"] == PAUSE
 
-    estimator.train(batches(labels=labels), max_steps=3 * STEPS)
+    estimator = search(folder, **settings).train(batches(labels=labels), steps=3 * STEPS - PAUSE)
     assert_iteration_matches(estimator.module, recorded)
     np.testing.assert_allclose(logits_of(estimator, key), recorded["logits"], atol=1e-4)
 
@@ -134,4 +134,4 @@ def test_the_reference_run_gives_its_logits_and_grows(force_grow, shared, tmp_pa
 
     previous = estimator.train(training, steps=1).module.candidates[0]
     expected = io["logits_grown" if force_grow else "logits"]
-    np.testing.assert_allclose(previous(torch.from_numpy(io["x"])), expected, atol=1e-5)
+    np.testing.assert_allclose(previous(torch.from_numpy(io["x"])).detach(), expected, atol=1e-5)

@@ -1,31 +1,51 @@
 """The limit of one call of `train`, which may span several iterations."""
 
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Self
 
-from lightning.pytorch import LightningModule, Trainer
+from torchport.runtime import Engine, StepModule
+from torchport.runtime.checkpoints import checkpoint_path, is_native, read_checkpoint
+from torchport.runtime.config import optional_count
+from torchport.runtime.progress import Progress
+from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.errors import ConfigError
 
-from torchport.runtime import StepCallback, StepModule
 
+@dataclass(frozen=True)
+class Budget:
+    """Where a call ends: at `max_steps`, when the pass `only_epoch` does, or at neither."""
 
-class Budget(StepCallback):
-    """Fixes where a call ends, once its first iteration has been restored."""
+    max_steps: int | None = None
+    only_epoch: int | None = None
 
-    def __init__(self, steps: int | None, max_steps: int | None, *, one_pass: bool) -> None:
-        self._steps, self._max_steps, self._one_pass = steps, max_steps, one_pass
-        self._first_epoch: int | None = None
+    @classmethod
+    def of_call(
+        cls, engine: Engine, steps: int | None, max_steps: int | None, *, ends_by_itself: bool
+    ) -> Self:
+        steps, max_steps = optional_count("steps", steps), optional_count("max_steps", max_steps, 0)
+        if steps is None:
+            is_limited = max_steps is not None or ends_by_itself
+            return cls(max_steps, None if is_limited else _start(engine).epoch)
+        if max_steps is not None:
+            raise ConfigError("Give steps or max_steps, not both.")
+        return cls(_start(engine).step + steps)
 
-    def limits(self) -> dict[str, Any]:
-        """The arguments of the next `Engine.train`."""
-        epochs = 1 if self._one_pass else None
-        return {"steps": self._steps, "max_steps": self._max_steps, "epochs": epochs}
+    @property
+    def epochs(self) -> int | None:
+        return None if self.only_epoch is None else 1
 
     def is_spent(self, module: StepModule) -> bool:
-        if self._one_pass:
-            return module.run_progress.epoch != self._first_epoch
-        return self._max_steps is not None and module.global_step >= self._max_steps
+        if self.only_epoch is not None:
+            return module.run_progress.epoch != self.only_epoch
+        return self.max_steps is not None and module.global_step >= self.max_steps
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._first_epoch is None:
-            self._first_epoch = cast(StepModule, pl_module).run_progress.epoch
-        if self._steps is not None:
-            self._steps, self._max_steps = None, pl_module.global_step + int(self._steps)
+
+def _start(engine: Engine) -> Progress:
+    """Where `engine.train` will begin. It restores only once all its ranks have started."""
+    latest, own = engine.latest_checkpoint(), engine.module.run_progress
+    if latest is None or latest == checkpoint_path(latest.parent, own.step):
+        return own
+    if is_native(latest):
+        return Progress.from_checkpoint(read_checkpoint(latest.parent))
+    with open_checkpoint(latest) as checkpoint:
+        return Progress(step=checkpoint.step or 0, epoch=own.epoch)

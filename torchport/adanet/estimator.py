@@ -144,13 +144,15 @@ class Estimator:
         each iteration is one `fit`.
         """
         input_fn = self._bound(input_fn, "train")
-        budget = Budget(
-            steps, max_steps, one_pass=steps is max_steps is self.max_iterations is None
+        budget = Budget.of_call(
+            self._engine, steps, max_steps, ends_by_itself=self.max_iterations is not None
         )
-        callbacks = [hooks, budget] if isinstance(hooks, Callback) else [*(hooks or []), budget]
+        hooks = [hooks] if isinstance(hooks, Callback) else list(hooks or [])
         while True:
             iteration = self.module
-            was_stopped = self._engine.train(input_fn, hooks=callbacks, **budget.limits())
+            was_stopped = self._engine.train(
+                input_fn, max_steps=budget.max_steps, epochs=budget.epochs, hooks=hooks
+            )
             if iteration.global_step < iteration.last_step():
                 return self
             is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations

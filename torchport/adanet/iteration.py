@@ -149,13 +149,14 @@ class Iteration(StepModule):
         )
 
     def create_optimizers(self) -> dict[str, Optimizer]:
-        makers = [(m, m, builder.build_subnetwork_optimizer) for m, builder in self.learners]
+        subnetworks = [(scope_of(m), m, b.build_subnetwork_optimizer) for m, b in self.learners]
+        mixtures = [(scope_of(each), each.mixture, make) for each, make in self._contenders]
         optimizers = {}
-        for part, module, make in [*makers, *((e, e.mixture, f) for e, f in self._contenders)]:
+        for name, module, make in [*subnetworks, *mixtures]:
             parameters = [each for each in module.parameters() if each.requires_grad]
             if make and parameters and (optimizer := make(parameters)) is not None:
-                check_instance(f"The optimizer of {scope_of(part)}", optimizer, Optimizer)
-                optimizers[scope_of(part)] = optimizer
+                check_instance(f"The optimizer of {name}", optimizer, Optimizer)
+                optimizers[name] = optimizer
         return optimizers
 
     def train(self, mode: bool = True) -> Self:

@@ -56,7 +56,8 @@ def _records(data: bytes) -> Iterator[bytes]:
 
 def _fields(message: bytes) -> dict[int, list[Any]]:
     fields: dict[int, list[Any]] = {}
-    for field in UnknownFieldSet(Empty.FromString(message)):
+    unknown: Any = UnknownFieldSet(Empty.FromString(message))
+    for field in unknown:
         fields.setdefault(field.field_number, []).append(field.data)
     return fields
 

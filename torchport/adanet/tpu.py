@@ -77,7 +77,8 @@ class TPUEstimator(Estimator):
         if not callable(input_fn) or "params" not in inspect.signature(input_fn).parameters:
             return input_fn
         size = self._batch_sizes[purpose]
-        return partial(input_fn, params=self.params | ({"batch_size": size} if size else {}))
+        arguments = {"params": self.params | ({"batch_size": size} if size else {})}
+        return partial(input_fn, **arguments)
 
 
 def _per_shard(name: str, batch_size: int | None, config: RunConfig) -> int | None:

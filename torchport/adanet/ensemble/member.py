@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,14 +55,13 @@ class Member(nn.Module):
         extra = {}
         if self.takes_previous:
             extra["previous_subnetworks"] = [outputs[member.key] for member in self.reads]
-        output: Subnetwork
         if self.frozen and self.training:
             # In training mode, batch norm would change a frozen member's statistics.
             buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
             output = torch.func.functional_call(self.module, buffers, (features,), extra)
         else:
             output = self.module(features, **extra)
-        return output
+        return cast(Subnetwork, output)
 
     def probe(self, features: Any) -> Self:
         """Run once in evaluation mode, to make any lazy layers and to fill in `example`."""
