@@ -59,7 +59,7 @@ class TPUEstimator(Estimator):
             eval_batch_size = train_batch_size
         if predict_batch_size is None:
             predict_batch_size = eval_batch_size
-        on_host = config.replace(accelerator="cpu", devices=1, num_nodes=1)
+        on_host = config.replace(accelerator="cpu", devices=1, num_nodes=1, strategy="auto")
         self._host_config = on_host if use_tpu else config
         self._batch_sizes: dict[Purpose, int | None] = {
             "train": _per_shard("train_batch_size", train_batch_size, config),

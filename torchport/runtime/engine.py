@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +33,7 @@ from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, 
 from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import count_shards, evaluation_batches
 from torchport.runtime.xla.plugins import needs_processes
-from torchport.runtime.xla.processes import call_in_processes, train_in_processes
+from torchport.runtime.xla.processes import evaluate_in_processes, train_in_processes
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
@@ -127,7 +126,8 @@ class Engine:
         if steps is not None and max_steps is not None:
             raise ConfigError("Give steps or max_steps, not both.")
         if needs_processes(self.config):
-            return train_in_processes(self, input_fn, as_callbacks(hooks), steps, max_steps, epochs)
+            limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
+            return train_in_processes(self, input_fn, as_callbacks(hooks), **limits)
         module, loader = self.module, FeedLoader()
 
         def prepare(trainer: Trainer) -> None:
@@ -175,8 +175,8 @@ class Engine:
         if name is not None and (not name or Path(f"eval_{name}").name != f"eval_{name}"):
             raise ConfigError(f"name must be fit for a folder's name, not {name!r}.")
         if needs_processes(self.config):
-            again = partial(self.evaluate, steps=steps, hooks=hooks, name=name)
-            return call_in_processes(partial(again, input_fn, checkpoint_path=checkpoint_path))
+            options = {"steps": steps, "checkpoint_path": checkpoint_path, "name": name}
+            return evaluate_in_processes(self, input_fn, as_callbacks(hooks), **options)
         module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
         batches = _Deferred()
 

@@ -222,10 +222,12 @@ class Stepper:
         progress.step += 1
         self._steps_counter.ready = self._steps_counter.completed = progress.step
         self._module.after_step()
+        if self._is_xla:  # before any hook, which would compute it twice by reading a value
+            xla.run_pending(self._device)
         for hook in self._at_end:
-            if self._is_xla:  # a hook that reads a value would otherwise compute the step twice
-                xla.run_pending(self._device)
             hook(trainer, self._module, progress.step)
+            if self._is_xla:
+                xla.run_pending(self._device)
         if progress.step >= self._last_step and progress.step != trainer.max_steps:
             trainer.should_stop = True
         if progress.step >= self._last_step or trainer.should_stop:

@@ -10,6 +10,7 @@ from torchport.runtime import lightning_internals
 from torchport.runtime.event_files import EventFiles
 from torchport.runtime.module import StepModule
 from torchport.runtime.step_callback import Scalars, StepCallback
+from torchport.runtime.xla.devices import run_pending
 from torchport_compat.files import StrPath
 
 logger = logging.getLogger("torchport")
@@ -89,4 +90,5 @@ def collect_summaries(trainer: Trainer, module: StepModule) -> Scalars:
     for callback in lightning_internals.callbacks(trainer):
         if isinstance(callback, StepCallback):
             scalars.update(callback.summaries(module.global_step))
+    run_pending(module.device)  # one graph for them all, and on every rank
     return scalars

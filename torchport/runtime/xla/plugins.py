@@ -32,6 +32,16 @@ class XLAAccelerator(accelerators.XLAAccelerator):
     def __init__(self) -> None:
         xla.require_xla()
         super().__init__()
+        self._had_threads = True
+
+    def setup_device(self, device: torch.device) -> None:
+        # Autograd makes its devices' threads at the process's first backward pass. If that came
+        # before XLA started there is none for XLA, and only the calling thread can do the work.
+        self._had_threads = torch.autograd.is_multithreading_enabled()
+        torch.autograd.set_multithreading_enabled(False)
+
+    def teardown(self) -> None:
+        torch.autograd.set_multithreading_enabled(self._had_threads)
 
     @staticmethod
     def is_available() -> bool:  # type: ignore[override]

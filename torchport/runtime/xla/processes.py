@@ -13,14 +13,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 from torch import multiprocessing
 
 from torchport._tpu import count_chips
+from torchport.runtime.batches import leaves
 from torchport.runtime.checkpoints import write_checkpoint
 from torchport.runtime.passes import InputFn
 from torchport.runtime.ranks import release_thread_pool
@@ -36,12 +38,7 @@ T = TypeVar("T")
 
 
 def train_in_processes(
-    engine: "Engine",
-    input_fn: InputFn,
-    hooks: list[Callback],
-    steps: int | None,
-    max_steps: int | None,
-    epochs: int | None,
+    engine: "Engine", input_fn: InputFn, hooks: list[Callback], **limits: Any
 ) -> bool:
     """Train on every chip, then give the caller's module and hooks the state it left."""
     with tempfile.TemporaryDirectory(prefix="torchport-xla-") as folder:
@@ -49,20 +46,28 @@ def train_in_processes(
         final = Path(folder) / "final.ckpt"
 
         def train_and_save() -> bool:
-            result = engine.train(
-                input_fn, steps=steps, max_steps=max_steps, epochs=epochs, hooks=hooks
-            )
+            was_stopped = engine.train(input_fn, hooks=hooks, **limits)
             if os.environ["PJRT_LOCAL_PROCESS_RANK"] == "0":
                 write_checkpoint(take_snapshot(engine.module), final)
-            return result
+            return was_stopped
 
         engine.module.run_progress.open_feed = None
-        result = call_in_processes(train_and_save)
+        was_stopped = _call_with_hooks(train_and_save, hooks)
         engine.restore(input_fn, final)
     for hook in hooks:
         if state := engine.module.run_progress.callback_states.get(hook.state_key):
             hook.load_state_dict(state)
-    return result
+    return was_stopped
+
+
+def evaluate_in_processes(
+    engine: "Engine", input_fn: InputFn, hooks: list[Callback], **options: Any
+) -> dict[str, Any]:
+    """Evaluate on every chip, and leave the results where `Engine.evaluate` leaves them."""
+    results = _call_with_hooks(lambda: engine.evaluate(input_fn, hooks=hooks, **options), hooks)
+    if options.get("checkpoint_path") is None:
+        engine.module.last_evaluation = {k: v for k, v in results.items() if k != "global_step"}
+    return results
 
 
 def call_in_processes(function: Callable[[], T]) -> T:
@@ -102,6 +107,24 @@ def call_in_processes(function: Callable[[], T]) -> T:
                 process.kill()
         result: T = pickle.loads((folder / "result").read_bytes())
     return result
+
+
+def _call_with_hooks(function: Callable[[], T], hooks: list[Callback]) -> T:
+    """`call_in_processes`, bringing back what the hooks have noted, such as a history of losses."""
+    result, notes = call_in_processes(lambda: (function(), [_notes_of(hook) for hook in hooks]))
+    for hook, own in zip(hooks, notes, strict=True):
+        vars(hook).update(own)
+    return result
+
+
+def _notes_of(hook: Callback) -> dict[str, Any]:
+    """The attributes that are numbers, text and arrays, in any nesting that can be pickled."""
+    notes = {}
+    for name, value in vars(hook).items():
+        if all(isinstance(leaf, int | float | str | np.ndarray | None) for leaf in leaves(value)):
+            with suppress(pickle.PicklingError, AttributeError):
+                notes[name] = pickle.loads(pickle.dumps(value))
+    return notes
 
 
 def _run_replica(
