@@ -33,6 +33,10 @@ format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+# Without the TPU variables, torch-xla asks a metadata server what TPU this machine has.
+test-xla: export TPU_SKIP_MDS_QUERY := 1
+test-xla: export TPU_ACCELERATOR_TYPE := v4-8
+test-xla: export PJRT_DEVICE := CPU
 test-xla:
 	tools/environment.sh xla
 	PYTHONPATH=$(CURDIR):$(CURDIR)/compat $(XLA)/bin/python -m pytest -m xla
