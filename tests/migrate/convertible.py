@@ -12,6 +12,7 @@ from torchport.runtime import StepModule
 class Regression(lightning.LightningModule):
     def __init__(self, decay=1.0, interval="step"):
         super().__init__()
+        self.save_hyperparameters()
         self.net, self.losses, self.decay, self.interval = ports.autoencoder(), [], decay, interval
 
     def training_step(self, batch):

@@ -234,6 +234,14 @@ def projected_lstm():
     return Net(lambda net, x: net.rnn(x)[0][:, -1], rnn=lstm)
 
 
+def keras_lstm():
+    return nn.Sequential(
+        Apply(lambda x: x // 2 + 2 * (x[:1, :1] // 2)),
+        nn.Embedding(4, 2, sparse=True),
+        tf.RNN(tf.LSTMCell(2, 3, recurrent_activation="hard_sigmoid")),
+    )
+
+
 def gru():
     return nn.Sequential(tf.RNN(tf.GRUCell(2, 2)), nn.Linear(2, 3))
 
@@ -266,6 +274,7 @@ TF1 = {
     stacked_lstm: ADAM,
     bidirectional_lstm: MOMENTUM,
     projected_lstm: MOMENTUM,
+    keras_lstm: MOMENTUM,
     gru: ADAM,
     convolution_into_rnn: MOMENTUM,
 }

@@ -64,6 +64,7 @@ def test_schedulers_are_brought_up_to_date(convert, tmp_path, factory, options, 
     _, _, err = convert("autoencoder", factory, "a.ckpt", "--input-shape", "1,4,6,3", *options)
     saved = torch.load(tmp_path / "a.ckpt", weights_only=True)
     assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == 0.01 / 2**halvings
+    assert convertible.Regression.load_from_checkpoint(tmp_path / "a.ckpt").decay == 0.5
     assert ("starts from its beginning" in err) == (not halvings)
 
 

@@ -45,6 +45,14 @@ def test_one_rule_settles_a_layer_and_elimination_the_other(name_map):
         assert torch.equal(layer.bias, stored(f"{scope}/bias"))
 
 
+def test_a_rule_for_a_gamma_takes_its_whole_norm_along():
+    name_map = {"net/batch_normalization/gamma": "5.weight"}
+    report = load(ports.conv_batch_norm(), "conv_batch_norm", name_map=name_map)
+    assert report.names["net/batch_normalization/moving_mean"] == "5.running_mean"
+    assert report.names["net/batch_normalization_1/beta"] == "2.bias"
+    assert len(report.matches) == len(report.names)
+
+
 def test_rules_beat_names():
     net = nn.ModuleDict({"left": nn.Linear(3, 3), "right": nn.Linear(3, 3)})
     report = load_tf_checkpoint(net, recording("twins"), name_map={"left": "right"})

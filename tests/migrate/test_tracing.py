@@ -36,6 +36,9 @@ CHANNELS_FIRST = {
     "memory format": lambda x: x.contiguous(memory_format=torch.channels_last).flatten(1),
     "rows, then channels": lambda x: x.transpose(1, 2).flatten(1),
     "unflattened again": lambda x: x.flatten(1).view(-1, 2, 2, 3).flatten(1),
+    "pixel by pixel": lambda x: (
+        x.movedim(1, -1).reshape(-1, 2).clone().view(-1, 2, 3, 2).movedim(-1, 1).flatten(1)
+    ),
     "double precision": lambda x: x.double().flatten(1).float(),
 }
 CHANNELS_LAST = {
@@ -55,6 +58,16 @@ def test_every_way_to_flatten(way, examples):
     report = load(net, "square_flatten", graph=False, example_inputs=inputs)
     assert difference(net, "square_flatten") < 1e-5
     assert ("channels_first" in str(report)) == (way in CHANNELS_FIRST)
+
+
+def test_a_dense_layer_stands_for_a_pointwise_convolution():
+    def run(net, x):
+        x = F.avg_pool2d(x.movedim(-1, 1), 1).movedim(1, -1)
+        return net.head(net.hidden(net.each(x).tanh().movedim(-1, 1).flatten(1)).tanh())
+
+    net = ports.Net(run, each=nn.Linear(2, 2), hidden=nn.Linear(12, 12), head=nn.Linear(12, 3))
+    load(net, "square_flatten")
+    assert difference(net, "square_flatten") < 1e-5
 
 
 def test_a_graph_that_flattens_channels_first_needs_steps_the_other_way():

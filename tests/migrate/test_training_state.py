@@ -212,6 +212,24 @@ def test_an_optimizer_that_disagrees_with_the_graph(port, changes, message):
         load_warned(net, port.__name__, optimizer=optimizer)
 
 
+@pytest.mark.parametrize(
+    ("graph", "message"), [(True, "gates use hard_sigmoid"), (False, "no graph says which")]
+)
+def test_torch_lstm_lacks_the_gates_of_keras_in_tf1(graph, message):
+    net = ports.keras_lstm()
+    net[2] = nn.LSTM(2, 3)
+    with pytest.warns(TorchportWarning, match=message):
+        load_warned(net, "keras_lstm", graph)
+
+
+def test_an_embedding_that_should_be_sparse_is_named():
+    net = ports.keras_lstm()
+    net[1].sparse = False
+    optimizer = optim.create("MomentumOptimizer", net.parameters(), **ports.MOMENTUM[1])
+    with pytest.warns(TorchportWarning, match="1: TensorFlow updated only the rows"):
+        load_warned(net, "keras_lstm", optimizer=optimizer)
+
+
 def test_a_second_bias_that_would_train_is_named():
     net = ports.stacked_lstm().requires_grad_(True)
     with pytest.warns(TorchportWarning, match=r"rnn\.bias_hh_l0, rnn\.bias_hh_l1.*twice as fast"):

@@ -193,6 +193,13 @@ def projected_lstm(x, training):
     return tf.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=tf.float32)[0][-1]
 
 
+@architecture([4], momentum, np.int32)
+def keras_lstm(x, training):
+    """Keras's gates are hard sigmoids here, and the rows of the embedding are updated sparsely."""
+    x = tf.keras.layers.Embedding(4, 2)(x // 2 + 2 * (x[:1, :1] // 2))  # half of the rows a batch
+    return tf.keras.layers.LSTM(3)(x)
+
+
 @architecture([4, 2], adam)
 def gru(x, training):
     return layers.dense(tf.nn.dynamic_rnn(rnn.GRUCell(2), x, dtype=tf.float32)[1], 3)

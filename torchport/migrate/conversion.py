@@ -84,8 +84,9 @@ def write_resumable(
         },
     }
     if isinstance(module, LightningModule):
-        if module.hparams:
-            checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = dict(module.hparams)
+        # For `load_from_checkpoint`. Other objects would have to be pickled.
+        if plain := {key: value for key, value in module.hparams.items() if _is_plain(value)}:
+            checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = plain
         module.on_save_checkpoint(checkpoint)
     else:
         report.notes.append(
@@ -96,6 +97,12 @@ def write_resumable(
         report.notes.append("To keep pruned weights at zero, train with torchport.RecipeCallback.")
     write_checkpoint(checkpoint, output)
     return report
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict | list | tuple) and type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _import(

@@ -117,7 +117,10 @@ def _checked(module: object, optimizer: Any, forget_bias: Any, updates: Any) -> 
     if updates is not None and not (isinstance(updates, int) and updates >= 0):
         raise ConfigError(f"updates must be a whole number from 0, not {updates!r}.")
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    optimizers = [getattr(item, "_optimizer", item) for item in given if item is not None]
+    # Lightning wraps the optimizers that it hands out.
+    optimizers: list[Any] = [
+        getattr(item, "_optimizer", item) for item in given if item is not None
+    ]
     ours = {id(parameter) for parameter in module.parameters()}
     for item in optimizers:
         if not isinstance(item, Optimizer):
@@ -188,7 +191,7 @@ def _averages(
         )
     if averages:
         report.notes.append(
-            f"Both the weights and moving averages of {len(averages)} of them are there. "
+            f"Both the weights and moving averages are there ({listed([*averages.values()], 1)}). "
             + (
                 "The averages were loaded."
                 if chosen

@@ -1,7 +1,15 @@
 """Matching a checkpoint's variables to a module's parameters.
 
-`sources` and `targets` describe the two sides as layers, `pairing` decides which is which,
-`binding` works out the transforms, and `planner` returns it all as a `Plan`, which is only data.
+Both sides are described as `layers`, paired, and then joined tensor by tensor:
+
+1. `sources` describes the checkpoint, from its `names` and from the `evidence` of its `graph`.
+2. `targets` describes the module. A `trace` of it shows the order of its layers, and an `observer`
+   follows the `axes` of its activations to see how it flattens.
+3. The user's `rules` become `overrides`; `pairing` decides the rest by `namesakes`, by the `flow`
+   of data and by `ordering`.
+4. `binding` works out the `transforms` of each pair.
+
+`planner` runs these steps and returns a `plan`, which is only data. `values` carries it out.
 """
 
 from torchport_compat.mapping.transforms import to_tensorflow, to_torch

@@ -150,8 +150,12 @@ def _merge(axes: list[tuple[int, Label]]) -> Label:
         return Flat(last.runs * math.prod(sizes[:-1]))
     if any(from_map(label) and label is not Mark.CHANNEL for label in labels):
         return Mark.LOST
-    if Mark.CHANNEL not in labels or Mark.SPATIAL not in labels:
+    if Mark.SPATIAL not in labels:
         return None
+    if Mark.CHANNEL not in labels:  # a dense layer may have been applied at every position
+        labels = [Mark.CHANNEL if isinstance(label, Flat) else label for label in labels]
+    if Mark.CHANNEL not in labels:
+        return Mark.SPATIAL
     start = labels.index(Mark.CHANNEL)
     stop = start + labels.count(Mark.CHANNEL)
     if Mark.CHANNEL in labels[stop:]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 
 from torchport_compat.mapping.binding import Binder
 from torchport_compat.mapping.flatten import beside_flattens
-from torchport_compat.mapping.layers import Layer
+from torchport_compat.mapping.layers import Cell, Layer
 from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.pairing import Basis
@@ -71,6 +71,11 @@ def matching_doubts(plan: Plan, targets: Sequence[Layer], binder: Binder) -> Ite
         yield (
             f"The kernels of {listed(theano)} are in Theano's layout. If Theano also trained them, "
             "they must be flipped: give each a rule with the transform [{flip: [2, 3]}]."
+        )
+    if unsure := [s.name for s, _ in plan.pairs if s.cell == Cell(3, reset_after=None)]:
+        yield (
+            f"The GRU {listed(unsure)} has no bias, so nothing says whether it applied its reset "
+            "gate before or after the recurrent product. Compare the outputs with torchport.verify."
         )
     if cells := sorted(binder.assumed_forget_bias):
         yield (

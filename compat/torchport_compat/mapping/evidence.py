@@ -37,6 +37,7 @@ class Evidence:
         aliases: Another path of a variable.
         order: Each variable's place in an object graph or a Keras file.
         configs: Keras's settings for each layer, by its name.
+        is_tf1: Whether TensorFlow 1's saver wrote it.
     """
 
     graph: Graph | None = None
@@ -44,6 +45,7 @@ class Evidence:
     aliases: dict[str, Parts] = field(default_factory=dict)
     order: dict[str, int] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    is_tf1: bool = False
 
     def path(self, variable: str) -> Parts:
         return self.paths.get(variable) or split_name(variable)
@@ -75,8 +77,9 @@ def gather_evidence(checkpoint: Checkpoint) -> Evidence:
         for key, path, full_name in found:
             evidence.paths[key] = path or split_name(full_name or key)
             evidence.aliases[key] = split_name(full_name or key)
-    elif checkpoint.graph_path is not None:
-        evidence.graph = _read_graph(checkpoint.graph_path)
+    else:
+        evidence.is_tf1 = checkpoint.format not in ("hdf5", "keras")
+        evidence.graph = _read_graph(checkpoint.graph_path) if checkpoint.graph_path else None
     names = (name for layer in checkpoint.keras_layers().values() for name in layer)
     evidence.order |= {name: place for place, name in enumerate(names)}
     evidence.configs = dict(_layer_configs(checkpoint.keras_config()))
@@ -171,5 +174,5 @@ def _read_graph(path: Path) -> Graph | None:
 
 def _first_meta_graph(saved_model: bytes) -> bytes:
     """Field 2 of a SavedModel, a message that tensorboard does not declare."""
-    fields = UnknownFieldSet(empty_pb2.Empty.FromString(saved_model))
+    fields: Any = UnknownFieldSet(empty_pb2.Empty.FromString(saved_model))
     return next((f.data for f in fields if f.field_number == 2 and isinstance(f.data, bytes)), b"")

@@ -29,7 +29,8 @@ _NO_DATA = re.compile(
     r"Assign.*|.*Apply.*|(Resource)?Scatter(?!Nd$).*|Save.*|Restore.*|.*Initialized.*|.*Summary|Assert"
     r"|(Variable)?ShapeN?|Size|Rank|(Zeros|Ones)Like|TensorArrayV\d|TensorArraySizeV\d"
 )
-_GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/")
+_NOT_FORWARD = re.compile(r"/(gradients(_\d+)?|Initializer)/")
+_SAVING = {"Assign", "AssignVariableOp", "VarIsInitializedOp", "RestoreV2", "SaveV2"}
 _FIRST_INPUT_ONLY = {"Switch", "RefSwitch", "Reshape", "Transpose", "ExpandDims"}
 _PASS_THROUGH = {"Identity", "Cast", "Enter", "RefEnter", "Switch", "RefSwitch", "ReadVariableOp"}
 
@@ -39,14 +40,12 @@ class Use(NamedTuple):
 
     Attributes:
         node: That operation.
-        index: Which of its inputs the variable leads to.
         transposed: Whether a matrix is held as [out, in].
         channels_first: Whether the activation is a map flattened channels-first, if it is a map.
         partners: The other variables in that input, such as a pruning mask.
     """
 
     node: Node
-    index: int
     transposed: bool
     channels_first: bool | None
     partners: tuple[str, ...]
@@ -56,14 +55,18 @@ class Graph:
     """A graph's forward pass, read in the order in which it was made."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = {node.name: node for node in nodes if not _GRADIENTS.search(node.name)}
+        self.nodes = {
+            node.name: node
+            for node in nodes
+            if node.op not in _SAVING and not _NOT_FORWARD.search(f"/{node.name}")
+        }
         self.flow = Flow()
         self.uses: dict[str, Use] = {}
         self._values: dict[str, Value] = {}
         self._transposed: set[str] = set()
         self._channel_axes: dict[str, int] = {}  # 1, -1 or another, for what derives from a map
-        for node in self._inputs_first():
-            self._values[node.name] = self._visit(node)
+        for name, inputs in self._inputs_first():
+            self._values[name] = self._visit(self.nodes[name], inputs)
 
     @cached_property
     def channels_first(self) -> bool:
@@ -154,38 +157,35 @@ class Graph:
                     writers[variable].append(node)
         return writers
 
-    def _inputs_first(self) -> Iterator[Node]:
-        """Stored order, but for loops, which store the way in after the node that needs it."""
-        entered = set()
-        pending = [(node, False) for node in reversed(self.nodes.values())]
-        while pending:
-            node, is_ready = pending.pop()
-            if is_ready:
-                yield node
-            elif node.name not in entered:
-                entered.add(node.name)
-                pending.append((node, True))
-                for source in filter(None, self.inputs(node)):
-                    if source.name not in entered and source.op != "NextIteration":
-                        pending.append((source, False))
+    def _inputs_first(self) -> Iterator[tuple[str, list[str]]]:
+        """Each node with its inputs, in stored order; but a loop stores its way in too late."""
+        waiting = {name: _input_names(node) for name, node in self.nodes.items()}
+        for first in self.nodes:
+            path = [(first, waiting.pop(first))] if first in waiting else []
+            while path:
+                for name in path[-1][1]:
+                    if name in waiting and self.nodes[name].op != "NextIteration":
+                        path.append((name, waiting.pop(name)))
+                        break
+                else:
+                    yield path.pop()
 
-    def _loop_result(self, exit_node: Node) -> list[str]:
+    def _loop_result(self, names: list[str]) -> list[str]:
         """An Exit reads a Switch, which reads a Merge of the first value and the body's result."""
-        names = _input_names(exit_node)
         for _ in range(2):
             names = _input_names(self.nodes[names[0]]) if names and names[0] in self.nodes else []
         return names
 
-    def _visit(self, node: Node) -> Value:
+    def _visit(self, node: Node, names: list[str]) -> Value:
         op = node.op
-        names = self._loop_result(node) if op == "Exit" else _input_names(node)
+        names = self._loop_result(names) if op == "Exit" else names
         if op in _VARIABLES:
             return Value(weights=(re.sub(r"/part_\d+$", "", node.name),))
         if _INPUTS.fullmatch(op):
             return INPUT
         if not names or _NO_DATA.fullmatch(op):
             return CONSTANT
-        axes = self._permutation(node)
+        axes = self._permutation(node) if op == "Transpose" else []
         if (names[0] in self._transposed) != (axes == [1, 0]):
             self._transposed.add(node.name)
         names = names[:1] if op in _FIRST_INPUT_ONLY else names
@@ -199,7 +199,7 @@ class Graph:
             for index, (name, value) in enumerate(zip(names, values, strict=True)):
                 transposed = op == "MatMul" and self._is_out_by_in(node, index, name)
                 for variable in value.weights:
-                    use = Use(node, index, transposed, first, value.weights)
+                    use = Use(node, transposed, first, value.weights)
                     self.uses.setdefault(variable, use)
         return result
 
@@ -208,7 +208,7 @@ class Graph:
         return (index == 0) ^ bool(flag and flag.b) ^ (operand in self._transposed)
 
     def _permutation(self, node: Node) -> list[int]:
-        source = self.inputs(node)[-1] if node.op == "Transpose" else None
+        source = self.inputs(node)[-1]
         return _small_constant(source) if source is not None and source.op == "Const" else []
 
     def _follow_channels(self, node: Node, axis: int | None, permutation: list[int]) -> None:

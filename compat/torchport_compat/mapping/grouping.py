@@ -62,7 +62,12 @@ def group_tensors(
             group.has_beta |= not {"beta", "offset"}.isdisjoint(tokens(leaf))
     for group in groups.values():
         loners += _shed_strangers(group, paths, shapes)
-    return _adopt_biases([*groups.values(), *loners], shapes, order)
+    found = [*groups.values(), *loners]
+    for group in (group for group in found if group.kind is Kind.TENSOR):
+        (name,) = group.tensors.values()
+        if len(squeeze(shapes[name])) > 1:  # a matrix that happens to be called `B`
+            group.tensors = {"kernel": name}
+    return _adopt_biases(found, shapes, order)
 
 
 def _role_for(named: str | None, shape: Shape) -> str:
@@ -80,7 +85,9 @@ def _shed_strangers(
     if group.kind is not Kind.KERNEL:
         return []
     tensors = group.tensors
-    norm = {role: tensors.pop(role) for role in ("scale", "mean", "variance") if role in tensors}
+    norm: dict[str, str] = {
+        role: tensors.pop(role) for role in ("scale", "mean", "variance") if role in tensors
+    }
     bias, kernel = tensors.get("bias"), tensors.get("kernel")
     if bias and group.has_beta:
         norm["bias"] = tensors.pop("bias")

@@ -67,7 +67,7 @@ class Observer(TorchDispatchMode):
     """Fills a `Trace`. It sees torch's primitive operations, however the module spells them."""
 
     def __init__(self, weights: Mapping[str, Tensor], inputs: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self._known = {id(x): _Known(x, INPUT, (None,) * x.ndim) for x in inputs}
         self._unreachable_map = False

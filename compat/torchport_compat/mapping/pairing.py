@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
 
 from torchport_compat.mapping.layers import Kind, Layer, squeeze
-from torchport_compat.mapping.naming import Candidates, by_roles, namesakes, narrow
+from torchport_compat.mapping.namesakes import Candidates, by_roles, namesakes, narrow
 from torchport_compat.mapping.ordering import Ordering
 
 
@@ -158,7 +158,9 @@ class Pairing:
         while pending:
             target = pending.pop()
             source = self.partners[target] if target else None
-            neighbours = [(theirs.get(source, ()), ours.get(target, ()))]
+            neighbours: list[tuple[Sequence[Layer], Sequence[Layer]]] = [
+                (theirs.get(source, ()), ours.get(target, ()))
+            ]
             if source and target:
                 neighbours.append((source.parents or (), target.parents or ()))
             is_guess = target is not None and self.bases[target] is Basis.ORDER

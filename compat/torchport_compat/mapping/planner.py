@@ -16,10 +16,10 @@ from torchport_compat.mapping.evidence import Evidence
 from torchport_compat.mapping.flatten import declared_flattens
 from torchport_compat.mapping.layers import Kind, Layer
 from torchport_compat.mapping.observer import Trace
+from torchport_compat.mapping.overrides import Overrides, select
 from torchport_compat.mapping.pairing import Basis, Pairing
 from torchport_compat.mapping.plan import Ambiguity, Match, Mismatch, Plan
 from torchport_compat.mapping.rules import Rules
-from torchport_compat.mapping.ruling import Ruling, select
 from torchport_compat.mapping.sources import source_layers
 from torchport_compat.mapping.targets import target_layers
 from torchport_compat.mapping.trace import module_tensors
@@ -69,24 +69,21 @@ def make_plan(
     # Counters and other buffers take part only if a rule or a name calls for them.
     spare_sources = leftovers.spare_variables(variables.shapes, variables.roles, plan.ignored)
     spare_targets = leftovers.spare_buffers(shapes, targets)
-    ruling = Ruling([*sources, *spare_sources], [*targets, *spare_targets], binder)
+    overrides = Overrides([*sources, *spare_sources], [*targets, *spare_targets], binder)
     for rule in rules.rules:
-        ruling.apply(rule)
-    ledger = _Ledger(plan, binder, ruling.matches)
+        overrides.apply(rule)
+    ledger = _Ledger(plan, binder, overrides.matches)
 
     sources, targets = _without(sources, ledger.ruled), _without(targets, ledger.ruled)
-    pairing = Pairing(
-        *([x for x in side if x.kind is not Kind.TENSOR] for side in (sources, targets))
-    )
-    for target, source in ruling.pairs.items():
+    for target, source in overrides.pairs.items():
         ledger.bind(source, target, Basis.RULE)
-    _pair_layers(pairing, ledger)
+    pairing = _pair_layers(sources, targets, ledger)
     _pair_lone_tensors(sources, targets, spare_targets, pairing, ledger)
 
     plan.unused = [name for name in weights if name not in ledger.settled]
     _account_for_parameters(targets, tensors, plan, ledger.settled)
     _attach_masks(variables, weights, rules, plan)
-    plan.warnings += layout_doubts(plan, whole_targets, trace, binder, ruling.stated)
+    plan.warnings += layout_doubts(plan, whole_targets, trace, binder, overrides.stated)
     plan.warnings += matching_doubts(plan, targets, binder)
     place = {name: index for index, name in enumerate(tensors)}
     plan.matches.sort(key=lambda match: place[match.parameter])
@@ -142,7 +139,14 @@ def _without(layers: Iterable[Layer], names: Collection[str]) -> list[Layer]:
     return left
 
 
-def _pair_layers(pairing: Pairing, ledger: _Ledger) -> None:
+def _pair_layers(sources: Sequence[Layer], targets: Sequence[Layer], ledger: _Ledger) -> Pairing:
+    def is_open(layer: Layer) -> bool:
+        return layer.kind is not Kind.TENSOR and layer.ports[0].name not in ledger.settled
+
+    ruled = {layer for pair in ledger.plan.pairs for layer in pair}
+    pairing = Pairing(
+        *([x for x in side if x in ruled or is_open(x)] for side in (sources, targets))
+    )
     for source, target in ledger.plan.pairs:
         pairing.take_as_given(source, target)
     pairing.pair_by_name()
@@ -150,8 +154,9 @@ def _pair_layers(pairing: Pairing, ledger: _Ledger) -> None:
     for target, basis in pairing.bases.items():
         if basis is not Basis.RULE:
             ledger.bind(pairing.partners[target], target, basis)
-    for sources, targets, _ in pairing.ambiguous:
-        ledger.plan.ambiguous.append(Ambiguity(sources, pairing.in_run_order(targets)))
+    for theirs, ours, _ in pairing.ambiguous:
+        ledger.plan.ambiguous.append(Ambiguity(theirs, pairing.in_run_order(ours)))
+    return pairing
 
 
 def _pair_lone_tensors(

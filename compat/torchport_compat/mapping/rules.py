@@ -86,10 +86,10 @@ class Rules:
     masks: Mapping[str, str] = field(default_factory=dict)
 
 
-def read_rules(name_map: NameMap | None) -> Rules:
+def read_rules(name_map: NameMap | Rules | None) -> Rules:
     """Read a map from a file or a dict. A dict may also be just `{TensorFlow's name: ours}`."""
-    if name_map is None:
-        return Rules()
+    if name_map is None or isinstance(name_map, Rules):
+        return name_map or Rules()
     is_file = isinstance(name_map, str | os.PathLike)
     document = read_settings(name_map) if isinstance(name_map, str | os.PathLike) else name_map
     try:

@@ -70,7 +70,7 @@ def _name_positional(
     for name, path in paths.items():
         if len(path) > 1 and path[-2] == "vars" and re.fullmatch("[0-9]+", path[-1]):
             layers[path[:-2]].append(name)
-    named = {}
+    named: dict[str, Parts] = {}
     for scope, names in layers.items():
         names.sort(key=natural_key)
         leaves = _positional_leaves(scope, [shapes[n] for n in names], evidence.config(names[0]))

@@ -30,7 +30,8 @@ def convolution_window(args: Sequence[Any], output: Tensor, earlier: Padding) ->
 
 
 def pool_window(name: str, args: Sequence[Any], output: Tensor, earlier: Padding) -> Window:
-    source, size, stride, padding, *options = *args, *[None] * 4  # defaults are not passed
+    given = [*args, None, None, None, None]  # torch leaves out those that have their defaults
+    source, size, stride, padding, *options = given
     is_average = name.startswith("avg")
     dilation = [1] if is_average else options[0] or [1]
     window = _window(source, output, size, stride or size, padding or [0], dilation, earlier)

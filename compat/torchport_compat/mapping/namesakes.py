@@ -34,7 +34,8 @@ def namesakes(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[tuple[
         for family, theirs in numbers[0].items()
         if family and _number_alike(family, sorted(theirs), sorted(numbers[1][family]))
     }
-    pairs, taken = [], set()
+    pairs = []
+    taken: set[Layer] = set()
     for ending in sorted(sides[0], key=len, reverse=True):
         found = [*sides[0][ending], *sides[1].get(ending, ())]
         is_pair = len(found) == 2 and ending in sides[1] and _only(str, ending) in trusted

@@ -31,7 +31,7 @@ def select(patterns: Sequence[Pattern], names: Mapping[str, object], what: str) 
     return list(selected)
 
 
-class Ruling:
+class Overrides:
     """What the rules decide.
 
     Attributes:
