@@ -1,5 +1,6 @@
 """Packed sequences during a trace: they stay padded, and ONNX's operators take their lengths."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torchport.export.recurrent_operators import run_stock_kernel
 from torchport.nn.sequences import running_mask
 
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., Any]] = {
     "LSTM": torch.lstm,
     "GRU": torch.gru,
     "RNN_TANH": torch.rnn_tanh,

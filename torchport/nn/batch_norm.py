@@ -66,7 +66,7 @@ class BatchNorm(_BatchNorm):
         count = input.numel() // input.shape[1]
         joined = self.synchronized and has_peers()
         # XLA's kernel, unlike the others, leaves out Bessel's correction.
-        if joined or count < 2 or input.is_xla:
+        if joined or count < 2 or input.device.type == "xla":
             return normalize_batch(
                 input, mean, variance, self.weight, self.bias, rate, self.eps,
                 bessel=self.fused, joined=joined,
