@@ -135,9 +135,9 @@ class ReplicaStrategy(XLAStrategy):
 class _MixedPrecision(XLAPrecision):
     def __init__(self) -> None:
         super().__init__()
-        self.precision = "bf16-mixed"  # type: ignore[assignment]
+        self.precision = "bf16-mixed"
 
-    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+    def forward_context(self) -> AbstractContextManager[Any]:
         return torch.autocast("xla", dtype=torch.bfloat16)
 
 

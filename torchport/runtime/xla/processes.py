@@ -136,7 +136,7 @@ def _run_replica(
     torch.set_num_threads(threads)
     pjrt.initialize_multiprocess(local_rank, processes)  # as torch-xla does under torchrun
     ReplicaStrategy.is_inside_replica = True
-    rank_zero_only.rank = runtime.global_ordinal()
+    rank_zero_only.rank = runtime.global_ordinal()  # type: ignore[attr-defined]
     try:
         result = function()
     except TorchportError as error:
