@@ -17,7 +17,12 @@ from torchport import load_tf_checkpoint
 from torchport import nn as tf
 from torchport.migrate import MappingError
 from torchport_compat import CheckpointError, open_checkpoint
+from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.planner import Variables, make_plan
+from torchport_compat.mapping.rules import Rules
+from torchport_compat.mapping.trace import trace_module
 
 
 def chain(names):
@@ -55,6 +60,15 @@ def test_misleading_names_and_declared_order_do_not_decide(names, graph):
     assert difference(net, "deep_dense") < 1e-5
     assert evidence(report) == {"graph" if graph else "order"}
     assert ("order alone" in str(report)) == bool(report.by_order) == (not graph)
+
+
+def test_two_thousand_layers_keep_their_order():
+    scopes = ["dense", *(f"dense_{n}" for n in range(1, 2000))]
+    shapes = {f"{scope}/kernel": (2, 2) for scope in sorted(scopes)}
+    variables = Variables(shapes, dict.fromkeys(shapes, Role(Kind.WEIGHT)), Evidence())
+    net = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in scopes))
+    plan = make_plan(variables, net, trace_module(net, torch.ones(1, 2)), Rules())
+    assert [match.variable for match in plan.matches] == [f"{scope}/kernel" for scope in scopes]
 
 
 def test_equal_names_need_no_run():
@@ -181,6 +195,13 @@ def test_lenient_lists_what_is_left_on_each_side():
     net = nn.ModuleDict({"fc": nn.Linear(2, 3), "norm": nn.LayerNorm(3)})
     report = load_tf_checkpoint(net, recording("stray"), strict=False)
     assert (report.missing, report.unused) == (["norm.weight", "norm.bias"], ["stray"])
+
+
+def test_lenient_does_not_guess_between_twins():
+    net = nn.ModuleDict({"a": nn.Linear(3, 3), "b": nn.Linear(3, 3), "c": nn.Linear(3, 3)})
+    with pytest.warns(TorchportWarning, match="ambiguous which of right goes to which of b, c"):
+        report = load_tf_checkpoint(net, recording("twins"), name_map={"left": "a"}, strict=False)
+    assert sorted(report.unused) == ["right/bias", "right/kernel"]
 
 
 def test_lenient_still_refuses_a_checkpoint_of_which_nothing_fits():

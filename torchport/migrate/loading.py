@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport.migrate.disagreements import disagreements
-from torchport.migrate.report import LoadReport, explain, mapping_error
+from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
 from torchport.migrate.slots import SlotReader
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role, classify
@@ -92,8 +92,7 @@ def load_tf_checkpoint(
     report.other = {n: str(role.kind) for n, role in roles.items() if n not in listed_already}
     if trace is None:
         report.notes.append("Without example_inputs, order and flattens could not be checked.")
-    if plan.ambiguous:
-        report.warnings += [line for line in explain(plan, shapes, tensors) if "ambiguous" in line]
+    report.warnings += ambiguities(plan)
     report.warnings += carried.warnings + disagreements(plan, module, trace, evidence, optimizers)
     for warning in report.warnings:  # first, since a filter may turn one into an error
         warnings.warn(printable(warning), TorchportWarning, stacklevel=2)

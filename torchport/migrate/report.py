@@ -146,14 +146,8 @@ class LoadReport:
 def explain(plan: Plan, variables: Mapping[str, Shape], tensors: Mapping[str, Tensor]) -> list[str]:
     """A line for each thing that keeps a plan from being complete."""
     lines = [f"{a} does not fit {b}: {reason}." for a, b, reason in plan.mismatched]
-    explained = set()
-    for sources, targets in plan.ambiguous:
-        explained |= {port.name for layer in (*sources, *targets) for port in layer.ports}
-        lines.append(
-            f"It is ambiguous which of {listed([layer.name for layer in sources])} goes to which "
-            f"of {listed([layer.name for layer in targets])}: they have one shape, and neither "
-            "names nor order tell them apart."
-        )
+    lines += ambiguities(plan)
+    explained = {port.name for a, b in plan.ambiguous for layer in (*a, *b) for port in layer.ports}
     for name in (name for name in plan.unused if name not in explained):
         hint = " Name its variable under `masks`." if name.endswith("mask") else ""
         lines.append(f"The variable {name} {list(variables[name])} has no parameter.{hint}")
@@ -163,6 +157,15 @@ def explain(plan: Plan, variables: Mapping[str, Shape], tensors: Mapping[str, Te
         shape = list(tensors[name].shape)
         lines.append(f"The parameter {name} {shape} has no variable.{hint * (name in gammas)}")
     return lines
+
+
+def ambiguities(plan: Plan) -> list[str]:
+    return [
+        f"It is ambiguous which of {listed([layer.name for layer in sources])} goes to which of "
+        f"{listed([layer.name for layer in targets])}: they have one shape, and neither names nor "
+        "order tell them apart."
+        for sources, targets in plan.ambiguous
+    ]
 
 
 def mapping_error(headline: str, problems: Sequence[str], draft: str) -> MappingError:

@@ -161,6 +161,7 @@ def _read_graph(path: Path) -> Graph | None:
         else:
             meta_graph = _first_meta_graph(data) if path.stem == "saved_model" else data
             graph = MetaGraphDef.FromString(meta_graph).graph_def
+        return Graph(graph.node)
     except (OSError, ValueError, RecursionError, DecodeError, text_format.ParseError) as error:
         warnings.warn(
             f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "
@@ -169,7 +170,6 @@ def _read_graph(path: Path) -> Graph | None:
             stacklevel=2,
         )
         return None
-    return Graph(graph.node)
 
 
 def _first_meta_graph(saved_model: bytes) -> bytes:

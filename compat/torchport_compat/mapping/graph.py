@@ -79,8 +79,8 @@ class Graph:
         return [node for node in self.nodes.values() if re.fullmatch("(Max|Avg)Pool(3D)?", node.op)]
 
     def inputs(self, node: Node) -> list[Node | None]:
-        """The nodes that give `node` its data."""
-        return [self.nodes.get(name) for name in _input_names(node)]
+        """The nodes that give `node` its data. None stands for one that is absent."""
+        return [self.nodes.get(name) for name in _input_names(node)] or [None]
 
     def consumers(self, node: Node) -> list[Node]:
         return self._consumers.get(node.name, [])
@@ -152,8 +152,9 @@ class Graph:
     def _writers(self) -> dict[str, list[Node]]:
         writers = defaultdict(list)
         for node in self.nodes.values():
-            if node.input and ("Apply" in node.op or node.op.startswith("AssignSub")):
-                for variable in self._values.get(_input_names(node)[0], CONSTANT).weights:
+            is_update = "Apply" in node.op or node.op.startswith("AssignSub")
+            for name in _input_names(node)[:1] if is_update else ():
+                for variable in self._values.get(name, CONSTANT).weights:
                     writers[variable].append(node)
         return writers
 
@@ -164,7 +165,11 @@ class Graph:
             path = [(first, waiting.pop(first))] if first in waiting else []
             while path:
                 for name in path[-1][1]:
-                    if name in waiting and self.nodes[name].op != "NextIteration":
+                    if name in self._values or name not in self.nodes:
+                        continue
+                    if self.nodes[name].op not in ("NextIteration", "RefNextIteration"):
+                        if name not in waiting:
+                            raise ValueError(f"{name} depends on itself")
                         path.append((name, waiting.pop(name)))
                         break
                 else:

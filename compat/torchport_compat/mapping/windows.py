@@ -30,7 +30,7 @@ def convolution_window(args: Sequence[Any], output: Tensor, earlier: Padding) ->
 
 
 def pool_window(name: str, args: Sequence[Any], output: Tensor, earlier: Padding) -> Window:
-    given = [*args, None, None, None, None]  # torch leaves out those that have their defaults
+    given: list[Any] = [*args, None, None, None, None]  # torch leaves out defaults
     source, size, stride, padding, *options = given
     is_average = name.startswith("avg")
     dilation = [1] if is_average else options[0] or [1]
