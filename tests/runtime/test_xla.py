@@ -14,6 +14,7 @@ from tests.contract.entries.estimator import ENTRIES
 from tests.contract.entry import BATCH, CLASSES, FEATURES, assert_close, weights
 from tests.contract.xla_work import ROWS, Work
 from torchport import adanet
+from torchport.demo import DigitsNet, copy_run, load_digits
 from torchport.runtime import StepCallback
 from torchport_compat.errors import ConfigError
 
@@ -30,6 +31,44 @@ def trained(make_net, accelerator, hooks=(), settings=(), **options):
     for stop in [2, 8]:
         estimator.train(ENTRY.input_fn(rows=ROWS), max_steps=stop, hooks=hooks)
     return module
+
+
+def test_a_pruned_tensorflow_run_carries_on_as_it_does_on_the_cpu(tmp_path):
+    def carry_on(accelerator):
+        run, (x, y) = copy_run(tmp_path / accelerator), load_digits()
+        module = torchport.ClassificationEstimatorModule(
+            DigitsNet(),
+            recipe_path=run / "recipe.yaml",
+            keep_learning_rate=True,
+            optimizer="MomentumOptimizer",
+            optimizer_params={"learning_rate": 0.05, "momentum": 0.9},
+        )
+        estimator = torchport.Estimator(module, run, {"accelerator": accelerator, "seed": 1})
+        estimator.train(torchport.array_input_fn(x[:1500, None], y[:1500], batch_size=50), steps=32)
+        return weights(module)
+
+    on_xla, on_cpu = carry_on("xla"), carry_on("cpu")
+    assert_close(on_xla, on_cpu, atol=1e-5)
+    assert all(torch.equal(on_xla[name] == 0, weight == 0) for name, weight in on_cpu.items())
+
+
+def test_a_stateful_model_fits_with_validation_and_predicts_afterwards():
+    class Net(torchport.Model):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torchport.nn.RNN(torchport.nn.GRUCell(3, CLASSES), stateful=True)
+
+        def forward(self, x):
+            return self.rnn(x.reshape(-1, 2, 3)).softmax(-1)
+
+    def fit(accelerator):
+        torch.manual_seed(0)
+        model, (x, y) = Net(), ENTRY.examples(2 * BATCH)
+        model.compile("sgd", "sce", metrics=["acc"], session_cfg={"accelerator": accelerator})
+        history = model.fit(x, y, BATCH, epochs=2, validation_data=(x, y))
+        return dict(history), model.predict(x, BATCH), model(x[:BATCH]).detach()
+
+    assert_close(fit("xla"), fit("cpu"), atol=1e-5)
 
 
 def test_tied_weights_and_batch_norm_survive_the_moves_between_devices():
