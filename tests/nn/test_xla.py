@@ -34,7 +34,9 @@ def recurrent():
 
 def one_step(net, x):
     output = net(x)
-    output.sin().mean().backward()
+    # Autograd has no thread for XLA if an earlier test's backward pass came before XLA started.
+    with torch.autograd.set_multithreading_enabled(False):
+        output.sin().mean().backward()
     return output, [parameter.grad for parameter in net.parameters()], net.state_dict()
 
 

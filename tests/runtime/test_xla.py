@@ -13,9 +13,10 @@ import torchport
 from tests.contract.entries.estimator import ENTRIES
 from tests.contract.entry import BATCH, CLASSES, FEATURES, assert_close, weights
 from tests.contract.xla_work import ROWS, Work
+from tests.trainers import ports
 from torchport import adanet
 from torchport.demo import DigitsNet, copy_run, load_digits
-from torchport.runtime import StepCallback
+from torchport.runtime import StepCallback, XLAAccelerator
 from torchport_compat.errors import ConfigError
 
 pytestmark = pytest.mark.xla
@@ -50,6 +51,21 @@ def test_a_pruned_tensorflow_run_carries_on_as_it_does_on_the_cpu(tmp_path):
     on_xla, on_cpu = carry_on("xla"), carry_on("cpu")
     assert_close(on_xla, on_cpu, atol=1e-5)
     assert all(torch.equal(on_xla[name] == 0, weight == 0) for name, weight in on_cpu.items())
+
+
+def test_a_stock_trainer_takes_up_tensorflows_runs_on_the_device(tmp_path):
+    def carry_on(accelerator):
+        torch.manual_seed(0)
+        edflow = ports.make("base", ports.Model(), num_steps=23)
+        edflow.initialize(ports.FOLDER / "base")
+        ports.fit(edflow, accelerator=accelerator())
+        estimator = torchport.ClassificationEstimatorModule(DigitsNet(), checkpoint_path=run)
+        ports.fit(estimator, [digits], accelerator=accelerator(), max_epochs=1)
+        return weights(edflow), weights(estimator)
+
+    run, (x, y) = copy_run(tmp_path / "run"), load_digits()
+    digits = (x[:50, None], y[:50])
+    assert_close(carry_on(XLAAccelerator), carry_on(lambda: "cpu"), atol=1e-5)
 
 
 def test_a_stateful_model_fits_with_validation_and_predicts_afterwards():
@@ -107,6 +123,21 @@ def test_convolutions_and_recurrent_layers_stay_on_the_device():
     work = Work()
     assert_close(weights(trained(Net, "xla", [work])), weights(trained(Net, "cpu")), atol=1e-5)
     assert work.steps[7] == (0, 1, 0)
+
+
+def test_a_stock_gru_trains_on_xla_and_then_exports(tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(3, CLASSES, batch_first=True)
+
+        def forward(self, x):
+            return self.gru(x.reshape(-1, 2, 3))[0][:, -1]
+
+    XLAAccelerator()  # imports torch-xla, which has an nn.GRU of its own
+    on_xla = trained(Net, "xla")
+    assert_close(weights(on_xla), weights(trained(Net, "cpu")), atol=1e-5)
+    assert on_xla.export(tmp_path / "gru.onnx", (torch.ones(2, FEATURES),)).difference < 1e-5
 
 
 def test_dropout_differs_by_step_and_by_seed():

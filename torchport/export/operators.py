@@ -33,7 +33,7 @@ def onnx_operators(module: nn.Module) -> Iterator[None]:
                 vars(layer)["_resize"] = partial(_resize, layer)
             elif isinstance(layer, RNN):
                 vars(layer)["_run_cell"] = run_cell
-            elif type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
+            elif type(layer).forward in (nn.LSTM.forward, nn.modules.GRU.forward, nn.RNN.forward):
                 vars(layer)["forward"] = partial(run_stock_layer, layer)
         vars(module)["forward"] = _with_replacements(module.forward)
         yield

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
 
 from torchport.runtime import lightning_internals
+from torchport.runtime.arrays import ArrayInput
 from torchport.runtime.collectives import connect_metrics, gather_objects, share_buffers
 from torchport.runtime.feed import FeedLoader
+from torchport.runtime.handover import hand_over_run
 from torchport.runtime.passes import loader_generators
 from torchport.runtime.progress import Progress
 from torchport.runtime.randomness import (
@@ -23,19 +26,33 @@ from torchport.runtime.randomness import (
 )
 from torchport.runtime.step_callback import StepCallback
 from torchport.runtime.stepper import GradientRules, Stepper
+from torchport.runtime.xla.devices import restore_gru
+from torchport_compat.errors import ConfigError, TorchportWarning
 
 if TYPE_CHECKING:
     from torchport.runtime.module import StepModule
+
+
+# What Lightning says of any StepModule, under any Trainer, and what does not apply to one.
+_NOISE = [
+    "You defined a `validation_step` but have no `val_dataloader`",
+    "You're resuming from a checkpoint that ended before",
+    "Using ModelCheckpoint with manual optimization",
+]
 
 
 class Bookkeeper(StepCallback):
     """Starts the stepper, and restores the random state and a stock Trainer's place in its data."""
 
     def __init__(self, module: "StepModule", trainer: Trainer) -> None:
+        restore_gru()  # making any Trainer imports torch-xla, if it is installed
         self._module = module
         self._is_resuming = False
+        self._woken: list[nn.Module] = []
         self._paused_random: RandomState | None = None
         self._epoch_start: tuple[int, RandomState, list[Any] | None] | None = None
+        for message in _NOISE:
+            warnings.filterwarnings("ignore", message)
         # Lightning refuses these under manual optimization, so the stepper takes them over.
         earlier = [c for c in lightning_internals.callbacks(trainer) if isinstance(c, Bookkeeper)]
         for bookkeeper in earlier:
@@ -61,11 +78,12 @@ class Bookkeeper(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._is_resuming = True
-        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = self._module
         module.ensure_started(partial(self._first_batch, trainer))
+        _check_optimizers(trainer, module)
+        self._enter_training_mode()
         progress = module.run_progress
         lightning_internals.set_step(trainer, progress.step)
         _hold_masks(trainer, progress)
@@ -83,6 +101,7 @@ class Bookkeeper(StepCallback):
             self._epoch_start = None
             self._restore(trainer, progress.random)
         else:
+            _warn_if_unsharded(trainer)
             if math.isfinite(batches := trainer.num_training_batches):
                 module.steps_per_epoch = math.ceil(batches / self.rules.accumulate)
             progress.input_fingerprint = None
@@ -120,9 +139,13 @@ class Bookkeeper(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._module.run_stepper = None
+        self._leave_training_mode()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.give_back(trainer)
+        self._leave_training_mode()
+        if stage == "fit":
+            hand_over_run(trainer, self._module)
 
     def record(self, trainer: Trainer) -> None:
         """Bring the module's progress up to date, for a checkpoint. All ranks must call this."""
@@ -136,6 +159,17 @@ class Bookkeeper(StepCallback):
         for callback in lightning_internals.callbacks(trainer):
             if state := callback.state_dict():
                 progress.callback_states[callback.state_key] = state
+
+    def _enter_training_mode(self) -> None:
+        """Undo an `eval()` of the whole network. One of a part is a choice, and stays."""
+        for whole in (self._module, self._module.get_network()):
+            if not whole.training:
+                self._woken += [layer for layer in whole.modules() if not layer.training]
+                whole.train()
+
+    def _leave_training_mode(self) -> None:
+        while self._woken:
+            self._woken.pop().training = False
 
     def _first_batch(self, trainer: Trainer) -> Any:
         with preserved_random(self._module.device):
@@ -175,6 +209,26 @@ class Bookkeeper(StepCallback):
 def find_bookkeeper(trainer: Trainer) -> Bookkeeper | None:
     found = (c for c in lightning_internals.callbacks(trainer) if isinstance(c, Bookkeeper))
     return next(found, None)
+
+
+def _check_optimizers(trainer: Trainer, module: "StepModule") -> None:
+    if trainer.optimizers != list(module.named_optimizers.values()) or trainer.lr_scheduler_configs:
+        raise ConfigError(
+            f"{type(module).__name__} overrides configure_optimizers, whose optimizers and "
+            "schedulers would never be stepped. Give the optimizer as the class takes it, or "
+            "override create_optimizers; a learning_rate may be a function of the step."
+        )
+
+
+def _warn_if_unsharded(trainer: Trainer) -> None:
+    has_arrays = any(isinstance(x, ArrayInput) for x in lightning_internals.train_loaders(trainer))
+    if has_arrays and trainer.world_size > 1 and trainer.is_global_zero:
+        warnings.warn(
+            "A stock Trainer shards only DataLoaders, so every process trains on all of this "
+            "array_input_fn. Use a DataLoader, or torchport.Estimator.",
+            TorchportWarning,
+            stacklevel=2,
+        )
 
 
 def _hold_masks(trainer: Trainer, progress: Progress) -> None:

@@ -13,19 +13,28 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    DeviceStatsMonitor,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ModelSummary,
+    ProgressBar,
+)
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from torchport.runtime.config import RunConfig
+from torchport.runtime.event_files import EventLogger
 from torchport.runtime.ranks import can_fork, forked_ranks
+from torchport.runtime.xla.devices import restore_gru
 from torchport.runtime.xla.plugins import needs_processes, wants_xla, xla_options
 from torchport_compat.errors import ConfigError, TorchportWarning
 
 # These follow from how the runtime drives Lightning, so a user could do nothing about them.
 _NOISE = [
-    "You defined a `validation_step` but have no `val_dataloader`",
     r"Found \d+ module\(s\) in eval mode",
     "(GPU|TPU) available but not used",
     r".*isinstance\(treespec, LeafSpec\)",
@@ -50,11 +59,23 @@ def running_trainer(
             stack.enter_context(forked_ranks(config.devices, config.threads))
             options["strategy"] = DDPStrategy(cluster_environment=LightningEnvironment())
             rank_zero_only.rank = dist.get_rank()  # type: ignore[attr-defined]
-        yield make_trainer(config, callbacks, **options)
+        try:
+            yield make_trainer(config, callbacks, **options)
+        except SystemExit as stop:  # Lightning turns Ctrl-C into this
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise stop.__context__ from None
+            raise
 
 
 def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: Any) -> Trainer:
     extra = config.trainer_options.get("callbacks") or []
+    callbacks = [*callbacks, *(extra if isinstance(extra, list | tuple) else [extra])]
+
+    def has(*kinds: type[Callback]) -> bool:
+        return any(isinstance(callback, kinds) for callback in callbacks)
+
+    # Lightning refuses its own callbacks unless the matching feature is on.
+    needs_logger = has(LearningRateMonitor, DeviceStatsMonitor)
     options = {
         "accelerator": config.accelerator,
         "devices": config.devices,
@@ -64,16 +85,18 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         "gradient_clip_algorithm": config.gradient_clip_algorithm,
         "accumulate_grad_batches": config.accumulate_grad_batches,
         "max_epochs": -1,
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
+        "logger": needs_logger and EventLogger(changes.get("default_root_dir")),
+        "enable_checkpointing": has(Checkpoint),
+        "enable_progress_bar": has(ProgressBar),
+        "enable_model_summary": has(ModelSummary),
         "inference_mode": False,  # evaluation must not leave tensors that training cannot use
         "use_distributed_sampler": False,
         **config.trainer_options,
         **changes,
-        "callbacks": [*callbacks, *(extra if isinstance(extra, list | tuple) else [extra])],
+        "callbacks": callbacks,
     }
+    if any(isinstance(callback, ModelCheckpoint) for callback in options["callbacks"]):
+        options["enable_checkpointing"] = True
     if needs_processes(config):  # to predict; a caller that opened the TPU could train no more
         options["accelerator"] = "cpu"
     elif wants_xla(config):
@@ -82,6 +105,8 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         return Trainer(**options)
     except (MisconfigurationException, ValueError) as error:
         raise ConfigError(f"Lightning cannot run with {config!r}: {error}") from error
+    finally:
+        restore_gru()
 
 
 @contextmanager

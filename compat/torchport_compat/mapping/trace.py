@@ -22,6 +22,9 @@ def trace_module(module: nn.Module, example_inputs: Any) -> Trace:
     """
     weights = module_tensors(module)
     device = next((weight.device for weight in weights.values()), None)
+    if device is not None and device.type == "xla":
+        with _on_host(module):
+            return trace_module(module, example_inputs)
     inputs = _as_tensors(_arguments(module, example_inputs), device)
     if any(map(nn.parameter.is_lazy, weights.values())):
         with restored(module, device, keep_random_state=False):  # initializing draws numbers
@@ -44,6 +47,24 @@ def module_tensors(module: nn.Module) -> dict[str, Tensor]:
             if tensor is not None and leaf not in layer._non_persistent_buffers_set:
                 found.setdefault(id(tensor), (f"{path}.{leaf}" if path else leaf, tensor))
     return dict(found.values())
+
+
+@contextmanager
+def _on_host(module: nn.Module) -> Iterator[None]:
+    """Lend the module copies of its tensors on the CPU. XLA's have no layout to observe."""
+    tables: list[dict[str, Any]] = [
+        table for layer in module.modules() for table in (layer._parameters, layer._buffers)
+    ]
+    own = [dict(table) for table in tables]
+    copies: dict[Tensor, Tensor] = {buffer: buffer.cpu() for buffer in module.buffers()}
+    copies |= {p: nn.Parameter(p.detach().cpu(), p.requires_grad) for p in module.parameters()}
+    try:
+        for table in tables:
+            table.update({name: copies[x] for name, x in table.items() if x is not None})
+        yield
+    finally:
+        for table, before in zip(tables, own, strict=True):
+            table.update(before)
 
 
 def _arguments(module: nn.Module, given: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -83,7 +104,7 @@ def _as_tensors(value: Any, device: torch.device | None) -> Any:
         return torch.tensor(np.ascontiguousarray(value), dtype=dtype, device=device)
     if isinstance(value, Tensor):
         # Whole numbers may be sequence lengths, which have to stay where they are.
-        is_lengths = value.ndim == 1 and not value.is_floating_point()
+        is_lengths = value.is_cpu and value.ndim == 1 and not value.is_floating_point()
         return value.detach().to(value.device if is_lengths else device, copy=True)
     if type(value) in (list, tuple):
         return type(value)(_as_tensors(item, device) for item in value)

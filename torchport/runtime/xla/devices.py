@@ -50,6 +50,16 @@ def require_xla() -> None:
             f"with the same number, and this is torch {torch.__version__}. It also needs Python's "
             "shared library on the system's library path."
         ) from error
+    restore_gru()
+
+
+def restore_gru() -> None:
+    """Undo torch-xla's replacement of `nn.GRU`, which happens on import.
+
+    Its own runs only on XLA, and modules are built, traced and exported on the CPU.
+    """
+    if nn.GRU.__module__.startswith("torch_xla."):
+        nn.GRU = nn.modules.GRU  # type: ignore[misc]
 
 
 def start_spmd(devices: int | None) -> int:
