@@ -41,8 +41,11 @@ def train(entry, folder, max_steps=STEPS, hooks=(), **settings):
 
 
 def in_child(function):
-    gc.collect()  # a forked copy of an old gloo group cannot be finalized
-    child = multiprocessing.get_context("fork").Process(target=function)
+    def run():
+        gc.freeze()  # a forked copy of an old gloo group cannot be finalized
+        function()
+
+    child = multiprocessing.get_context("fork").Process(target=run)
     child.start()
     return child
 

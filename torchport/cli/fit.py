@@ -43,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"{args.config}: model must be one of torchport's modules.")
     options = dict(cli.trainer_options)  # type: ignore[attr-defined]
     steps, epochs = options.pop("max_steps", None), options.pop("max_epochs", None)
+    if epochs == -1:  # Lightning's word for no limit
+        epochs, steps = None, sys.maxsize if steps is None else steps
     folder = options.pop("default_root_dir", None)
     folder = settings["model_dir"] or folder or f"{args.config.stem}-run"
     if isinstance(seed := settings["seed_everything"], int) and not isinstance(seed, bool):
@@ -98,7 +100,11 @@ def _instantiate(
         def instantiate_trainer(self, **kwargs: Any) -> Any:
             usual = inspect.signature(Trainer).parameters
             given = self._get(self.config_init, "trainer", default={})
-            self.trainer_options = {k: v for k, v in vars(given).items() if v != usual[k].default}
+            # RunConfig's default for these is not Lightning's, so a stated "auto" must count.
+            stated = {k for k in ("accelerator", "devices") if _is_stated(k, settings, overrides)}
+            self.trainer_options = {
+                k: v for k, v in vars(given).items() if k in stated or v != usual[k].default
+            }
 
     settings = {k: v for k, v in read_settings(config).items() if only is None or k in only}
     sys.path[:0] = [str(config.resolve().parent), str(Path.cwd())]  # for the user's class paths
@@ -120,6 +126,11 @@ def _instantiate(
             )
     except (argparse.ArgumentError, ValueError) as error:
         raise ConfigError(f"{config}: {_first_cause(error)}") from error
+
+
+def _is_stated(option: str, settings: dict[str, Any], overrides: Sequence[str]) -> bool:
+    flags = {override.partition("=")[0] for override in overrides}
+    return option in (settings.get("trainer") or {}) or f"--trainer.{option}" in flags
 
 
 def _first_cause(error: BaseException) -> str:

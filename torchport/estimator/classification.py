@@ -37,7 +37,7 @@ class ClassificationEstimatorModule(EstimatorModule):
         model: nn.Module,
         *,
         loss: str | Callable[..., Tensor] = "cross_entropy",
-        metrics: Sequence[Any] | Mapping[str, Any] = (),
+        metrics: Sequence[Any] | Mapping[str, Any] | None = (),
         apply_softmax: bool | None = None,
         class_type: str | None = None,
         **params: Any,
@@ -47,7 +47,7 @@ class ClassificationEstimatorModule(EstimatorModule):
             raise ConfigError(f"loss must be 'cross_entropy' or a function, not {loss!r}.")
         self.apply_softmax, self.class_type = apply_softmax, class_type
         self._loss = softmax_cross_entropy if loss == "cross_entropy" else get_loss(loss)
-        listed = [metrics] if isinstance(metrics, str) else metrics
+        listed = [metrics] if isinstance(metrics, str | Metric) else metrics or ()
         named = listed if isinstance(listed, Mapping) else {metric_name(m): m for m in listed}
         if len(named) < len(listed) or named.keys() & {"loss", "global_step"}:
             raise ConfigError("Each metric needs a name of its own. Give them as a dictionary.")

@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 
 from torchport.estimator.warm_start import warm_start
 from torchport.runtime import Engine, RunConfig, StepCallback, StepModule, evaluate_in_place
 from torchport.runtime.config import count, optional_count
+from torchport.runtime.hooks import as_callbacks
 from torchport.runtime.passes import InputFn
 from torchport.runtime.predictions import estimator_predictions
 from torchport.runtime.summaries import find_summaries
@@ -131,22 +133,26 @@ class Estimator:
         """Train, evaluating on the way into the `eval` summaries, and return the last results.
 
         Args:
-            train_input_fn: As for `train`, like `max_steps` and `hooks`.
+            train_input_fn: As for `train`, like `max_steps`.
             eval_input_fn: As for `evaluate`, which gets `eval_steps` as its `steps`.
             eval_every_n_steps: By default, `save_checkpoints_steps`, or else 1,000.
+            hooks: Lightning callbacks, which see each evaluation as a validation. So
+                `EarlyStopping` and `ModelCheckpoint` can monitor `val_loss` or `val_<metric>`.
         """
         if eval_every_n_steps is None:
             eval_every_n_steps = self.config.save_checkpoints_steps or 1000
+        hooks = as_callbacks(hooks)
         evaluator = _PeriodicEvaluation(
             eval_input_fn,
             count("eval_every_n_steps", eval_every_n_steps),
             optional_count("eval_steps", eval_steps),
+            [hook for hook in hooks if not isinstance(hook, ProgressBar)],
         )
-        self.train(train_input_fn, [evaluator, *(hooks or [])], max_steps=max_steps)
+        self.train(train_input_fn, [evaluator, *hooks], max_steps=max_steps)
         step = self.module.global_step
         if evaluator.last_step == step:
             return {**evaluator.results, "global_step": step}
-        return self.evaluate(eval_input_fn, eval_steps)
+        return self.evaluate(eval_input_fn, eval_steps, hooks)
 
     def export(
         self,
@@ -168,14 +174,21 @@ class Estimator:
 
 
 class _PeriodicEvaluation(StepCallback):
-    def __init__(self, input_fn: InputFn, every_steps: int, steps: int | None) -> None:
+    def __init__(
+        self, input_fn: InputFn, every_steps: int, steps: int | None, hooks: list[Callback]
+    ) -> None:
         self._input_fn, self._every_steps, self._steps = input_fn, every_steps, steps
+        self._hooks = hooks
         self.last_step: int | None = None
         self.results: dict[str, Any] = {}
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # This tells Lightning's callbacks to act after a validation, and not as a pass ends.
+        trainer.check_val_every_n_epoch = None
+
     def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
         if step % self._every_steps == 0:
-            self.results = evaluate_in_place(module, self._input_fn, self._steps)
+            self.results = evaluate_in_place(module, self._input_fn, self._steps, self._hooks)
             self.last_step = step
             if summaries := find_summaries(trainer):
                 summaries.write(trainer, {("eval", n): v for n, v in self.results.items()}, step)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 from lightning.pytorch import Trainer
 
 from torchport.runtime import StepCallback, StepModule
+from torchport.runtime.evaluation import plain_results
 from torchport.runtime.event_files import EventFiles
 from torchport.runtime.summaries import find_summaries
 from torchport_compat.files import StrPath
@@ -29,7 +30,7 @@ class TrainingMetrics(StepCallback):
         if step % self._window:
             return
         metrics = cast("EstimatorModule", module).training_metrics()
-        values = {name: metric.compute() for name, metric in metrics.items()}
+        values = plain_results(metrics)
         if not trainer.is_global_zero:
             return
         if self._files is not None:
@@ -37,4 +38,6 @@ class TrainingMetrics(StepCallback):
         elif summaries := find_summaries(trainer):
             summaries.write(trainer, values, step)
         for logger in trainer.loggers:
-            logger.log_metrics({n: float(v) for n, v in values.items() if v.numel() == 1}, step)
+            logger.log_metrics(
+                {n: v for n, v in values.items() if isinstance(v, int | float)}, step
+            )

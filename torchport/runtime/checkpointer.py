@@ -91,6 +91,11 @@ class Checkpointer(StepCallback):
         if pl_module.global_step != self._saved_step:
             self.save(trainer, cast(StepModule, pl_module))
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A SIGTERM that came after the last step must still end a script that would go on.
+        if self._got_sigterm if has_xla_ranks(trainer) else any_rank(trainer, self._got_sigterm)[0]:
+            raise SystemExit(128 + signal.SIGTERM)
+
     def save(self, trainer: Trainer, module: StepModule) -> None:
         """Save now. All ranks must call this, and rank 0 writes."""
         checkpoint = take_snapshot(module)

@@ -11,12 +11,15 @@ from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.files import StrPath
 
-# Trainer arguments that would fight the runtime, and what takes their place.
+# Settings of Lightning's and TensorFlow's that would fight the runtime, and what replaces them.
 _TAKEN_OVER = {
     "max_steps": "pass max_steps to train",
     "max_epochs": "pass the length of the run to train or fit",
     "enable_checkpointing": "checkpoints follow model_dir and save_checkpoints_steps",
     "default_root_dir": "pass model_dir to the estimator",
+    "model_dir": "pass it to the estimator",
+    "session_config": "set threads and inter_op_threads",
+    "train_distribute": "set devices and num_nodes",
     "use_distributed_sampler": "the runtime shards every input itself",
     "limit_train_batches": "pass steps to train, or shorten the input",
     "limit_val_batches": "pass steps to evaluate",

@@ -2,45 +2,47 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
 from torchport.runtime import lightning_internals
 from torchport.runtime.batches import to_tensors
-from torchport.runtime.bookkeeper import Bookkeeper
-from torchport.runtime.checkpointer import Checkpointer
-from torchport.runtime.checkpoints import PREFIX
 from torchport.runtime.config import RunConfig, optional_count
 from torchport.runtime.evaluation import evaluation_mode
 from torchport.runtime.event_files import EventFiles
 from torchport.runtime.feed import Feed, FeedLoader
+from torchport.runtime.hooks import (
+    AtSetup,
+    KeepSigterm,
+    add_monitors,
+    as_callbacks,
+    has_end,
+    restore_callbacks,
+)
 from torchport.runtime.model_dir import ModelDir, load_any
 from torchport.runtime.module import StepModule
 from torchport.runtime.passes import InputFn, each_batch_once
-from torchport.runtime.progress import Progress
-from torchport.runtime.progress_bar import StepBar
 from torchport.runtime.randomness import preserved_random
-from torchport.runtime.step_callback import StepCallback, notify
-from torchport.runtime.summaries import Summaries
+from torchport.runtime.step_callback import notify
 from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, running_trainer
 from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import count_shards, evaluation_batches
 from torchport.runtime.xla.plugins import needs_processes
 from torchport.runtime.xla.processes import evaluate_in_processes, train_in_processes
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
-
-_DEFAULT_CHECKPOINT_SECS = 600
 
 
 class Engine:
@@ -90,10 +92,11 @@ class Engine:
         def get_batch() -> Any:
             return None if input_fn is None else next(each_batch_once(input_fn), None)
 
+        example = self._widened(self.module, get_batch)
         if path is None:
-            self.files.restore(get_batch)
+            self.files.restore(example)
         else:
-            load_any(self.module, path, get_batch, self.files.tf_options, optimizers=True)
+            load_any(self.module, path, example, self.files.tf_options, optimizers=True)
             self.files.trust_module()
 
     def save(self, path: StrPath | None = None) -> Path:
@@ -125,22 +128,23 @@ class Engine:
         max_steps = optional_count("max_steps", max_steps, 0)
         if steps is not None and max_steps is not None:
             raise ConfigError("Give steps or max_steps, not both.")
+        self.files.check_writable()
         if needs_processes(self.config):
             limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
             return train_in_processes(self, input_fn, as_callbacks(hooks), **limits)
         module, loader = self.module, FeedLoader()
 
         def prepare(trainer: Trainer) -> None:
-            loader.feed = self._prepare_training(trainer, input_fn)
+            loader.start(self._prepare_training(trainer, input_fn), trainer)
             last = max_steps if steps is None else module.global_step + steps
             last = min((n for n in (last, module.last_step()) if n is not None), default=None)
-            passes = 1 if last is None and epochs is None and not _has_end(trainer) else epochs
+            passes = 1 if last is None and epochs is None and not has_end(trainer) else epochs
             lightning_internals.set_epoch(trainer, module.run_progress.epoch)
             lightning_internals.set_limits(
                 trainer, last, passes and module.run_progress.epoch + passes
             )
 
-        callbacks = [_AtSetup(prepare), *as_callbacks(hooks)]
+        callbacks = [AtSetup(prepare), *as_callbacks(hooks)]
         module.engine_settings = (self.model_dir, self.config)
         try:
             with (
@@ -154,8 +158,7 @@ class Engine:
         finally:
             module.engine_settings = None
         self.files.trust_module()
-        if loader.feed is not None:
-            loader.feed.leave_open()
+        loader.finish()
         return trainer.should_stop
 
     def evaluate(
@@ -187,15 +190,14 @@ class Engine:
             self._load(module, checkpoint_path, example)
             batches.source = chain(head, own)
 
-        callbacks = [_AtSetup(prepare), *as_callbacks(hooks)]
+        callbacks = [AtSetup(prepare), KeepSigterm(), *as_callbacks(hooks)]
         with (
             preserved_random(module.device),
             running_trainer(self.config, callbacks, self.model_dir) as trainer,
         ):
             trainer.validate(module, batches, verbose=False)
             if self.model_dir is not None and trainer.is_global_zero:
-                files = EventFiles(self.model_dir / (f"eval_{name}" if name else "eval"))
-                files.write(module.last_evaluation, module.global_step)
+                _write_evaluation(module, self.model_dir / (f"eval_{name}" if name else "eval"))
         return {**module.last_evaluation, "global_step": module.global_step}
 
     def predict(
@@ -270,10 +272,18 @@ class Engine:
     def _load(
         self, module: StepModule, checkpoint_path: StrPath | None, get_batch: Callable[[], Any]
     ) -> None:
+        get_batch = self._widened(module, get_batch)
         if checkpoint_path is None:
             self.files.restore(get_batch, to_train=False)
         else:
             load_any(module, checkpoint_path, get_batch, self.files.tf_options, optimizers=False)
+
+    def _widened(self, module: StepModule, get_batch: Callable[[], Any]) -> Callable[[], Any]:
+        """Go to float64 now, if the run does: loading first would round the checkpoint."""
+        if self.config.precision not in (64, "64", "64-true"):
+            return get_batch
+        module.double()
+        return lambda: DoublePrecision().convert_input(get_batch())
 
     def _prepare_training(self, trainer: Trainer, input_fn: InputFn) -> Feed:
         """Restore and open the input. This runs on every rank, once they have all started."""
@@ -293,55 +303,16 @@ class Engine:
                 feeds.append(Feed.resume(input_fn, progress, *place))
             return feeds[0]
 
-        checkpoint = self.files.restore(lambda: open_feed().peek().batch)
+        checkpoint = self.files.restore(self._widened(module, lambda: open_feed().peek().batch))
         rounds = open_feed().rounds_per_pass()
         module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
         if config.sync_batchnorm:
             from torchport.nn import synchronize_batch_norm
 
             synchronize_batch_norm(module)
-        self._add_monitors(trainer)
-        _restore_callbacks(trainer, module.run_progress, checkpoint)
+        add_monitors(trainer, config, self.model_dir)
+        restore_callbacks(trainer, module.run_progress, checkpoint)
         return open_feed()
-
-    def _add_monitors(self, trainer: Trainer) -> None:
-        """Add ours after the module's and the user's, unless they have brought their own."""
-        config, callbacks = self.config, lightning_internals.callbacks(trainer)
-        if not any(isinstance(callback, Summaries) for callback in callbacks):
-            callbacks.append(
-                Summaries(
-                    self.model_dir,
-                    config.save_summary_steps,
-                    count_every_steps=config.log_step_count_steps,
-                    count_every_secs=config.log_step_count_secs,
-                )
-            )
-        if config.enable_progress_bar:
-            callbacks.append(StepBar())
-        if self.model_dir and not any(
-            isinstance(callback, Checkpointer)
-            and (callback.folder.resolve(), callback.prefix) == (self.model_dir.resolve(), PREFIX)
-            for callback in callbacks
-        ):
-            steps, secs = config.save_checkpoints_steps, config.save_checkpoints_secs
-            callbacks.append(
-                Checkpointer(
-                    self.model_dir,
-                    every_steps=steps,
-                    every_secs=secs if steps or secs else _DEFAULT_CHECKPOINT_SECS,
-                    keep=config.keep_checkpoint_max,
-                )
-            )
-        callbacks.sort(key=lambda callback: isinstance(callback, Checkpointer))
-
-
-class _AtSetup(StepCallback):
-    def __init__(self, prepare: Callable[[Trainer], None]) -> None:
-        self._prepare = prepare
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        with lightning_internals.present_device(pl_module):
-            self._prepare(trainer)
 
 
 class _Deferred:
@@ -353,30 +324,9 @@ class _Deferred:
         return self.source
 
 
-def as_callbacks(hooks: Iterable[Callback] | Callback | None) -> list[Callback]:
-    """A list from one hook, several or None."""
-    callbacks = list(hooks) if isinstance(hooks, Iterable) else [hooks] if hooks else []
-    for hook in callbacks:
-        if not isinstance(hook, Callback):
-            hint = " To limit the steps, pass steps=." * isinstance(hook, int)
-            raise ConfigError(f"Hooks must be instances of lightning.Callback, not {hook!r}.{hint}")
-    return callbacks
-
-
-def _has_end(trainer: Trainer) -> bool:
-    """Whether a recipe says where the run ends."""
-    recipes = (getattr(c, "recipe", None) for c in lightning_internals.callbacks(trainer))
-    return any(getattr(recipe, "end_epoch", None) is not None for recipe in recipes)
-
-
-def _restore_callbacks(
-    trainer: Trainer, progress: Progress, checkpoint: dict[str, Any] | None
-) -> None:
-    precision = trainer.precision_plugin
-    if checkpoint and (state := checkpoint.get(type(precision).__qualname__)):
-        precision.load_state_dict(state)
-    for callback in lightning_internals.callbacks(trainer):
-        if checkpoint and not isinstance(callback, Bookkeeper):
-            callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
-        if state := progress.callback_states.get(callback.state_key):
-            callback.load_state_dict(copy.deepcopy(state))
+def _write_evaluation(module: StepModule, folder: Path) -> None:
+    try:
+        EventFiles(folder).write(module.last_evaluation, module.global_step)
+    except OSError as error:  # an archived run is often read-only, and the results still stand
+        message = f"No summaries were written to {folder}: {error.strerror}."
+        warnings.warn(message, TorchportWarning, stacklevel=2)

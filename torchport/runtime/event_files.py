@@ -6,18 +6,22 @@ reports a full disk late or never.
 
 import os
 import socket
+import struct
 import time
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
 from torchport.runtime.step_callback import Scalars
+from torchport_compat.checkpoint.table import masked
 from torchport_compat.files import StrPath, room_to_write
 
 _serial_numbers = count()
@@ -62,4 +66,28 @@ class EventFiles:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
                 for event in events:
-                    RecordWriter(file).write(event.SerializeToString())
+                    file.write(_record(event.SerializeToString()))
+
+
+def _record(data: bytes) -> bytes:
+    """A TFRecord. TensorBoard's own writer is slow to import, and takes checksums in Python."""
+    parts = struct.pack("<Q", len(data)), data
+    return b"".join(part + struct.pack("<I", masked(google_crc32c.value(part))) for part in parts)
+
+
+class EventLogger(Logger):
+    """The logger for Lightning's monitors, which puts their values beside a run's summaries."""
+
+    name, version = "", 0
+
+    def __init__(self, folder: StrPath | None) -> None:
+        super().__init__()
+        self._files = None if folder is None else EventFiles(folder)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Scalars, step: int | None = None) -> None:
+        if self._files is not None:  # Lightning's steps lag by one, so the loss is left to ours
+            self._files.write({tag: v for tag, v in metrics.items() if tag != "loss"}, step or 0)
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        pass

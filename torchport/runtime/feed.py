@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from torchport.runtime.passes import InputFn, Share, call_input_fn, loader_generators, open_pass
 from torchport.runtime.progress import Progress
 from torchport.runtime.randomness import PrivateRandom, derive_seed
@@ -13,6 +15,10 @@ from torchport.runtime.xla.joining import join_shares
 from torchport_compat.errors import ConfigError
 
 logger = logging.getLogger("torchport")
+
+
+class _NoBatchesError(ConfigError):
+    pass
 
 
 class Feed:
@@ -76,13 +82,27 @@ class Feed:
         self._progress.loader_states = [g.get_state() for g in loader_generators(self._source)]
         self._shares = None
 
+    def _make_source(self) -> Iterable[Any]:
+        """An iterator is made for each pass. Anything else is made once, as for the first pass.
+
+        So a split or an order that `input_fn` draws is the same wherever the run resumes.
+        """
+
+        def make(epoch: int) -> Iterable[Any]:
+            with PrivateRandom(derive_seed(self._progress.seed, epoch, "input_fn")):
+                return call_input_fn(self.input_fn)
+
+        if self._source is None:
+            source = make(0)
+            if not (self._progress.epoch and isinstance(source, Iterator)):
+                return source
+        return make(self._progress.epoch)
+
     def _open(self) -> Iterator[Share]:
         progress = self._progress
         random = PrivateRandom(derive_seed(progress.seed, progress.epoch))
         if self._source is None or isinstance(self._source, Iterator):
-            # A loader is made once, and what that draws must not shift this one pass's order.
-            with PrivateRandom(derive_seed(progress.seed, progress.epoch, "input_fn")):
-                self._source = call_input_fn(self.input_fn)
+            self._source = self._make_source()
         generators = loader_generators(self._source)
         for generator, state in zip(generators, progress.loader_states or [], strict=False):
             generator.set_state(state)
@@ -102,7 +122,7 @@ class Feed:
         if progress.batches:  # the input has become shorter than the place in it
             self._end_pass()
             return self._open()
-        raise ConfigError(
+        raise _NoBatchesError(
             "input_fn gave no batches. If it returns an iterator that has been used up, make it "
             "return a new one at each call, so that training can repeat the input."
         )
@@ -117,6 +137,18 @@ class FeedLoader:
     def __init__(self) -> None:
         self.feed: Feed | None = None  # set once the ranks have started
         self.share: Share | None = None  # the one dealt last
+        self._trainer: Trainer | None = None
+        self._failure: _NoBatchesError | None = None
+
+    def start(self, feed: Feed, trainer: Trainer) -> None:
+        self.feed, self._trainer = feed, trainer
+
+    def finish(self) -> None:
+        """Called once training has ended and saved. Raises if the input ran out too early."""
+        if self._failure is not None:
+            raise self._failure
+        if self.feed is not None:
+            self.feed.leave_open()
 
     def __len__(self) -> int:
         assert self.feed is not None
@@ -132,7 +164,12 @@ class FeedLoader:
         assert self.feed is not None
         if self.share is not None and self.share.is_last:
             raise StopIteration
-        self.share = self.feed.take()
+        try:
+            self.share = self.feed.take()
+        except _NoBatchesError as error:  # stop in good order, so that the steps so far are saved
+            assert self._trainer is not None
+            self._failure, self._trainer.should_stop = error, True
+            raise StopIteration from None
         return self.share.batch
 
     def commit(self) -> None:

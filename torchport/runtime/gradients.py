@@ -1,7 +1,6 @@
 """One step's gradients: taken per loss, summed over batches and averaged over ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ def take_gradients(
     parameters: Mapping[str, list[Tensor]],
     *,
     restrict: bool,
-    scaler: Any = None,
+    backward: Callable[..., None],
 ) -> Gradients:
     """Differentiate each loss by its own optimizer's parameters, and leave no `.grad` behind.
 
@@ -28,7 +27,7 @@ def take_gradients(
         losses: The loss of each optimizer. Those that share a tensor share a backward pass.
         parameters: The trainable parameters of each optimizer.
         restrict: Whether the graph may reach other parameters, which must be left alone.
-        scaler: The `GradScaler` of float16 training.
+        backward: `torch.autograd.backward`, with whatever the run does around it.
     """
     sharing: dict[Tensor, list[str]] = {}
     for name, loss in losses.items():
@@ -37,11 +36,7 @@ def take_gradients(
     for remaining, (loss, names) in zip(range(len(sharing))[::-1], sharing.items(), strict=True):
         wanted = [p for name in names for p in parameters[name]]
         if wanted:
-            torch.autograd.backward(
-                loss if scaler is None else scaler.scale(loss),
-                retain_graph=remaining > 0,
-                inputs=wanted if restrict else None,
-            )
+            backward(loss, retain_graph=remaining > 0, inputs=wanted if restrict else None)
         for name in names:
             gradients[name] = {p: p.grad for p in parameters[name] if p.grad is not None}
         if len(names) > 1 and len(set(wanted)) < len(wanted):  # clipping works in place

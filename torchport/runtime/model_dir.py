@@ -1,6 +1,8 @@
 """Keeping a module in step with its model directory."""
 
 import logging
+import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ from torchport.runtime.module import StepModule
 from torchport.runtime.progress import Progress
 from torchport.runtime.snapshots import OtherOptimizersError, load_snapshot, take_snapshot
 from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
@@ -66,6 +68,17 @@ class ModelDir:
         with open_checkpoint(self.folder) as checkpoint:
             return Path(checkpoint.path)
 
+    def check_writable(self) -> None:
+        """Fail before training, and not at its first checkpoint."""
+        if self.folder is None:
+            return
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise ConfigError(
+                f"Training writes into model_dir, and {nearest} is not a writable folder. "
+                "Choose another; to carry on a run that is read-only, copy it first."
+            )
+
     def restore(self, get_batch: Callable[[], Any], *, to_train: bool = True) -> Checkpoint | None:
         """Build the module and load it. Returns the native checkpoint, if one was read now."""
         module = self._module
@@ -90,18 +103,33 @@ class ModelDir:
                 raise
             module.run_progress = progress
             logger.info("Resuming from %s.", found[0])
+        elif is_stale and self.folder and holds_checkpoint(self.folder):
+            self._import_tf_run(self.folder, get_batch)
         else:
             module.ensure_built(get_batch)
-            if is_stale and self.folder and holds_checkpoint(self.folder):
-                self.tf_report = module.import_tf_checkpoint(
-                    self.folder, get_batch(), **self.tf_options
-                )
-                logger.info("Carrying on from TensorFlow's step %d.", module.global_step)
-            elif is_stale and self._warm_start and not module.global_step:
+            if is_stale and self._warm_start and not module.global_step:
                 self._warm_start(get_batch())
             module.ensure_started(get_batch)
+            is_fresh = not module.global_step and module.tf_import is None
+            if is_stale and is_fresh and self.folder and not to_train:
+                warnings.warn(
+                    f"{self.folder} holds no checkpoint, so the module's weights are used as they "
+                    "are. Check model_dir, or train first.",
+                    TorchportWarning,
+                    stacklevel=2,
+                )
         self._seen = newest_file
         return found[1] if found else None
+
+    def _import_tf_run(self, folder: Path, get_batch: Callable[[], Any]) -> None:
+        module = self._module
+        if module.last_loss is not None:  # what it has trained since was never saved here
+            module.run_progress = Progress()
+            module.reset_optimizers()
+        module.ensure_built(get_batch)
+        self.tf_report = module.import_tf_checkpoint(folder, get_batch(), **self.tf_options)
+        module.ensure_started(get_batch)
+        logger.info("Carrying on from TensorFlow's step %d.", module.global_step)
 
     def save(self, path: StrPath | None, keep: int | None) -> Path:
         step = self._module.global_step

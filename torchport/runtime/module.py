@@ -18,6 +18,8 @@ from torchport.runtime.checkpoints import FORMAT_VERSION, check_format
 from torchport.runtime.collectives import all_sum
 from torchport.runtime.config import RunConfig
 from torchport.runtime.evaluation import Evaluation
+from torchport.runtime.handover import take_over_run
+from torchport.runtime.optimizer_state import Settings, following, keep_edits, numeric_settings
 from torchport.runtime.progress import Progress
 from torchport.runtime.step_callback import Scalars
 from torchport.runtime.stepper import Stepper
@@ -57,7 +59,7 @@ class StepModule(LightningModule):
         self.steps_per_epoch: int | None = None
         self.last_evaluation: dict[str, Any] = {}
         self._named_optimizers: dict[str, Optimizer] | None = None
-        self._first_settings: list[list[dict[str, Any]]] = []
+        self._first_settings: Settings = []
         self._evaluation: Evaluation | None = None
         self._is_built = self._is_started = False
 
@@ -79,6 +81,10 @@ class StepModule(LightningModule):
 
     def learning_rates(self, step: int) -> Mapping[str, float]:
         """Rates to set before the step that follows `step` complete ones, by optimizer."""
+        return {}
+
+    def rate_factors(self) -> Mapping[str, float]:
+        """The multiple of a recipe's learning rate that each optimizer takes, where it is not 1."""
         return {}
 
     def schedule_step(self, step: int) -> int:
@@ -184,10 +190,7 @@ class StepModule(LightningModule):
         """The optimizers. They are made on first use and last from one `fit` to the next."""
         if self._named_optimizers is None:
             self._named_optimizers = self.create_optimizers()
-            self._first_settings = [
-                [{k: v for k, v in group.items() if isinstance(v, int | float)} for group in groups]
-                for groups in (o.param_groups for o in self._named_optimizers.values())
-            ]
+            self._first_settings = numeric_settings(self._named_optimizers.values())
         return self._named_optimizers
 
     def reset_optimizers(self) -> None:
@@ -317,21 +320,9 @@ class StepModule(LightningModule):
         check_format(checkpoint, "The checkpoint")
         self.run_progress = Progress.from_checkpoint(checkpoint)
         self._is_started = True
-        self._keep_edited_settings(checkpoint)
-
-    def _keep_edited_settings(self, checkpoint: dict[str, Any]) -> None:
-        """As in TensorFlow, a rate that was edited in the code wins over the saved one.
-
-        The others resume as saved, since a hook may have changed them during the run.
-        """
         then = checkpoint.get("torchport", {}).get("first_settings")
-        if not (then and checkpoint.get("optimizer_states") and self.named_optimizers):
-            return
-        for state, *groups in zip(
-            checkpoint["optimizer_states"], then, self._first_settings, strict=False
-        ):
-            for saved, old, new in zip(state["param_groups"], *groups, strict=False):
-                saved.update({key: new[key] for key in new.keys() & old if new[key] != old[key]})
+        if then and checkpoint.get("optimizer_states") and self.named_optimizers:
+            keep_edits(checkpoint["optimizer_states"], then, self._first_settings)
 
     def _finish_evaluation(self, prefix: str) -> None:
         assert self._evaluation is not None
@@ -342,21 +333,14 @@ class StepModule(LightningModule):
                 self.log(f"{prefix}_{name}", float(value), sync_dist=syncs, reduce_fx="max")
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        # Moving to or from XLA makes new Parameter objects, which the optimizers must follow.
-        before = dict(self.named_parameters(remove_duplicate=False))
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        after = dict(self.named_parameters(remove_duplicate=False))
-        moved: dict[nn.Parameter, nn.Parameter] = {}
-        for name, old in before.items():
-            if after[name] is not old and moved.setdefault(old, after[name]) is not after[name]:
-                owner, _, attribute = name.rpartition(".")  # a tied weight has come apart
-                setattr(self.get_submodule(owner), attribute, moved[old])
-        for optimizer in (self._named_optimizers or {}).values() if moved else ():
-            for group in optimizer.param_groups:
-                group["params"] = [moved.get(p, p) for p in group["params"]]
-            for old in moved.keys() & optimizer.state.keys():
-                optimizer.state[moved[old]] = optimizer.state.pop(old)
+        with following(self, (self._named_optimizers or {}).values()):
+            super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self._is_started = True  # a warm start must not overwrite these weights
+        take_over_run(self, state_dict)
+        super()._load_from_state_dict(state_dict, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch would register the layer, and `self.<name>` would still find the method.

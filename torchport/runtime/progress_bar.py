@@ -22,7 +22,7 @@ class StepBar(StepCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         console = Console(stderr=True)
-        if not (trainer.is_global_zero and console.is_terminal):
+        if trainer.progress_bar_callback or not (trainer.is_global_zero and console.is_terminal):
             return
         assert isinstance(pl_module, StepModule)
         step, ends = pl_module.global_step, [trainer.max_steps, pl_module.last_step()]

@@ -42,13 +42,12 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
     sys.stdout.flush()
     sys.stderr.flush()
     rank, children = 0, list[int]()
-    with tempfile.TemporaryDirectory(prefix="torchport-ranks-") as meeting_place:
+    with tempfile.TemporaryDirectory(prefix="torchport-ranks-") as meeting_place, _frozen_heap():
         for next_rank in range(1, world):
             if pid := os.fork():
                 children.append(pid)
             else:
                 rank = next_rank
-                gc.freeze()  # an earlier call's gloo group would wait here for threads it lacks
                 warnings.simplefilter("ignore")  # rank 0 gives the same ones
                 break
         failure: BaseException | None = None
@@ -67,6 +66,22 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
         os.environ.clear()
         os.environ.update(environment)
         _raise_first_cause(Path(meeting_place), failure, statuses)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Keep what exists now from the garbage collector.
+
+    A child that finalized an earlier call's gloo group would wait for threads that it lacks. And
+    collecting the call's own garbage then takes milliseconds, where the whole heap takes 0.3 s.
+    """
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def release_thread_pool() -> bool:

@@ -74,12 +74,16 @@ class Stepper:
         recipe_first = sorted(callbacks, key=lambda c: c.state_key != "RecipeCallback")
         self._at_end = _hooks(recipe_first, "on_step_end", StepCallback)
         self._before_update = _hooks(callbacks, "on_before_optimizer_step", Callback)
+        self._before_backward = _hooks(callbacks, "on_before_backward", Callback)
+        self._after_backward = _hooks(callbacks, "on_after_backward", Callback)
 
         loader = trainer.train_dataloader
         self._loader = loader if isinstance(loader, FeedLoader) else None
         # An Engine has its own summaries, and `self.log` costs more than a small model's step.
-        self.logs_to_lightning = self._loader is None or not all(
-            isinstance(callback, StepCallback) for callback in callbacks
+        self.logs_to_lightning = (
+            self._loader is None
+            or bool(trainer.loggers)
+            or not all(isinstance(callback, StepCallback) for callback in callbacks)
         )
         self._may_burst = (
             not self.logs_to_lightning
@@ -145,7 +149,7 @@ class Stepper:
         parameters = {name: self._parameters(name, loss) for name, loss in losses.items()}
         with torch.autocast(self._device.type, enabled=False) if self._is_mixed else nullcontext():
             gradients = take_gradients(
-                losses, parameters, restrict=self._restrict, scaler=self._scaler
+                losses, parameters, restrict=self._restrict, backward=self._backward
             )
             self._batches_summed += 1
             if self._world == self._rules.accumulate == 1:
@@ -159,6 +163,16 @@ class Stepper:
             self._note_losses(losses, means)
             self._update(gradients)
         self._end_step(ends_pass)
+
+    def _backward(self, loss: Tensor, **options: Any) -> None:
+        loss = loss if self._scaler is None else self._scaler.scale(loss)
+        for hook in self._before_backward:
+            hook(self._trainer, self._module, loss)
+        self._module.on_before_backward(loss)
+        torch.autograd.backward(loss, **options)
+        for hook in self._after_backward:
+            hook(self._trainer, self._module)
+        self._module.on_after_backward()
 
     def _parameters(self, name: str, loss: Any) -> list[Tensor]:
         if name not in self._optimizers:
