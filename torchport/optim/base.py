@@ -1,12 +1,18 @@
 """What TensorFlow's optimizers share: slots, the global step and the rule for sparse gradients."""
 
 from collections.abc import Callable, Mapping
+from functools import wraps
 from inspect import unwrap
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import (
+    Optimizer,
+    ParamsT,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from torchport.optim.bucket import Bucket
 from torchport.optim.clock import Clock, LearningRate, rate_at
@@ -78,6 +84,17 @@ class TFOptimizer(Optimizer):
                 self._step_group(group)
         self._clock.advance(self)
         return loss
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper costs as much as a small step. Only hooks and profilers need it."""
+        observed = Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return (observed if _is_observed(self) else func)(self, *args, **kwargs)
+
+        return step
 
     # torch wraps the next four in a guard whose first call spends seconds importing its compiler.
 
@@ -191,6 +208,8 @@ class TFOptimizer(Optimizer):
 
     def _update_and_flush(self, bucket: Bucket, group: Group) -> None:
         self._update(bucket, group)
+        if bucket.fusable:  # or a later backward pass would use the new weights without an error
+            torch.autograd.graph.increment_version(bucket.params)
         if self._has_decaying_slots and bucket.updates % _FLUSH_EVERY == 0:
             for slots in bucket.slots:
                 for slot in slots:
@@ -225,6 +244,16 @@ class TFOptimizer(Optimizer):
                     f"The slot {name!r} has the shape {list(slot.shape)}, but its parameter has "
                     f"{list(parameter.shape)}. Check that the state belongs to this model."
                 )
+
+
+def _is_observed(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
 
 
 def _is_fusable(parameter: Tensor) -> bool:
