@@ -308,3 +308,14 @@ def test_bad_input_is_named(call, message):
 def test_the_three_methods_are_required():
     with pytest.raises(TypeError, match=r"_loss.*_metrics.*_model"):
         torchport.BaseModel()
+
+
+def test_a_loaders_own_batches_take_the_declared_types():
+    class Typed(Echo):
+        input_spec = {"v": {"shape": [None], "type": torch.float32}}
+
+    loader = DataLoader([{"v": 0.1}], 1)
+    model = Typed({"training": loader})
+    model.fit(1)
+    model.evaluate("training")
+    assert model.seen == [(mode, [float(np.float32(0.1))]) for mode in (Mode.TRAIN, Mode.EVAL)]

@@ -95,3 +95,18 @@ def test_one_that_needs_labels_to_predict_is_told_what_to_do():
     model = with_model_fn(lambda model, x, y: EstimatorSpec(model(x), cross_entropy(y, model(x))))
     with pytest.raises(TorchportError, match="labels is None"):
         model.predict(X)
+
+
+@pytest.mark.parametrize("scale", [None, 2])
+def test_one_that_needs_labels_predicts_if_its_outputs_are_the_models(scale):
+    def model_fn(model, inputs, labels):
+        outputs = model(inputs * 2)
+        return EstimatorSpec(scale * outputs if scale else outputs, cross_entropy(labels, outputs))
+
+    model = with_model_fn(model_fn)
+    model.evaluate(X, Y)
+    if scale:
+        with pytest.raises(TorchportError, match="labels is None"):
+            model.predict(X)
+    else:
+        np.testing.assert_array_equal(model.predict(X), compiled().predict(X * 2))

@@ -108,9 +108,16 @@ class Recall(_PositiveCounts):
 
 
 class AUC(KerasNames, BinaryAUROC):
-    """The area under the ROC curve, through Keras's `num_thresholds` evenly spaced points."""
+    """The area under the ROC curve, through Keras's `num_thresholds` evenly spaced points.
 
-    def __init__(self, num_thresholds: int = 200, name: str | None = None) -> None:
+    Predictions are probabilities, unless `from_logits` is set.
+    """
+
+    out_of_range: Tensor
+
+    def __init__(
+        self, num_thresholds: int = 200, name: str | None = None, *, from_logits: bool = False
+    ) -> None:
         if num_thresholds < 2:
             raise ConfigError(f"num_thresholds must be 2 or more, but is {num_thresholds!r}.")
         levels = np.linspace(0, 1, num_thresholds).astype(np.float32)
@@ -119,10 +126,22 @@ class AUC(KerasNames, BinaryAUROC):
         above = torch.from_numpy(np.nextafter(levels, np.float32(2)))
         super().__init__(thresholds=above, validate_args=False)
         self.name = name
+        self.from_logits = from_logits
+        self.add_state("out_of_range", torch.zeros(()), dist_reduce_fx="sum")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         target, preds = _indicators(target, preds)
+        preds = preds.sigmoid() if self.from_logits else preds
+        # torchmetrics would guess, for each batch apart, whether these are logits.
+        self.out_of_range.add_(((preds < 0) | (preds > 1)).sum())
         super().update(preds, (target != 0).long())
+
+    def compute(self) -> Tensor:  # type: ignore[override]
+        if self.out_of_range:
+            raise ConfigError(
+                "AUC needs predictions from 0 to 1, and some were not. Use AUC(from_logits=True)."
+            )
+        return super().compute()
 
 
 class MeanIoU(KerasNames, MulticlassJaccardIndex):

@@ -54,6 +54,15 @@ def has_logits(probabilities: Tensor) -> bool:
     return hasattr(probabilities, _NOTE)
 
 
+def detached(probabilities: Tensor) -> Tensor:
+    """`probabilities.detach()`, which still knows its logits."""
+    result = probabilities.detach()
+    if has_logits(probabilities):
+        logits, axis = getattr(probabilities, _NOTE)
+        setattr(result, _NOTE, (logits.detach(), axis))
+    return result
+
+
 def softmax_logits(probabilities: Tensor, axis: int) -> Tensor | None:
     """The input of the softmax over `axis` that made this tensor, if it is known."""
     logits, noted_axis = getattr(probabilities, _NOTE, (None, None))

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 import torchmetrics
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from torchport.metrics import confusion, functional, losses, means
 from torchport.metrics.losses import Loss
-from torchport.metrics.shapes import aligned
+from torchport.metrics.shapes import aligned, class_indices, true_classes, with_same_rank
 from torchport_compat.errors import ConfigError, suggest
 
 T = TypeVar("T")
@@ -94,6 +94,8 @@ def get_metric(identifier: object, *, loss: object = None, num_classes: int = 2)
         identifier = identifier()
     if isinstance(identifier, Metric):
         return identifier
+    if isinstance(identifier, MetricCollection):
+        raise ConfigError("Give the metrics of a MetricCollection as a list.")
     if not callable(identifier):
         raise ConfigError(f"A metric is a name, a Metric or a function, not {identifier!r}.")
     return means.MeanMetricWrapper(get_loss(identifier).forward)
@@ -113,6 +115,30 @@ def metric_name(identifier: object) -> str:
     return _snake_case(getattr(identifier, "__name__", type(identifier).__name__).strip("<>"))
 
 
+def feed_metric(metric: Metric, y_true: Tensor, y_pred: Tensor, axis: int = -1) -> None:
+    """Update a metric of any origin with targets in the forms that Keras takes.
+
+    torchmetrics' multiclass metrics want indices, and scores along axis 1. Given one-hot rows they
+    would compare them with the scores as if both were labels, and report 0.
+    """
+    if not isinstance(metric, means.KerasNames) and isinstance(y_true, Tensor):
+        kinds = [kind.__name__ for kind in type(metric).__mro__]
+        are_scores = y_pred.is_floating_point() and y_pred.ndim > 1
+        if are_scores and any(kind.startswith("Multiclass") for kind in kinds):
+            y_true, y_pred = true_classes(y_true, y_pred, axis), y_pred.movedim(axis, 1)
+        else:
+            y_true = with_same_rank(y_true, y_pred)
+            if any(kind.startswith(("Binary", "Multilabel")) for kind in kinds):
+                y_true = y_true.long()
+    metric.update(y_pred, y_true)
+
+
+def takes_probabilities(loss: Loss) -> bool:
+    """Whether a loss is one of the cross-entropies, made without `from_logits`."""
+    kinds = losses.CategoricalCrossEntropy, losses.BinaryCrossEntropy
+    return isinstance(loss, kinds) and not loss.from_logits
+
+
 def class_axis(loss: Loss | None) -> int:
     """The axis along which a loss expects the classes."""
     return 1 if _wraps(loss, _TORCH_CLASS_LOSSES) else getattr(loss, "axis", -1)
@@ -125,15 +151,12 @@ class _FunctionLoss(Loss):
         self._predictions_first = _takes_predictions_first(function)
 
     def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        # Left alone, [N] against [N, 1] would broadcast to [N, N].
-        if y_pred.is_floating_point() and (*y_true.shape, 1) == y_pred.shape:
-            y_true = y_true.unsqueeze(-1)
-        elif y_true.shape == (*y_pred.shape, 1):
-            y_true = y_true.squeeze(-1)
-        if y_true.shape == y_pred.shape and _wraps(self, _TORCH_BINARY_LOSSES):
-            y_true, y_pred = aligned(y_true, y_pred)
-        elif not y_true.is_floating_point() and _wraps(self, _TORCH_CLASS_LOSSES):
-            y_true = y_true.long()
+        y_true = with_same_rank(y_true, y_pred)
+        if y_true.shape == y_pred.shape:
+            if _wraps(self, _TORCH_BINARY_LOSSES + _TORCH_CLASS_LOSSES):
+                y_true, y_pred = aligned(y_true, y_pred)
+        elif _wraps(self, _TORCH_CLASS_LOSSES):
+            y_true = class_indices(y_true, y_pred, 1)
         if self._predictions_first:
             return self.function(y_pred, y_true)
         return self.function(y_true, y_pred)
@@ -167,6 +190,8 @@ def _named_metric(name: str, config: dict[str, Any], loss: Loss | None, classes:
         return means.MeanMetricWrapper(functional.cosine_similarity, **config)
     if key in ("rmse", "rootmeansquarederror"):
         return _RootMeanSquaredError()
+    if key == "auc":
+        config = {"from_logits": _takes_logits(loss), **config}
     if key == "meaniou":
         config = {"num_classes": classes, "axis": class_axis(loss), **config}
     if metric := _look_up(name, _METRICS):
@@ -185,13 +210,13 @@ class _RootMeanSquaredError(torchmetrics.MeanSquaredError):
         super().update(preds.flatten(), target.flatten())
 
 
+def _takes_logits(loss: Loss | None) -> bool:
+    return getattr(loss, "from_logits", False) or _wraps(loss, _TORCH_LOGIT_LOSSES)
+
+
 def _accuracy_for(loss: Loss | None) -> Metric:
     is_binary = isinstance(loss, losses.BinaryCrossEntropy) or _wraps(loss, _TORCH_BINARY_LOSSES)
-    is_signed = (
-        getattr(loss, "from_logits", False)
-        or isinstance(loss, losses.Hinge | losses.SquaredHinge)
-        or _wraps(loss, _TORCH_LOGIT_LOSSES)
-    )
+    is_signed = _takes_logits(loss) or isinstance(loss, losses.Hinge | losses.SquaredHinge)
     return means.MeanMetricWrapper(
         _accuracy, is_binary=is_binary, threshold=0.0 if is_signed else 0.5, axis=class_axis(loss)
     )

@@ -20,6 +20,16 @@ def aligned(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
     return y_true.to(y_pred.dtype), y_pred
 
 
+def with_same_rank(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """Return `y_true` with a last axis of size 1 added or dropped, if that makes the shapes agree.
+
+    Left alone, [N] against [N, 1] would broadcast to [N, N].
+    """
+    if y_pred.is_floating_point() and (*y_true.shape, 1) == y_pred.shape:
+        return y_true.unsqueeze(-1)
+    return y_true.squeeze(-1) if y_true.shape == (*y_pred.shape, 1) else y_true
+
+
 def widened(values: Tensor) -> Tensor:
     """Return at least single precision, below which 1 - 1e-7 is 1."""
     return values if values.dtype in (torch.float32, torch.float64) else values.float()

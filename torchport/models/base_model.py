@@ -16,7 +16,14 @@ from torch.optim import Optimizer
 
 from torchport.models.datasets import Datasets
 from torchport.models.examples import as_batch
-from torchport.models.input_spec import Shape, blank_batch, conform, read_spec, with_shapes
+from torchport.models.input_spec import (
+    Shape,
+    blank_batch,
+    conform,
+    read_spec,
+    with_declared_types,
+    with_shapes,
+)
 from torchport.models.iterations import IterationReports, IterationSaver
 from torchport.models.rehearsal import beside_weights, check_batch_sizes, is_lazy, rehearsal
 from torchport.models.restoring import RestoreReport, restore, split_prefix
@@ -26,7 +33,7 @@ from torchport.runtime import Engine, StepModule
 from torchport.runtime.batches import take_examples
 from torchport.runtime.checkpoints import checkpoint_path as numbered_path
 from torchport.runtime.config import count, optional_count
-from torchport.runtime.engine import as_callbacks
+from torchport.runtime.hooks import as_callbacks
 from torchport.runtime.predictions import estimator_predictions
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 from torchport_compat.files import StrPath
@@ -91,7 +98,7 @@ class BaseModel(StepModule, ABC):
                     f"{type(self).__name__} requires the configuration entry {key!r}. Pass "
                     f"{key}=..., or add it to default_config.{suggest(key, config)}"
                 )
-        spec = read_spec(self.input_spec)
+        spec = self.__spec = read_spec(self.input_spec)
         self.data_shape = dict(data_shape or {name: each.shape for name, each in spec.items()})
         self.__prediction_spec = with_shapes(spec, self.data_shape)
         self.__data = Datasets(self, {} if data is None else data, spec, self.config)
@@ -261,7 +268,11 @@ class BaseModel(StepModule, ABC):
             sample = self.__data.sample()
             mode, inputs = (Mode.TRAIN, sample) if sample else (Mode.PRED, batch)
             with rehearsal(self, training=mode is Mode.TRAIN):
-                self._model(beside_weights(inputs, self), mode, **self.config)
+                self._model(
+                    with_declared_types(beside_weights(inputs, self), self.__spec),
+                    mode,
+                    **self.config,
+                )
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         if "learning_rate" not in self.config:
@@ -278,10 +289,12 @@ class BaseModel(StepModule, ABC):
         return self.dataloader("training")
 
     def compute_losses(self, batch: Features) -> dict[str, Tensor]:
+        batch = with_declared_types(batch, self.__spec)
         outputs = self._model(batch, Mode.TRAIN, **self.config)
         return {"loss": self.regularized(self._loss(outputs, batch, **self.config))}
 
     def evaluate_batch(self, batch: Features) -> dict[str, Tensor]:
+        batch = with_declared_types(batch, self.__spec)
         metrics = self._metrics(self._model(batch, Mode.EVAL, **self.config), batch, **self.config)
         if not isinstance(metrics, Mapping):
             raise ConfigError(f"_metrics must return a dictionary, not a {type(metrics).__name__}.")

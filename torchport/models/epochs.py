@@ -9,10 +9,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from torchport.models.objective import Tally
-from torchport.runtime import StepCallback, StepModule, evaluate_in_place
+from torchport.runtime import StepCallback, StepModule, evaluate_in_place, lightning_internals
 from torchport.runtime.collectives import connect_metrics
 from torchport.runtime.config import count
 from torchport.runtime.passes import InputFn
+from torchport.runtime.step_callback import notify
 from torchport.runtime.summaries import find_summaries
 from torchport_compat.errors import ConfigError
 
@@ -54,11 +55,20 @@ def training_limits(
 
 
 class Epochs(StepCallback):
-    """Closes an epoch at the end of each pass over the input, or of each `steps` steps."""
+    """Closes an epoch at the end of each pass over the input, or of each `steps` steps.
+
+    That is also when those of `hooks` that monitor a result look at it. Left to Lightning, they
+    would look at the end of each pass, and might judge the weights by an earlier epoch's results.
+    """
 
     def __init__(
-        self, tally: Tally, validation: Validation | None = None, steps: int | None = None
+        self,
+        tally: Tally,
+        validation: Validation | None = None,
+        steps: int | None = None,
+        hooks: Sequence[Callback] = (),
     ) -> None:
+        self._monitors = [hook for hook in hooks if lightning_internals.monitor_on_validation(hook)]
         self.history = History()
         self.tally, self._validation, self._steps = tally, validation, steps
         self._opened_at = 0
@@ -107,4 +117,5 @@ class Epochs(StepCallback):
             self.history.setdefault(name, []).append(value)
         if trainer.is_global_zero:
             logger.info("Epoch %d, step %d: %s", len(self.history["loss"]), step, results)
+        notify(self._monitors, "on_validation_end", trainer, module)
         self._open(module)

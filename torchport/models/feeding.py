@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchport.models.replay import Replay
 from torchport.runtime import array_input_fn
 from torchport.runtime.arrays import ArrayInput
-from torchport.runtime.batches import leaves, take_examples
+from torchport.runtime.batches import leaves, map_arrays, take_examples
 from torchport.runtime.config import count
 from torchport.runtime.passes import InputFn
 from torchport_compat.errors import ConfigError, suggest
@@ -83,6 +84,14 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
             "targets: ((a, b), y). Sample weights are not supported."
         )
     return batch[0], batch[1] if len(batch) == 2 else None
+
+
+def narrowed(batch: Any, model: torch.nn.Module) -> Any:
+    """Cast doubles as Keras does, unless the model has some. A DataLoader passes NumPy's on."""
+    if not _has_doubles(leaves(batch)) or _has_doubles(model.parameters()):
+        return batch
+    dtype = torch.get_default_dtype()
+    return map_arrays(lambda a: a.to(dtype) if a.dtype is torch.float64 else a, batch)
 
 
 def join_batches(parts: list[Any]) -> Any:
@@ -171,6 +180,10 @@ class ForwardCall:
             return args
         bound.apply_defaults()
         return bound.args
+
+
+def _has_doubles(values: Iterable[Any]) -> bool:
+    return any(getattr(value, "dtype", None) is torch.float64 for value in values)
 
 
 def _holds_arrays(x: Any) -> bool:

@@ -97,6 +97,16 @@ def conform(batch: Any, spec: Spec, where: str, *, any_kind: bool = False) -> di
     return dict(batch)
 
 
+def with_declared_types(batch: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+    """The quick part of `conform`, for batches that a loader has made itself."""
+    return {
+        name: values.to(dtype)
+        if isinstance(values, Tensor) and name in spec and (dtype := spec[name].dtype)
+        else values
+        for name, values in batch.items()
+    }
+
+
 def require_dictionary(example: object, where: str) -> None:
     if not isinstance(example, Mapping):
         raise ConfigError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -28,7 +29,7 @@ from torchport.models.settings import OptimizerChoice, Settings, session_config
 from torchport.runtime import Engine, StepModule, lightning_internals
 from torchport.runtime.batches import count_examples, to_numpy, to_tensors
 from torchport.runtime.config import optional_count
-from torchport.runtime.engine import as_callbacks
+from torchport.runtime.hooks import as_callbacks
 from torchport.runtime.passes import InputFn
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
@@ -183,10 +184,12 @@ class Model(StepModule):
             self.__rehearse(feeding.required(first_batch(val_input)), training=False)
             validation = Validation(val_input, val_steps, self.__hooks_for_evaluation())
         check_batch_sizes(self, sizes)
-        recorder = Epochs(self.__training, validation, steps)
-        own = [recorder, *self.__train_hooks, *self.__objective.train_hooks, *as_callbacks(hooks)]
+        own = [*self.__train_hooks, *self.__objective.train_hooks, *as_callbacks(hooks)]
+        val_hooks = *self.__val_hooks, *self.__objective.val_hooks
+        own += [hook for hook in val_hooks if isinstance(hook, ModelCheckpoint)]
+        recorder = Epochs(self.__training, validation, steps, own)
         if limits:
-            self.__train(input_fn, own, limits, quiet=not verbose)
+            self.__train(input_fn, [recorder, *own], limits, quiet=not verbose)
         return recorder.history
 
     def evaluate(
@@ -283,14 +286,14 @@ class Model(StepModule):
         return self.__evaluation.on(self.device)
 
     def predict_batch(self, batch: Any) -> Any:
-        return self.__objective.predict(self, feeding.split_batch(batch)[0])
+        return self.__objective.predict(self, self.__split(batch)[0])
 
     def prediction_module(self) -> nn.Module:
         objective = self.__objective
         return Predictor(self, objective) if isinstance(objective, ByModelFn) else self
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
-        x = feeding.split_batch(batch)[0]
+        x = self.__split(batch)[0]
         return (x,) if isinstance(self.__objective, ByModelFn) else self.__call.positional(x)
 
     def import_tf_checkpoint(
@@ -316,8 +319,11 @@ class Model(StepModule):
         finally:
             engine.config = config
 
+    def __split(self, batch: Any) -> tuple[Any, Any]:
+        return feeding.split_batch(feeding.narrowed(batch, self))
+
     def __score(self, batch: Any, tally: Tally, *, counts: bool = True) -> Tensor:
-        x, y = feeding.split_batch(batch)
+        x, y = self.__split(batch)
         return self.__objective.score(self, x, y, tally, count_examples(batch) if counts else 0)
 
     def __prepare(self, input_fn: InputFn, *, training: bool) -> None:
@@ -335,7 +341,9 @@ class Model(StepModule):
                 self.predict_batch(batch)
 
     def __hooks_for_evaluation(self) -> list[Callback]:
-        return [*self.__val_hooks, *self.__objective.val_hooks]
+        # A ModelCheckpoint needs a Trainer to set it up, so `fit` puts it with the training hooks.
+        hooks = [*self.__val_hooks, *self.__objective.val_hooks]
+        return [hook for hook in hooks if not isinstance(hook, ModelCheckpoint)]
 
     def __require_optimizer(self) -> None:
         if not self.__optimizer.is_given:

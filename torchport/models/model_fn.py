@@ -1,7 +1,7 @@
 """Estimator style: a `model_fn` computes the outputs, the loss and the metrics itself."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torchmetrics import Metric
 from torchport.metrics import keep_logits
 from torchport.metrics.names import metric_name
 from torchport.models.objective import Objective, Tally, unique_name
-from torchport.runtime.engine import as_callbacks
+from torchport.runtime.batches import leaves
+from torchport.runtime.hooks import as_callbacks
 from torchport_compat.errors import ConfigError, TorchportError
 
 if TYPE_CHECKING:
@@ -50,13 +51,20 @@ class ByModelFn(Objective):
             )
         self._model_fn = model_fn
         self._keeps_logits = {True: True, False: True}  # by mode; dropped once it finds none
+        self._passes_outputs_on = (
+            False  # whether a spec's outputs are those of one call of the model
+        )
 
     def predict(self, model: "Model", x: Any) -> Any:
         try:
-            outputs = self._call(model, x, None).outputs
+            with _results_of(model) as results:
+                outputs = self._call(model, x, None).outputs
         except (TypeError, AttributeError) as error:
             if "None" not in str(error):
                 raise
+            # The original called a model_fn once, with labels, and predicted from that graph.
+            if self._passes_outputs_on and len(results) == 1:
+                return results[0]
             raise TorchportError(
                 f"model_fn failed in prediction, where labels is None ({error}). Have it return "
                 "EstimatorSpec(outputs) before it uses them."
@@ -66,7 +74,10 @@ class ByModelFn(Objective):
         return outputs
 
     def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
-        with keep_logits() if self._keeps_logits[model.training] else nullcontext() as logits:
+        with (
+            keep_logits() if self._keeps_logits[model.training] else nullcontext() as logits,
+            nullcontext([]) if self.is_ready else _results_of(model) as results,
+        ):
             spec = self._call(model, x, y)
         self._keeps_logits[model.training] = logits is not None and logits.noted_any
         if not isinstance(spec.loss, Tensor) or spec.loss.numel() != 1:
@@ -81,6 +92,8 @@ class ByModelFn(Objective):
                 tally.add_mean(name, value.float().mean(), examples)
         if not self.is_ready:
             self.train_hooks, self.val_hooks = map(as_callbacks, (spec.train_hooks, spec.val_hooks))
+            given, made = ([id(leaf) for leaf in leaves(each)] for each in (spec.outputs, results))
+            self._passes_outputs_on = len(results) == 1 and given == made
             self.is_ready = True
         return total
 
@@ -102,6 +115,13 @@ class Predictor(nn.Module):
 
     def forward(self, inputs: Any) -> Any:
         return self._objective.predict(self.model, inputs)
+
+
+@contextmanager
+def _results_of(model: nn.Module) -> Iterator[list[Any]]:
+    results: list[Any] = []
+    with model.register_forward_hook(lambda _, __, result: results.append(result)):
+        yield results
 
 
 def _named(metrics: Any) -> dict[str, Any]:

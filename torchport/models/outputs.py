@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from torchport.metrics import Loss, get_loss, get_metric, keep_logits
-from torchport.metrics.logits import has_logits
-from torchport.metrics.names import class_axis, metric_name
+from torchport.metrics.logits import detached, has_logits
+from torchport.metrics.names import class_axis, feed_metric, metric_name, takes_probabilities
 from torchport.models.feeding import ForwardCall
 from torchport.models.objective import Objective, Tally, unique_name
 from torchport.runtime.batches import leaves
@@ -74,7 +74,11 @@ class PerOutput(Objective):
 
     def predict(self, model: "Model", x: Any) -> Any:
         args, kwargs = self._call.arguments(x)
-        return model(*args, **kwargs)
+        try:
+            return model(*args, **kwargs)
+        except TypeError:
+            self._call.positional(x)  # says so, if it is the inputs that do not fit
+            raise
 
     def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
         training = model.training
@@ -98,7 +102,8 @@ class PerOutput(Objective):
             for key, prototype in head.metrics.items():
                 metric = tally.copy_of(prototype, key, self._device)
                 if examples:
-                    metric.update(outputs[head.name].detach(), targets[head.name])
+                    y_true, y_pred = targets[head.name], detached(outputs[head.name])
+                    feed_metric(metric, y_true, y_pred, class_axis(head.loss))
         self.is_ready = True
         return total
 
@@ -128,6 +133,7 @@ class PerOutput(Objective):
                     )
                 continue
             loss, prefix = get_loss(loss), f"{name}_" if len(names) > 1 else ""
+            _warn_of_logits(name, loss, outputs[name])
             shape = outputs[name].shape
             classes = max(shape[class_axis(loss)], 2) if len(shape) > 1 else 2
             made = {}
@@ -171,6 +177,16 @@ def name_outputs(outputs: Any) -> dict[str, Any]:
             f"forward must return a tensor, or a list or dictionary of them, not {outputs!r}."
         )
     return {f"output_{number}": output for number, output in enumerate(leaves(outputs), 1)}
+
+
+def _warn_of_logits(name: str, loss: Loss, output: Tensor) -> None:
+    if takes_probabilities(loss) and ((output < 0) | (output > 1)).any():
+        warnings.warn(
+            f"{name} has values outside 0 to 1, but its loss takes probabilities and clips them. "
+            f"For logits, use torchport.metrics.losses.{type(loss).__name__}(from_logits=True).",
+            TorchportWarning,
+            stacklevel=2,
+        )
 
 
 def _is_by_name(argument: object) -> bool:

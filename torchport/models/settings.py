@@ -70,6 +70,8 @@ class OptimizerChoice:
     """What `compile` was told about the optimizer, checked now and made when it is needed."""
 
     def __init__(self, optimizer: object, arguments: Mapping[str, Any]) -> None:
+        if isinstance(optimizer, type) and _is_named(optimizer):
+            optimizer = optimizer.__name__
         self._optimizer, self._arguments = optimizer, dict(arguments)
         if isinstance(optimizer, str):
             if not arguments.keys() & {"learning_rate", "lr"}:
@@ -100,6 +102,11 @@ class OptimizerChoice:
                 "The optimizer holds none of this model's parameters. Make one that does."
             )
         return optimizer
+
+
+def _is_named(kind: type) -> bool:
+    """Whether `optim.create` knows this class, and so takes its rate under either name."""
+    return kind in (getattr(torch.optim, kind.__name__, None), getattr(optim, kind.__name__, None))
 
 
 def _read(settings: Mapping[str, Any] | StrPath | None) -> dict[str, Any]:

@@ -70,6 +70,9 @@ def each_batch_once(
     input_fn: InputFn, rank: int = 0, world: int = 1, steps: int | None = None
 ) -> Iterator[Any]:
     """This rank's batches of one pass, for evaluation: the same at every call, and no filler."""
+    if type(input_fn) is list:  # it draws nothing, and swapping the generators is slow
+        yield from map(to_tensors, input_fn[rank::world][:steps])
+        return
     random = PrivateRandom(0)
     with random:
         source = call_input_fn(input_fn)
