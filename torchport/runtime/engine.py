@@ -81,12 +81,15 @@ class Engine:
         """The newest native checkpoint, or else the TensorFlow one, or None."""
         return self.files.latest()
 
-    def restore(self, input_fn: InputFn | None = None, path: StrPath | None = None) -> None:
+    def restore(
+        self, input_fn: InputFn | None = None, path: StrPath | None = None, *, to_train: bool = True
+    ) -> None:
         """Build the module and load the folder's newest state, as the other calls do themselves.
 
         Args:
             input_fn: Gives the batch that building and a TensorFlow checkpoint need.
             path: A checkpoint of either kind to take up instead, optimizers and step included.
+            to_train: With False, an empty folder is warned of, and the optimizers need not fit.
         """
 
         def get_batch() -> Any:
@@ -94,7 +97,7 @@ class Engine:
 
         example = self._widened(self.module, get_batch)
         if path is None:
-            self.files.restore(example)
+            self.files.restore(example, to_train=to_train)
         else:
             load_any(self.module, path, example, self.files.tf_options, optimizers=True)
             self.files.trust_module()
