@@ -200,3 +200,28 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing():
     with pytest.raises(ConfigError, match="not one of the optimizer's"):
         optimizer.load_slots(wide, {}, 1)
     assert not optimizer.state
+
+
+@pytest.mark.parametrize("name", ["SGD", "GradientDescentOptimizer"])
+@pytest.mark.parametrize("key", ["lr", "learning_rate"])
+def test_a_group_takes_its_rate_or_schedule_under_either_name(name, key):
+    weights = [weight_with_gradient() for _ in range(3)]
+    settings = [{key: 0.5}, {key: lambda step: step + 1}, {}]
+    groups = [{"params": [w], **own} for w, own in zip(weights, settings, strict=True)]
+    optimizer = optim.create(name, groups, learning_rate=0.25)
+    optimizer.step()
+    optimizer.step()
+    assert [weight[0].item() for weight in weights] == [-1, -3, -0.5]
+
+
+def test_a_backward_pass_through_updated_weights_is_an_error():
+    weight = weight_with_gradient()
+    loss = weight.square().sum()
+    optim.AdamOptimizer([weight]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_tensorflows_argument_to_torchs_namesake_points_to_tensorflows():
+    with pytest.raises(ConfigError, match="ask for 'AdamOptimizer'"):
+        optim.create("Adam", [weight_with_gradient()], epsilon=1e-3)

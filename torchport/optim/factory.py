@@ -10,7 +10,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from torchport.optim import adaptive, descent, proximal
 from torchport.optim.base import TFOptimizer
-from torchport.optim.clock import Clock, Schedule, rate_at
+from torchport.optim.clock import Clock, rate_at
 from torchport_compat.errors import ConfigError, suggest
 
 _TENSORFLOW = (
@@ -25,6 +25,7 @@ _TENSORFLOW = (
     proximal.ProximalGradientDescentOptimizer,
     proximal.ProximalAdagradOptimizer,
 )
+_RATE_KEYS = {"learning_rate", "lr"}
 _TENSORFLOW_PREFIX = re.compile(r"^(tf|tensorflow)\.(compat\.v1\.)?train\.")
 
 
@@ -65,15 +66,15 @@ def create(name: str, params: ParamsT, /, **kwargs: Any) -> Optimizer:
     """
     cls = optimizer_class(name)
     is_ours = issubclass(cls, TFOptimizer)
-    ours, other = ("learning_rate", "lr") if is_ours else ("lr", "learning_rate")
-    if other in kwargs:
-        if ours in kwargs:
-            raise ConfigError("Both learning_rate and lr were given. Keep one of them.")
-        kwargs[ours] = kwargs.pop(other)
+    kwargs = _with_rate_as("learning_rate" if is_ours else "lr", kwargs)
     _check_arguments(cls, kwargs)
-    if not is_ours and callable(schedule := kwargs.get("lr")):
-        return _with_schedule(cls, params, schedule, kwargs)
-    return cls(params, **kwargs)
+    return cls(params, **kwargs) if is_ours else _create_torchs(cls, params, kwargs)
+
+
+def _with_rate_as(key: str, settings: dict[str, Any]) -> dict[str, Any]:
+    if settings.keys() >= _RATE_KEYS:
+        raise ConfigError("Both learning_rate and lr were given. Keep one of them.")
+    return {key if name in _RATE_KEYS else name: value for name, value in settings.items()}
 
 
 def _check_arguments(cls: type[Optimizer], kwargs: dict[str, Any]) -> None:
@@ -83,23 +84,30 @@ def _check_arguments(cls: type[Optimizer], kwargs: dict[str, Any]) -> None:
     for key in kwargs:
         if key not in names:
             origin = "" if issubclass(cls, TFOptimizer) else "torch.optim."
-            raise ConfigError(
-                f"{origin}{cls.__name__} has no argument {key!r}.{suggest(key, names)} {takes}"
-            )
+            hint, namesake = suggest(key, names), optimizer_class(cls.__name__.lower())
+            if key in inspect.signature(namesake).parameters:
+                hint = f" TensorFlow's has: ask for {namesake.__name__!r}."
+            raise ConfigError(f"{origin}{cls.__name__} has no argument {key!r}.{hint} {takes}")
     for argument in arguments:
         if argument.default is argument.empty and argument.name not in kwargs:
             raise ConfigError(f"{cls.__name__} needs a value for {argument.name}. {takes}")
 
 
-def _with_schedule(
-    cls: type[Optimizer], params: ParamsT, schedule: Schedule, kwargs: dict[str, Any]
-) -> Optimizer:
-    """Make one of torch's optimizers, with a clock like the one that TensorFlow's have."""
-    items: list[Any] = list(params)
-    groups = items if items and isinstance(items[0], dict) else [{"params": items}]
+def _create_torchs(cls: type[Optimizer], params: ParamsT, kwargs: dict[str, Any]) -> Optimizer:
+    """Make one of torch's optimizers. For a schedule it gets a clock, as TensorFlow's have."""
+    rate = kwargs.get("lr")
+    if callable(rate):
+        kwargs = {**kwargs, "lr": rate_at(rate, 0)}
+    items: Any = params if isinstance(params, torch.Tensor) else list(params)  # torch refuses one
+    rates = [rate]
+    if isinstance(items, list) and items and isinstance(items[0], dict):
+        items = [_with_rate_as("lr", group) for group in items]
+        rates = [group.get("lr", rate) for group in items]
+    optimizer = cls(items, **kwargs)
     clock = Clock()
-    clock.schedules = {index: schedule for index, group in enumerate(groups) if "lr" not in group}
-    optimizer = cls(items, **{**kwargs, "lr": rate_at(schedule, 0)})
+    clock.schedules = {index: rate for index, rate in enumerate(rates) if callable(rate)}
+    if not clock.schedules:
+        return optimizer
     clock.set(optimizer, 0)
     optimizer.register_step_post_hook(clock.advance)
     optimizer.set_global_step = partial(clock.set, optimizer)  # type: ignore[attr-defined]

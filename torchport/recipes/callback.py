@@ -17,7 +17,7 @@ from torchport.recipes.pruning import Pruners
 from torchport.recipes.schedule import Schedule, check_steps_per_epoch
 from torchport.recipes.settings import OptimizerSettings
 from torchport.recipes.state import RunState
-from torchport.runtime import StepCallback, StepModule
+from torchport.runtime import StepCallback, StepModule, lightning_internals
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe, RecipeSource, load_recipe
 from torchport_compat.recipes.modifiers import Side, Trainable
@@ -37,6 +37,7 @@ class _Fit:
     settings: OptimizerSettings
     last_step: int | None
     step_offset: int  # from a plain module's Trainer to our step
+    is_prepared: bool = False  # for the update that is about to be made
 
 
 class RecipeCallback(StepCallback):
@@ -145,7 +146,7 @@ class RecipeCallback(StepCallback):
         self._thaw(schedule.recipe, names)
         settings = OptimizerSettings(
             schedule,
-            trainer.optimizers,
+            hosts.rate_factors(trainer, pl_module),
             names.parameters,
             self._thawed,
             sets_rate=not self.keep_learning_rate,
@@ -155,12 +156,16 @@ class RecipeCallback(StepCallback):
         offset = step - hosts.trainer_steps(trainer, pl_module)
         self._fit = _Fit(state, pruners, settings, schedule.last_step, offset)
         self._state, self._module = state, weakref.ref(pl_module)
+        self._hook_optimizers(trainer, pl_module, self._fit)
         is_over = schedule.last_step is not None and step >= schedule.last_step
         trainer.should_stop |= is_over
+        if trainer.is_global_zero and state.masks.pruned:
+            notices.warn_of_averaging(lightning_internals.callbacks(trainer))
         if trainer.is_global_zero and (recipe := self.recipe).modifiers:
             logger.info(
                 "%s: read for the %s side (%s)", recipe.source, recipe.side, recipe.side_reason
             )
+            notices.warn_of_computed_weights(recipe, names.computed_weights())
             if is_imported:
                 notices.warn_of_leaving_tensorflow(schedule, step, settings.learning_rate)
             if settings.learning_rate is not None and trainer.lr_scheduler_configs:
@@ -178,6 +183,7 @@ class RecipeCallback(StepCallback):
         assert self._fit is not None
         self._fit.settings.prepare_update(optimizer, self._fit.state.step)
         self._fit.state.masks.before_update()
+        self._fit.is_prepared = True
 
     def on_step_end(self, trainer: Trainer, module: LightningModule, step: int) -> None:
         assert self._fit is not None
@@ -207,6 +213,7 @@ class RecipeCallback(StepCallback):
         # For callbacks that monitor a value. XLA would compile this into the next step, anew.
         if self._fit and hosts.logs_to_lightning(pl_module) and pl_module.device.type != "xla":
             scalars = self.summaries(self._fit.state.step)
+            scalars.pop("learning_rate", None)  # which the module may log itself
             pl_module.log_dict(scalars, logger=False, sync_dist=True, reduce_fx="max")
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -263,9 +270,24 @@ class RecipeCallback(StepCallback):
         masks.bind(names.parameters, masked, pruners.drifting)
         self._undo.callback(masks.release)
         masks.hold_zeros([name for name in transferred if name not in masks.fixed], for_good=True)
-        for optimizer in trainer.optimizers if masks.pruned else ():
-            self._undo.enter_context(optimizer.register_step_post_hook(lambda *_: masks.apply()))
         return pruners
+
+    def _hook_optimizers(self, trainer: Trainer, module: LightningModule, fit: _Fit) -> None:
+        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            # Lightning's own steps call the hook already, or will from the closure that they pass.
+            if not (fit.is_prepared or kwargs.get("closure") or any(args[1:])):
+                self.on_before_optimizer_step(trainer, module, optimizer)
+
+        def after(*_: Any) -> None:
+            fit.is_prepared = False
+            fit.state.masks.apply()
+
+        is_unseen = hosts.steps_by_itself(module)
+        for optimizer in trainer.optimizers:
+            if is_unseen:
+                self._undo.enter_context(optimizer.register_step_pre_hook(before))
+            if is_unseen or fit.state.masks.pruned:
+                self._undo.enter_context(optimizer.register_step_post_hook(after))
 
 
 def _freeze(names: ParameterNames, name: str) -> None:

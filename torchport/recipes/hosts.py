@@ -5,6 +5,7 @@ import math
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
+from torch.optim import Optimizer
 
 from torchport.runtime import StepModule
 from torchport.runtime.bookkeeper import find_bookkeeper
@@ -30,6 +31,19 @@ def find_steps_per_epoch(trainer: Trainer, module: LightningModule) -> int:
     raise ConfigError(
         "The recipe counts in epochs, but the input has no length. Give steps_per_epoch."
     )
+
+
+def rate_factors(trainer: Trainer, module: LightningModule) -> dict[Optimizer, float]:
+    """Every optimizer, and the multiple of the recipe's rate that it takes."""
+    factors = dict.fromkeys(trainer.optimizers, 1.0)
+    if isinstance(module, StepModule):
+        factors |= {module.named_optimizers[n]: f for n, f in module.rate_factors().items()}
+    return factors
+
+
+def steps_by_itself(module: LightningModule) -> bool:
+    """Whether the module may step an optimizer without Lightning's knowing."""
+    return not (module.automatic_optimization or isinstance(module, StepModule))
 
 
 def trainer_steps(trainer: Trainer, module: LightningModule) -> int:

@@ -102,6 +102,14 @@ class ParameterNames:
             and (transposed or not getattr(layer, "transposed", False))
         ]
 
+    def computed_weights(self) -> list[str]:
+        """The dense and convolution layers whose weight is computed, as by a spectral norm."""
+        return [
+            _uncompiled(name)
+            for name, layer in self._network.named_modules()
+            if _is_prunable(layer, "weight") and "weight" not in layer._parameters
+        ]
+
     def _select_all(self, modifier: Selection, pattern: Pattern) -> list[str]:
         if pattern.text == ALL and isinstance(modifier, Trainable):
             return list(self.parameters)

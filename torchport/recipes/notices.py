@@ -1,10 +1,14 @@
 """Warnings that a run will not go the way its owner may expect."""
 
 import warnings
+from collections.abc import Iterable
+
+from lightning.pytorch import Callback
 
 from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import TorchportWarning
-from torchport_compat.recipes.modifiers import MagnitudePruning, Rate
+from torchport_compat.recipes import Recipe
+from torchport_compat.recipes.modifiers import ALL, ALL_PRUNABLE, MagnitudePruning, Rate
 
 
 def warn_of_leaving_tensorflow(schedule: Schedule, step: int, old_rate: float | None) -> None:
@@ -35,6 +39,27 @@ def warn_of_joined_variables(pruner: MagnitudePruning, names: list[str]) -> None
         f"{pruner.where}: {', '.join(names)} hold several TensorFlow variables each. These are "
         "ranked together here, so their masks will differ from the original's."
     )
+
+
+def warn_of_computed_weights(recipe: Recipe, layers: list[str]) -> None:
+    """Say which layers a pruner of everything will leave dense."""
+    patterns = [p for pruner in recipe.pruners for p in pruner.params]
+    everything = [p for p in patterns if p.text in (ALL, ALL_PRUNABLE)]
+    if layers and everything:
+        _warn(
+            f"{everything[0].where}: {everything[0].text} leaves out {', '.join(layers)}, whose "
+            "weights are computed from other parameters. To prune those, name them in `params`."
+        )
+
+
+def warn_of_averaging(callbacks: Iterable[Callback]) -> None:
+    """Say so if one of Lightning's callbacks will put averaged weights in place of the masked."""
+    for callback in callbacks:
+        if any(kind.__name__.endswith("WeightAveraging") for kind in type(callback).__mro__):
+            _warn(
+                f"{type(callback).__name__} replaces the weights with an average, which is not "
+                "masked. To keep it sparse, start averaging only once pruning has ended."
+            )
 
 
 def warn_of_scheduler() -> None:

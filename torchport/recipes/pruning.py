@@ -1,7 +1,8 @@
 """Running a recipe's pruners: which masks change at which step."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torchport.recipes.layouts import Layout
@@ -29,7 +30,7 @@ class Pruners:
         self._schedule, self._masks = schedule, masks
         self._pruners = [
             (pruner, *schedule.span(pruner), make_ranker(pruner, names, transforms))
-            for pruner in schedule.recipe.pruners
+            for pruner in _without_needless_holds(schedule.recipe.pruners)
         ]
 
     @property
@@ -85,6 +86,17 @@ class Pruners:
 
 def _names(pruner: Pruning) -> list[str]:
     return [pattern.text for pattern in pruner.params]
+
+
+def _without_needless_holds(pruners: Iterable[Pruning]) -> Iterator[Pruning]:
+    """Leave a mask to the pruner that keeps it on, since a constant one lifts it at its end."""
+    is_kept: dict[str, bool] = {}
+    for pruner in pruners:
+        if isinstance(pruner, ConstantPruning):
+            yield replace(pruner, params=tuple(p for p in pruner.params if not is_kept.get(p.text)))
+        else:
+            is_kept |= dict.fromkeys(_names(pruner), pruner.leave_enabled)
+            yield pruner
 
 
 def _lets_go(pruner: Pruning) -> bool:

@@ -1,6 +1,6 @@
 """Putting a recipe's learning rates, weight decay and freezing into effect on optimizers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,13 +18,14 @@ class OptimizerSettings:
     DistributedDataParallel and `torch.compile` go by what it was when they began.
 
     Args:
+        optimizers: Each optimizer, and the multiple of the recipe's rate that it takes.
         thawed: Parameters that the model froze and only the recipe lets train.
     """
 
     def __init__(
         self,
         schedule: Schedule,
-        optimizers: Sequence[Optimizer],
+        optimizers: Mapping[Optimizer, float],
         parameters: Mapping[str, nn.Parameter],
         thawed: Iterable[str] = (),
         *,
@@ -40,21 +41,22 @@ class OptimizerSettings:
 
     @property
     def learning_rate(self) -> float | None:
-        """The first parameter group's rate, if the recipe has a say in rates."""
-        if not (self._sets_rate and self._optimizers):
-            return None
-        return float(self._optimizers[0].param_groups[0]["lr"])
+        """The first parameter group's rate before its factor, if the recipe has a say in rates."""
+        for optimizer, factor in self._optimizers.items() if self._sets_rate else ():
+            if factor:
+                return float(optimizer.param_groups[0]["lr"]) / factor
+        return None
 
     def set_rates(self, step: int) -> None:
         """Set the rates for the update that follows `step` complete ones."""
-        for optimizer in self._optimizers if self._sets_rate else ():
+        for optimizer, factor in self._optimizers.items() if self._sets_rate else ():
             for index, group in enumerate(optimizer.param_groups):
                 if (rate := self._schedule.learning_rate(step, index)) is None:
                     continue
                 if isinstance(group["lr"], Tensor):
-                    group["lr"].fill_(rate)
+                    group["lr"].fill_(rate * factor)
                 else:
-                    group["lr"] = rate
+                    group["lr"] = rate * factor
 
     def prepare_update(self, optimizer: Optimizer, step: int) -> None:
         """Drop the gradients of frozen parameters, and see to the weight decay."""

@@ -1,9 +1,11 @@
 """`BaseTrainer`: one optimizer for each loss, all stepping together."""
 
+import copy
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +25,9 @@ from torchport.trainers.losses import (
     check_known,
     check_losses,
     check_reaches,
+    differentiable,
     resolve,
-    separate_logs,
+    separate_ops,
     trial_run,
 )
 from torchport.trainers.monitors import make_monitors, run_folder
@@ -32,7 +35,7 @@ from torchport.trainers.restoring import Restorable
 from torchport.trainers.settings import Settings
 from torchport.trainers.tf_runs import import_run
 from torchport_compat.documents import read_settings
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
@@ -54,7 +57,8 @@ class BaseTrainer(Restorable):
     Attributes:
         log_ops: Scalars to log, by name. One given as a function is computed only when logged.
         img_ops: The same for batches of images, with values from -1 to 1.
-        update_ops: Functions to call after each step but step 0.
+        update_ops: Functions to call after each step but step 0. Those that `make_losses` adds
+            are for its own step only.
         slow_keys: Keys that train at `slow_factor` times the rate.
 
     Example:
@@ -87,7 +91,8 @@ class BaseTrainer(Restorable):
         self._keys: dict[str, str] = {}  # by optimizer, as the next is
         self._rate_factors: dict[str, float] = {}
         self._checked: set[str] = set()
-        self._has_run_once = False
+        self._due_updates: list[Callable[[], object]] = []
+        self._has_run_once = self._is_muted = False
 
     # What subclasses give.
 
@@ -110,9 +115,9 @@ class BaseTrainer(Restorable):
 
     def build(self, batch: Any) -> None:
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            with evaluation_mode(self.model), separate_logs(self):
+            with evaluation_mode(self.model), separate_ops(self):
                 self._all_losses(batch)
-        with trial_run(self), separate_logs(self), torch.enable_grad():
+        with trial_run(self), separate_ops(self), torch.enable_grad():
             objectives = self._objectives(batch)
         if not objectives:
             raise ConfigError("make_losses returned no loss. Return {submodule's name: loss}.")
@@ -135,41 +140,34 @@ class BaseTrainer(Restorable):
         return optimizers
 
     def compute_losses(self, batch: Any) -> Mapping[str, Tensor]:
-        if self.global_step == 0:
-            self._take_step_zero(batch)
-            return {}
-        objectives = self._objectives(batch)
-        if objectives.keys() != self._keys.keys():
-            raise ConfigError(
-                f"make_losses returned {list(objectives)} at step {self.global_step}, but "
-                f"{list(self._keys)} at first. Return every key each time; a loss given as a "
-                "function is computed only on its turn."
-            )
-        losses = self._compute({name: objectives[name] for name in self._turn_at(self.global_step)})
-        for name in losses.keys() - self._checked:
-            check_reaches(name, losses[name], trainable(self.named_optimizers[name]))
-            self._checked.add(name)
-        return losses
+        # make_loss_ops ran once. Here, what is appended at every step must not pile up.
+        standing = list(self.update_ops)
+        try:
+            return self._take_turn(batch) if self.global_step else self._take_step_zero(batch)
+        finally:
+            self._due_updates, self.update_ops = self.update_ops, standing
 
     def learning_rates(self, step: int) -> Mapping[str, float]:
         rate = self._settings.rate_at(step, self._num_steps())
         return {name: rate * factor for name, factor in self._rate_factors.items()}
 
+    def rate_factors(self) -> Mapping[str, float]:
+        return self._rate_factors
+
     def last_step(self) -> int | None:
         return self._num_steps()
 
     def after_step(self) -> None:
-        self._has_run_once = False
+        updates, self._due_updates, self._has_run_once = self._due_updates, [], False
         if self.global_step > 1:
             with torch.no_grad():
-                for update in self.update_ops:
+                for update in updates:
                     update()
 
     def summaries(self) -> dict[str, Tensor | float]:
         step = max(self.global_step - 1, 0)
-        rate = self._settings.rate_at(step, self._num_steps())
-        if plain := [name for name, factor in self._rate_factors.items() if factor == 1]:
-            rate = self.named_optimizers[plain[0]].param_groups[0]["lr"]  # a recipe may have set it
+        name, factor = max(self._rate_factors.items(), key=lambda item: (item[1] == 1, item[1]))
+        rate = self.named_optimizers[name].param_groups[0]["lr"] / (factor or 1)  # a recipe's too
         scalars: dict[str, Tensor | float] = {"global_step": step, "lr": rate}
         if self.slow_keys:
             scalars["slow_lr"] = rate * self.slow_factor
@@ -178,7 +176,7 @@ class BaseTrainer(Restorable):
 
     def evaluate_batch(self, batch: Any) -> Mapping[str, Tensor]:
         """Every loss as "loss/<name>", their sum as "loss", and the scalars of `log_ops`."""
-        with separate_logs(self):
+        with separate_ops(self, mutes_log=False):
             losses = self._all_losses(batch)
             total = torch.stack([loss.reshape(()) for loss in dict.fromkeys(losses.values())]).sum()
             named = {f"loss/{name}": loss.reshape(()) for name, loss in losses.items()}
@@ -208,6 +206,22 @@ class BaseTrainer(Restorable):
         folder = run_folder(self)
         self._refuse_retraining_in(folder)
         return [*super().configure_callbacks(), *make_monitors(self, self._settings, folder)]
+
+    def on_train_start(self) -> None:
+        # Only now is the length of an epoch known, and with it where `num_epochs` ends.
+        if (last := self._num_steps()) is None and self._settings.num_epochs:
+            warnings.warn(
+                "num_epochs has no effect, since the input has no length. Give num_steps.",
+                TorchportWarning,
+                stacklevel=2,
+            )
+        elif last is not None and self.global_step >= last:
+            self.request_stop()
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning's `log`, except while `make_losses` runs only to show its keys or layers."""
+        if not self._is_muted:
+            super().log(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         # What a step left here holds its graph, which cannot be copied.
@@ -239,7 +253,10 @@ class BaseTrainer(Restorable):
         return self._read_objectives(self.make_losses(self._with_step(batch)))
 
     def _with_step(self, batch: Any) -> Any:
-        return {**batch, "global_step": self.global_step} if isinstance(batch, dict) else batch
+        if isinstance(batch, MutableMapping):
+            batch = copy.copy(batch)
+            batch["global_step"] = self.global_step
+        return batch
 
     def _compute(self, objectives: Mapping[str, Objective]) -> dict[str, Tensor]:
         values = {loss: resolve(loss) for loss in _distinct_losses(objectives)}
@@ -252,12 +269,26 @@ class BaseTrainer(Restorable):
         return {name: values[objective.loss] for name, objective in objectives.items()}
 
     def _all_losses(self, batch: Any) -> dict[str, Tensor]:
-        with torch.enable_grad():  # a gradient penalty needs them even to be evaluated
+        with differentiable(batch) as batch:
             return self._compute(self._objectives(batch))
 
-    def _take_step_zero(self, batch: Any) -> None:
+    def _take_turn(self, batch: Any) -> dict[str, Tensor]:
+        objectives = self._objectives(batch)
+        if objectives.keys() != self._keys.keys():
+            raise ConfigError(
+                f"make_losses returned {list(objectives)} at step {self.global_step}, but "
+                f"{list(self._keys)} at first. Return every key each time; a loss given as a "
+                "function is computed only on its turn."
+            )
+        losses = self._compute({name: objectives[name] for name in self._turn_at(self.global_step)})
+        for name in losses.keys() - self._checked:
+            check_reaches(name, losses[name], trainable(self.named_optimizers[name]))
+            self._checked.add(name)
+        return losses
+
+    def _take_step_zero(self, batch: Any) -> dict[str, Tensor]:
         if self._has_run_once:  # the step accumulates several batches
-            return
+            return {}
         self._has_run_once = True
         with torch.no_grad():
             self.run_once(self._with_step(batch))
@@ -269,6 +300,7 @@ class BaseTrainer(Restorable):
                     tensor.copy_(all_sum(self.trainer, own))
         with trial_run(self), torch.enable_grad():
             self._objectives(batch)
+        return {}
 
     def _logged(self) -> dict[str, Tensor]:
         scalars = {}

@@ -1,5 +1,6 @@
 """Losses by key, each a tensor or a function that computes one."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -106,10 +107,19 @@ def trial_run(module: "BaseTrainer") -> Iterator[None]:
 
 
 @contextmanager
-def separate_logs(module: "BaseTrainer") -> Iterator[None]:
-    """Keep what the block logs out of training's logs."""
-    logs = dict(module.log_ops), dict(module.img_ops)
+def separate_ops(module: "BaseTrainer", *, mutes_log: bool = True) -> Iterator[None]:
+    """Keep what the block logs, and the updates that it asks for, out of training."""
+    before = dict(module.log_ops), dict(module.img_ops), list(module.update_ops), module._is_muted
+    module._is_muted = mutes_log
     try:
         yield
     finally:
-        module.log_ops, module.img_ops = logs
+        module.log_ops, module.img_ops, module.update_ops, module._is_muted = before
+
+
+@contextmanager
+def differentiable(batch: T) -> Iterator[T]:
+    """Allow gradients, which a gradient penalty needs even to be evaluated."""
+    is_inferring = torch.is_inference_mode_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        yield copy.deepcopy(batch) if is_inferring else batch  # autograd refuses inference tensors

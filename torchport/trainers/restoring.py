@@ -106,6 +106,8 @@ class Restorable(StepModule):
                 }
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if not self._is_built:  # as in load_from_checkpoint, which has no batch and takes no slots
+            checkpoint.pop("optimizer_states", None)
         self.adapt_checkpoint(checkpoint)
         super().on_load_checkpoint(checkpoint)
         self._start_from = None  # a run that resumes has had its start

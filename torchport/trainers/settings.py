@@ -36,11 +36,11 @@ class Settings:
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
         def amount(key: str, default: Any = None, *, positive: bool = False) -> Any:
-            value = _as_number(config.get(key))
+            value = as_number(config.get(key))
             return default if value is None else check_setting(key, value, positive=positive)
 
         def whole(key: str, least: int = 1) -> int | None:
-            return optional_count(key, _as_number(config.get(key)), least)
+            return optional_count(key, as_number(config.get(key)), least)
 
         if (lr := amount("lr")) is None:
             raise ConfigError("The config has no learning rate. Add one, such as `lr: 0.001`.")
@@ -96,7 +96,7 @@ class Settings:
 
 def _optimizer_params(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     def given(key: str, default: float) -> Any:
-        return default if config.get(key) is None else _as_number(config[key])
+        return default if config.get(key) is None else as_number(config[key])
 
     kind = optim.optimizer_class(name)
     betas = given("beta1", 0.5), given("beta2", 0.9)
@@ -114,10 +114,10 @@ def _optimizer_params(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
             "optimizer_params must map the optimizer's arguments to values, and leave the rate "
             f"to `lr`. It is {extra!r}."
         )
-    return params | {key: _as_number(value) for key, value in extra.items()}
+    return params | {key: as_number(value) for key, value in extra.items()}
 
 
-def _as_number(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     """PyYAML leaves `1e-4` as text, so a config that the user has loaded may hold such values."""
     try:
         return float(value) if isinstance(value, str) else value

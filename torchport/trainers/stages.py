@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchport.runtime.config import count
 from torchport.trainers.base import BaseTrainer
 from torchport.trainers.losses import check_known
+from torchport.trainers.settings import as_number
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
@@ -128,7 +129,7 @@ def _read_stage(key: Any, options: Any) -> Stage:
             f"Stage {number} needs `losses`, a list of loss keys that may be empty. It is "
             f"{options!r}."
         )
-    end = options.get("end")
+    end = as_number(options.get("end"))
     if end is None or (isinstance(end, int | float) and end < 0):
         return Stage(number, None, list(losses))
     return Stage(number, count(f"Stage {number}'s end", end, least=0), list(losses))

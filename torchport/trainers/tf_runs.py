@@ -13,7 +13,7 @@ from torch import nn
 
 from torchport.runtime.evaluation import evaluation_mode
 from torchport.runtime.gradients import trainable
-from torchport.trainers.losses import reached_parameters, separate_logs, trial_run
+from torchport.trainers.losses import reached_parameters, separate_ops, trial_run
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.errors import CheckpointError
 from torchport_compat.files import StrPath
@@ -48,7 +48,7 @@ def import_run(
     never_saved = kept & left_out("checkpoint")
     if absent := never_saved & module_tensors(network).keys():
         options["name_map"] = _also_keeping(options.get("name_map"), absent)
-    with separate_logs(module), _without_unreached(module, batch), evaluation_mode(module.model):
+    with separate_ops(module), _without_unreached(module, batch), evaluation_mode(module.model):
         report = _load_all_but(kept - never_saved, network, path, options)
     module.global_step = step
     module.tf_import = {**report.carried(), "global_step": step}

@@ -59,7 +59,7 @@ def parse_document(text: str, source: str, overrides: Mapping[str, object]) -> D
         raise ConfigError(f"{source} holds no recipe: it is empty. Add a list of `modifiers`.")
     reader = _Reader(source)
     for name, value in overrides.items():
-        reader.override(root, name, value)
+        reader.override(root, name, value.tolist() if hasattr(value, "tolist") else value)  # NumPy
     return Document(reader.read(root), list(reader.faults))
 
 

@@ -10,11 +10,12 @@ import yaml
 
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath, write_text
-from torchport_compat.recipes.document import Entry, abridged
+from torchport_compat.recipes.document import Entry
 from torchport_compat.recipes.fields import (
     CURVE_READERS,
     ExpectedError,
     choice,
+    number,
     read_field,
     read_fields,
 )
@@ -92,14 +93,14 @@ class Recipe:
 
 def read_native(document: Entry, source: str) -> Recipe:
     """Check a native document, and build its recipe."""
-    version = document[FORMAT_KEY]
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    whole = number("a format's number, such as 1", lambda x: x >= 1 and x % 1 == 0)
+    if (version := int(read_field(document, FORMAT_KEY, whole))) > FORMAT_VERSION:
         raise ConfigError(
             f"{document.places[FORMAT_KEY]}: this recipe is in format {version}, and this "
             f"torchport reads up to {FORMAT_VERSION}. Upgrade torchport."
         )
     readers = {
-        FORMAT_KEY: lambda value: choice(str(FORMAT_VERSION))(abridged(value)),
+        FORMAT_KEY: whole,
         "side": choice("tensorflow", "pytorch"),
         "skipped": lambda value: tuple(map(str, _items(value, str, "names"))),
         "modifiers": lambda value: tuple(map(_read_modifier, _items(value, Entry, "modifiers"))),

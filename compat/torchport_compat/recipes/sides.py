@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torchport_compat.recipes.document import Entry
@@ -78,9 +79,10 @@ def read_mask_type(value: Any, side: Side) -> Group:
     if isinstance(value, str) and value.startswith(("[", "(")):
         value = [-1 if size.strip() == "-1" else size for size in value.strip("[]()").split(",")]
     if isinstance(value, list | tuple) and len(value) == 2:
-        rows, columns = map(extent, value)
-        # TensorFlow's kernels are [..., in, out]; PyTorch's weights are [out, in, ...].
-        return Group(rows, columns) if side == "tensorflow" else Group(columns, rows)
+        with suppress(ExpectedError):
+            rows, columns = map(extent, value)
+            # TensorFlow's kernels are [..., in, out]; PyTorch's weights are [out, in, ...].
+            return Group(rows, columns) if side == "tensorflow" else Group(columns, rows)
     raise ExpectedError(f"{', '.join(named)} or a block such as [1, 4] (on the {side} side)")
 
 

@@ -115,7 +115,12 @@ def _magnitude_pruning(entry: Entry, side: Side, **implied: bool) -> Iterator[Mo
     values = PRUNING_RULES[side] | implied | values
     params, final = values.pop("params", ()), values.pop("final_sparsity")
     if not isinstance(final, Entry):
-        targets = [(final, params or (Pattern(ALL_PRUNABLE, entry.where),))]
+        if not params:
+            raise ConfigError(
+                f"{entry.places.get('params', entry.where)}: this pruner has no params. List the "
+                f"parameters to prune, or write `params: {ALL_PRUNABLE}`."
+            )
+        targets = [(final, params)]
     elif params or values.get("global_sparsity") or not final:
         raise ConfigError(
             f"{entry.places['final_sparsity']}: a table of sparsities names the parameters for "

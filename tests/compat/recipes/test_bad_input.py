@@ -37,7 +37,7 @@ CASES = [
     (recipe(pruner(start_epoch=5)), 2, "end_epoch (3) is before start_epoch (5)"),
     (recipe(pruner(inter_func="cubical")), 9, "inter_func must be 'linear' or 'cubic'"),
     (recipe(pruner(mask_type="2:4")), 9, "not '2:4'"),
-    (recipe(pruner(mask_type=[0, 4])), 9, "mask_type must be a whole number"),
+    (recipe(pruner(mask_type=[0, 4])), 9, "mask_type must be unstructured"),
     (recipe(pruner(["a/kernel"], mask_type="block4")), 9, "on the tensorflow side"),
     (recipe(pruner(phased=True)), 9, "phased must be false"),
     (recipe(pruner([3])), 3, "params must be"),
