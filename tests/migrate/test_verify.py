@@ -273,3 +273,32 @@ def test_the_recorder_is_handed_out_and_stands_alone(cli, tmp_path, monkeypatch)
     Path("mine.py").write_text("precious")
     assert cli("verify", "--recorder", "mine.py")[0] == 1
     assert Path("mine.py").read_text() == "precious"
+
+
+class TakesFeatures(nn.Module):
+    def forward(self, inputs):
+        return {"y": 2 * inputs["image"]}
+
+
+def test_a_single_input_may_be_taken_as_a_dictionary_of_features():
+    recording = {"input/image": np.float32([[1, 2]]), "output/y": np.float32([[2, 4]])}
+    assert torchport.verify(TakesFeatures(), recording).passed
+    (features,) = recorded_arguments(TakesFeatures(), recording)
+    assert features["image"].tolist() == [[1, 2]]
+    with pytest.raises(ConfigError, match="KeyError: 'image'"):
+        torchport.verify(TakesFeatures(), {"x": np.ones((1, 2)), "y": np.ones((1, 2))})
+
+
+def test_another_activation_is_named(net):
+    net.act = nn.Tanh()
+    report = torchport.verify(net, CONVNET)
+    assert report.first_divergence.name == "conv1/Relu"
+    assert report.cause == "TensorFlow applies Relu here, and the module tanh."
+
+
+@pytest.mark.parametrize("name", ["table", "sparse"])
+def test_a_signature_that_cannot_be_opened_up_still_has_its_dense_outputs_recorded(name):
+    triple = nn.Linear(2, 2, bias=False)
+    triple.load_state_dict({"weight": 3 * torch.eye(2)})
+    report = torchport.verify(triple, RECORDED / f"{name}.npz")
+    assert [(row.name, row.status) for row in report.comparisons] == [("y", "ok")]

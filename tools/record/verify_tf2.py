@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 import tf_keras as keras
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -26,9 +28,28 @@ def save_keras_model():
     os.rmdir("keras/assets")
 
 
+def record_closed_signatures():
+    """Signatures that the recorder cannot open up: with a lookup table, and a sparse output."""
+    module = tf.Module()
+    table = tf.lookup.KeyValueTensorInitializer([0], [3.0])
+    module.table = tf.lookup.StaticHashTable(table, 0.0)
+    functions = {
+        "table": lambda x: {"y": x * module.table.lookup(tf.constant(0))},
+        "sparse": lambda x: {"a": tf.sparse.from_dense(x), "y": 3 * x},
+    }
+    spec = tf.TensorSpec([None, 2], name="x")
+    signatures = {name: tf.function(function, [spec]) for name, function in functions.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(module, folder, signatures)
+        for name in signatures:
+            arguments = [folder, "--signature", name, "-o", f"{name}.npz", "--force"]
+            subprocess.run([sys.executable, RECORDER, *arguments], check=True)
+
+
 def main():
     os.chdir(ROOT / "tests/fixtures/verify")
     save_keras_model()
+    record_closed_signatures()
     inference = ["--outputs", "fc/BiasAdd", "probabilities", "--feed", "is_training=false"]
     for arguments in (
         ["keras", "-o", "keras.npz"],

@@ -47,12 +47,18 @@ def warn(message: str) -> None:
 
 
 def load_checkpoint(tf: Any, path: str, meta: str) -> Model:
+    if path.endswith((".h5", ".hdf5", ".keras")):
+        raise fail(f"{path} is a Keras file. Export the model as a SavedModel, and give that.")
     prefix = re.sub(r"\.(meta|index|data-\d+-of-\d+)$", "", path)
+    if os.path.basename(path) == "checkpoint" and os.path.isfile(path):
+        path = os.path.dirname(path) or "."
     if os.path.isdir(path):
         state = tf.train.get_checkpoint_state(path)
         if state is None:
             raise fail(f"{path} has no `checkpoint` file. Give the checkpoint's prefix.")
         prefix = os.path.join(path, re.split(r"[/\\]", state.model_checkpoint_path)[-1])
+    if not tf.train.checkpoint_exists(prefix):
+        raise fail(f"There is no checkpoint at {prefix}. `torchport inspect` lists a folder's.")
     meta = meta or re.sub(r"-\?{5}-of-\d+$", "", prefix) + ".meta"
     if not os.path.isfile(meta):
         raise fail(f"{meta} is missing. Give the graph with --meta, or export a SavedModel.")
@@ -75,12 +81,16 @@ def load_saved_model(tf: Any, path: str, key: str) -> Model:
         return Model(session, {}, {})
     if key not in keys:
         raise fail("Choose a --signature from: " + ", ".join(keys))
-    inputs, outputs = (  # a sparse tensor has no single name, and is left out
+    sides = signatures[key].inputs, signatures[key].outputs
+    inputs, outputs = (
         {name: find(session.graph, infos[name].name) for name in sorted(infos) if infos[name].name}
-        for infos in (signatures[key].inputs, signatures[key].outputs)
+        for infos in sides
     )
     model = Model(session, inputs, outputs)
-    if all("PartitionedCall" in tensor.op.type for tensor in outputs.values()):
+    sparse = [name for infos in sides for name in infos if not infos[name].name]
+    if sparse:
+        warn(f"Sparse or ragged, and left out: {sparse}. --inputs can name dense tensors instead.")
+    elif all("PartitionedCall" in tensor.op.type for tensor in outputs.values()):
         try:
             return inlined(tf, path, key, model)
         except Exception as error:  # it rests on a part of TensorFlow that is not public
@@ -94,6 +104,8 @@ def inlined(tf: Any, path: str, key: str, model: Model) -> Model:
 
     loaded = tf.saved_model.load_v2(path)
     function = convert_variables_to_constants_v2(loaded.signatures[key], lower_control_flow=False)
+    if len(function.inputs) != len(model.inputs):
+        raise ValueError("the model holds a lookup table or another resource")
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         tf.import_graph_def(function.graph.as_graph_def(), name="")
@@ -115,7 +127,8 @@ def find(graph: Any, name: str) -> Any:
 def candidates(graph: Any, word: str = "") -> str:
     ops = forward_ops(graph)
     ops = [op for op in ops if word in op.name.lower()] or ops
-    return " Perhaps one of:" + "".join(f"\n  {op.name} {op.outputs[0].shape}" for op in ops[-25:])
+    listed = "".join(f"\n  {op.name} {op.outputs[0].shape}" for op in ops[-25:])
+    return listed and " Perhaps one of:" + listed
 
 
 def forward_ops(graph: Any) -> List[Any]:
@@ -235,6 +248,13 @@ def input_values(inputs: Dict[str, Any], args: argparse.Namespace) -> Dict[str, 
     return values
 
 
+def as_fed(name: str, value: Any, dtype: Any) -> Any:
+    fed = value.astype(dtype.as_numpy_dtype)
+    if dtype.is_integer and (fed != value).any():
+        raise fail(f"{name} is {dtype.name}, which cannot hold the values given with --data.")
+    return fed
+
+
 def settings(graph: Any, specs: List[str], known: Dict[str, Any]) -> Dict[str, Any]:
     feeds = {}
     for spec in specs:
@@ -275,7 +295,7 @@ def record(model: Model, args: argparse.Namespace) -> Dict[str, Any]:
     if not inputs:
         raise fail("The outputs depend on no placeholder. Name the tensors to feed with --inputs.")
     given = input_values(inputs, args)
-    given = {name: given[name].astype(inputs[name].dtype.as_numpy_dtype) for name in inputs}
+    given = {name: as_fed(name, given[name], inputs[name].dtype) for name in inputs}
     feeds.update({inputs[name].name: value for name, value in given.items()})
 
     found = [] if args.no_layers else layer_outputs(needed, {x.name for x in inputs.values()})
@@ -353,13 +373,16 @@ def main() -> None:
     tf = tensorflow.compat.v1
     tf.logging.set_verbosity(tf.logging.ERROR)
     dir(getattr(tensorflow, "contrib", None))  # registers the operations that only it defines
-    folder = re.sub(r"saved_model\.pb(txt)?$", "", args.model) or "."
+    folder = (
+        re.sub(r"(saved_model\.pb(txt)?|variables/variables(\.index)?)$", "", args.model) or "."
+    )
     partial = args.output + ".partial"
     try:
         if tf.saved_model.contains_saved_model(folder):
             arrays = record(load_saved_model(tf, folder, args.signature), args)
         else:
             arrays = record(load_checkpoint(tf, args.model, args.meta), args)
+        os.makedirs(os.path.dirname(partial) or ".", exist_ok=True)
         with open(partial, "wb") as file:
             np.savez_compressed(file, **arrays)
         os.replace(partial, args.output)

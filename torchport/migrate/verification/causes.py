@@ -24,6 +24,17 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "log-softmax": lambda x: x.log_softmax(-1),
     "exponential": torch.exp,
 }
+_ACTIVATION_NAMES = {
+    "relu",
+    "relu6",
+    "leakyrelu",
+    "elu",
+    "selu",
+    "tanh",
+    "sigmoid",
+    "softplus",
+    "softmax",
+}
 
 
 def likely_cause(pair: Pair) -> str | None:
@@ -154,6 +165,10 @@ def _per_channel(expected: Array, actual: Array) -> str | None:
 def _kind_of_layer(pair: Pair) -> str | None:
     layer = pair.source.layer if pair.source else None
     types = [op["type"] for op in pair.recorded.ops]
+    ours = (pair.source.function or "").replace("_", "") if pair.source else ""
+    theirs = types[0] if types else ""
+    if ours != theirs.lower() and {ours, theirs.lower()} <= _ACTIVATION_NAMES:
+        return f"TensorFlow applies {theirs} here, and the module {ours}."
     if any(name.startswith("Resize") for name in types) or isinstance(layer, nn.Upsample):
         return "TensorFlow 1 samples at other points than torch does. Use torchport.nn.Resize."
     if isinstance(layer, nn.GRU | nn.GRUCell):

@@ -83,8 +83,7 @@ def recorded_arguments(
 ) -> tuple[Any, ...]:
     """The recorded inputs as `forward` takes them, to serve as `example_inputs` when loading."""
     fed = running.choose_inputs(module, read_recording(recording), _as_list(inputs))
-    run = next(running.runs_that_work(module, fed, channels_first))
-    return running.arguments(module, fed, run.channels_first)
+    return next(running.runs_that_work(module, fed, channels_first)).arguments
 
 
 def _as_list(names: Sequence[str] | Mapping[str, Any] | None) -> list[str] | None:

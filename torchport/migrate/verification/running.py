@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torchport_compat.errors import ConfigError
 from torchport_compat.mapping.trace import restored
 
 _USUAL_INPUT = re.compile(r"x\d*|inputs?(_\w+|\d+)?|features|images?")
+_TENSOR_INDEXED_BY_NAME = "Using a non-tuple sequence for multidimensional indexing"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -24,6 +26,7 @@ class Run(NamedTuple):
     """One forward pass. An output's key is its place in what `forward` returned: "0", "logits"."""
 
     channels_first: bool
+    arguments: tuple[Any, ...]
     outputs: dict[str, Array]
     activations: list[Activation]
 
@@ -51,30 +54,46 @@ def choose_inputs(
     return inputs
 
 
-def arguments(module: nn.Module, inputs: list[Recorded], channels_first: bool) -> tuple[Any, ...]:
-    """Arguments for `forward`: by name where all the names fit, and otherwise in order."""
+def arguments(
+    module: nn.Module, inputs: list[Recorded], channels_first: bool
+) -> Iterator[tuple[Any, ...]]:
+    """The ways to call `forward`: by name or in order, or with a dictionary of features."""
     weight = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
     tensors = [_to_tensor(recorded.value, weight, channels_first) for recorded in inputs]
     by_name = {leaf(recorded.name): x for recorded, x in zip(inputs, tensors, strict=True)}
     parameters = _parameters(module)
     required = {name for name, p in parameters.items() if p.default is p.empty}
     if len(by_name) == len(inputs) and required <= by_name.keys() <= parameters.keys():
-        return tuple(by_name.get(name, p.default) for name, p in parameters.items())
-    if len(parameters) == 1 < len(inputs):  # an Estimator's dictionary of features
-        return ({recorded.name: x for recorded, x in zip(inputs, tensors, strict=True)},)
-    return tuple(tensors)
+        yield tuple(by_name.get(name, p.default) for name, p in parameters.items())
+    elif not len(parameters) == 1 < len(inputs):
+        yield tuple(tensors)
+    if len(parameters) == 1 or len(required - {"training"}) == 1:
+        features = {recorded.name: x for recorded, x in zip(inputs, tensors, strict=True)}
+        yield (features,)
 
 
 def run_module(
     module: nn.Module, inputs: list[Recorded], channels_first: bool, sizes: Collection[int] = ()
 ) -> Run:
     """Run in evaluation mode, keep the activations of the given sizes, and put everything back."""
-    values = arguments(module, inputs, channels_first)
     device = next((parameter.device for parameter in module.parameters()), None)
-    with restored(module, device), capture(module, sizes) as activations:
-        result = module(*values)
-    outputs = {key: to_array(tensor) for key, tensor in _flatten(result, "")}
-    return Run(channels_first, outputs, activations)
+    errors = []
+    for values in arguments(module, inputs, channels_first):
+        try:
+            with (
+                warnings.catch_warnings(),
+                restored(module, device),
+                capture(module, sizes) as activations,
+            ):
+                warnings.filterwarnings("ignore", _TENSOR_INDEXED_BY_NAME)
+                result = module(*values)
+        except Exception as error:
+            errors.append(error)
+        else:
+            outputs = {key: to_array(tensor) for key, tensor in _flatten(result, "")}
+            return Run(channels_first, values, outputs, activations)
+    # A KeyError shows that a dictionary was the right form, and names the feature that it lacks.
+    raise next((error for error in errors if isinstance(error, KeyError)), errors[0])
 
 
 def runs_that_work(
