@@ -2,6 +2,8 @@
 
 import io
 import os
+import shutil
+import tempfile
 import zipfile
 
 import h5py
@@ -97,6 +99,17 @@ def saved_model():
     write_expected(".", "savedmodel", bundle_tensors("./variables/variables"))
 
 
+def keras_export():
+    """Its variables are only numbered, and one of them is the dropout's random state."""
+    model = trained(keras, "adam")
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(folder, verbose=False)
+        shutil.copytree(os.path.join(folder, "variables"), ".", dirs_exist_ok=True)
+    write_expected(
+        "variables", "bundle", bundle_tensors("./variables"), weights=facts(model)["weights"]
+    )
+
+
 def variant():
     """An input pipeline's position is stored as a variant."""
     iterator = iter(tf.data.Dataset.range(3))
@@ -116,6 +129,7 @@ def main():
         "keras3_archive": lambda: keras_file(keras, "model.keras"),
         "keras3_weights": lambda: keras_file(keras, "model.weights.h5", "rmsprop"),
         "keras3_bfloat16": keras_bfloat16,
+        "keras3_export": keras_export,
         "saved_model": saved_model,
         "variant": variant,
     }.items():

@@ -150,3 +150,10 @@ def test_public_checkpoints(shared):
         else:
             assert set(slots.values()) == {slots_per_weight.get(f) for f in features} - {None}, file
             assert all(roles[owner].kind is Kind.WEIGHT for owner in slots), file
+
+
+def test_a_dropouts_random_state_in_a_keras_export_is_no_weight():
+    with open_checkpoint(RECORDED / "keras3_export") as checkpoint:
+        roles = classify(checkpoint)
+        weights = [sha256(checkpoint[key]) for key in roles if roles[key].kind is Kind.WEIGHT]
+    assert sorted(weights) == sorted(expectation("keras3_export")["weights"])

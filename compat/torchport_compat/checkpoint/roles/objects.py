@@ -73,6 +73,8 @@ class ObjectVariables:
     def _by_key(self, key: str) -> Role:
         if not key.endswith(VALUE_SUFFIX):
             return OTHER  # a table's contents, an iterator's position, a configuration
+        if "seed_generator" in self._full_names.get(key, ""):
+            return OTHER  # Keras 3 exports a dropout's random state among the numbered variables
         if "/.OPTIMIZER_SLOT/" in key:
             return Role(Kind.SLOT)
         return plain_role(key.removesuffix(VALUE_SUFFIX), self._checkpoint.info(key))
