@@ -53,6 +53,28 @@ def test_it_carries_on_a_tensorflow_run_as_the_estimator_does(cli, folder):
     torch.testing.assert_close(saved, module.state_dict(), rtol=0, atol=0)
 
 
+def test_lightnings_words_for_no_limit_and_for_devices(cli):
+    flags = ["--trainer.max_epochs=-1", "--trainer.devices=2", "--trainer.accelerator=auto"]
+    assert cli("fit", "-c", "run.yaml", *flags)[:2] == (0, "Step 125: run/torchport-125.ckpt\n")
+    saved = torch.load("run/torchport-125.ckpt", weights_only=True)
+    assert len(saved["torchport"]["random"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("trainer", "ending"),
+    [
+        ("", "Step 30: plain-run/torchport-30.ckpt"),
+        ("{max_steps: 1e1, enable_checkpointing: true}", "Step 10: plain-run/torchport-10.ckpt"),
+        ("{max_steps: 2, enable_checkpointing: false}", "Step 2: no checkpoint"),
+    ],
+)
+def test_trainer_sections_as_people_write_them(cli, folder, trainer, ending):
+    lines = CONFIG.partition("trainer:")[0].splitlines()
+    text = "\n".join(line for line in lines if "model_dir" not in line and "recipe" not in line)
+    (folder / "plain.yaml").write_text(f"{text}\ntrainer: {trainer}")
+    assert cli("fit", "-c", "plain.yaml") == (0, f"{ending}\n", "")
+
+
 OWN_CODE = """
 import torch, torchport
 from lightning import LightningDataModule

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import lightning
@@ -40,6 +41,11 @@ def train(entry, folder, max_steps=STEPS, hooks=(), **settings):
     return weights(run.module)
 
 
+@cache
+def unbroken(entry, devices):
+    return train(entry, None, devices=devices)
+
+
 def in_child(function):
     def run():
         gc.freeze()  # a forked copy of an old gloo group cannot be finalized
@@ -67,11 +73,11 @@ def test_a_stock_trainer_trains_it_and_resumes_in_mid_epoch(entry, tmp_path):
         assert trainer.global_step == module.global_step == max_steps
         return weights(module), trainer
 
-    unbroken, _ = fit(STEPS)
+    whole, _ = fit(STEPS)
     halfway, trainer = fit(8)
     trainer.save_checkpoint(tmp_path / "halfway.ckpt")
-    assert any(not torch.equal(halfway[name], unbroken[name]) for name in unbroken)
-    assert_close(fit(STEPS, tmp_path / "halfway.ckpt")[0], unbroken)
+    assert any(not torch.equal(halfway[name], whole[name]) for name in whole)
+    assert_close(fit(STEPS, tmp_path / "halfway.ckpt")[0], whole)
 
 
 def test_plain_ddp_gives_the_weights_of_one_process(entry, tmp_path):
@@ -87,14 +93,13 @@ def test_plain_ddp_gives_the_weights_of_one_process(entry, tmp_path):
 def test_resuming_is_exact(entry, tmp_path):
     for stop in [1, 6, 9]:
         train(entry, tmp_path, stop)
-    assert_close(train(entry, tmp_path), train(entry, None))
+    assert_close(train(entry, tmp_path), unbroken(entry, 1))
     checkpoint = torch.load(list_checkpoints(tmp_path)[STEPS], weights_only=True)
     assert checkpoint["torchport"]["format_version"] == 1
     assert checkpoint["global_step"] == STEPS
 
 
 def test_a_run_that_is_killed_while_saving_resumes_exactly(entry, tmp_path):
-    unbroken = train(entry, None)
     for step in [3, 8]:
         pause = AtStep(step + 3, lambda *_: time.sleep(60))
         child = in_child(
@@ -106,7 +111,7 @@ def test_a_run_that_is_killed_while_saving_resumes_exactly(entry, tmp_path):
         child.kill()
         child.join()
         assert child.exitcode == -signal.SIGKILL
-    assert_close(train(entry, tmp_path), unbroken)
+    assert_close(train(entry, tmp_path), unbroken(entry, 1))
     assert not list(tmp_path.glob(".torchport-*"))
 
 
@@ -120,7 +125,7 @@ def test_sigterm_saves_and_exits(entry, tmp_path, devices):
         train(entry, tmp_path, hooks=[AtStep(7, terminate)], devices=devices)
     assert stop.value.code == 143
     assert max(list_checkpoints(tmp_path)) == 7
-    assert_close(train(entry, tmp_path, devices=devices), train(entry, None, devices=devices))
+    assert_close(train(entry, tmp_path, devices=devices), unbroken(entry, devices))
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(entry, tmp_path):
@@ -129,7 +134,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(entry, tmp_path):
     newest.write_bytes(newest.read_bytes()[:-100])
     with pytest.warns(TorchportWarning, match="torchport-9.ckpt is damaged"):
         resumed = train(entry, tmp_path)
-    assert_close(resumed, train(entry, None))
+    assert_close(resumed, unbroken(entry, 1))
 
 
 def test_a_nan_loss_stops_the_run_and_spoils_no_checkpoint(entry, tmp_path):
@@ -175,7 +180,7 @@ def test_a_dead_rank_ends_the_job_which_then_resumes(entry, tmp_path):
 
     with pytest.raises(TorchportError, match="Rank 1 was killed by SIGKILL"):
         train(entry, tmp_path, hooks=[AtStep(7, die)], devices=2, save_checkpoints_steps=2)
-    assert_close(train(entry, tmp_path, devices=2), train(entry, None, devices=2))
+    assert_close(train(entry, tmp_path, devices=2), unbroken(entry, 2))
 
 
 def test_two_torchrun_nodes_equal_one_process(tmp_path):

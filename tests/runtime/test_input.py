@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from tests.runtime.toy import Batches, Toy, assert_same_weights, data, numbered
 from torchport.runtime import Engine, RunConfig, array_input_fn
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 
 
 class Augmented(Dataset):
@@ -156,3 +156,37 @@ def test_a_model_that_works_in_place_cannot_spoil_the_arrays():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ConfigError, match=message):
         call()
+
+
+class Logged(Dataset):
+    """Augments with a generator of its own, as albumentations does."""
+
+    def __init__(self):
+        self.generator, self.reads = np.random.default_rng(), []
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, row):
+        self.reads.append(row)
+        return torch.tensor([row, self.generator.random(), 0]), torch.zeros(1)
+
+
+def test_augmenting_at_random_does_not_make_it_another_input():
+    engine, loader = Engine(Toy()), DataLoader(Logged())
+    for _ in range(3):
+        engine.train(loader, steps=2)
+    assert engine.module.seen == [0, 1, 2, 3, 4, 5]
+
+
+def test_evaluation_reads_each_example_once():
+    dataset = Logged()
+    Engine(Toy()).evaluate(DataLoader(dataset, 4))
+    assert dataset.reads == [0, 1, 2, 3, 4, 5]
+
+
+def test_an_input_that_shards_itself_gets_a_warning():
+    with pytest.warns(TorchportWarning, match="shards itself"):
+        Engine(Toy(), None, {"devices": 2}).train(
+            lambda: iter(numbered()[torch.distributed.get_rank() :: 2]), steps=1
+        )

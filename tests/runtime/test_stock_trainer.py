@@ -121,3 +121,20 @@ def test_validate_test_and_predict():
     predicted = torch.cat(trainer().predict(module, loader))
     assert validated["val_label"] == tested["test_label"] == pytest.approx(y.mean().item())
     torch.testing.assert_close(predicted, module.eval()(x))
+
+
+def test_build_gets_its_batch_after_the_transfer_hooks():
+    class Named(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(4), 2)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return data(len(batch))
+
+    class Lazy(Toy):
+        def build(self, batch):
+            self.width = batch[0].shape[1]
+
+    module = Lazy()
+    trainer(max_steps=1).fit(module, datamodule=Named())
+    assert module.width == 3

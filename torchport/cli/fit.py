@@ -46,7 +46,9 @@ def run(args: argparse.Namespace) -> None:
     if epochs == -1:  # Lightning's word for no limit
         epochs, steps = None, sys.maxsize if steps is None else steps
     folder = options.pop("default_root_dir", None)
-    folder = settings["model_dir"] or folder or f"{args.config.stem}-run"
+    saves = options.pop("enable_checkpointing", True)
+    folder = settings["model_dir"] or ((folder or f"{args.config.stem}-run") if saves else None)
+    options.pop("limit_val_batches", None)  # no validation loader is run
     if isinstance(seed := settings["seed_everything"], int) and not isinstance(seed, bool):
         options["seed"] = seed
     config = RunConfig.load({**options, **(settings["run_config"] or {})})
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         epochs -= module.run_progress.epoch
     if epochs is None or epochs > 0:
         engine.train(source.train_dataloader, max_steps=steps, epochs=epochs)
-    print(f"Step {module.global_step}: {engine.latest_checkpoint()}")
+    print(f"Step {module.global_step}: {engine.latest_checkpoint() or 'no checkpoint'}")
 
 
 def build_module(config: Path) -> "LightningModule":
@@ -83,6 +85,7 @@ def _instantiate(
     from lightning.pytorch import LightningDataModule, LightningModule, Trainer
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+    from torchport.runtime.config import count
     from torchport.runtime.trainers import quiet_lightning
 
     class Reader(LightningCLI):
@@ -107,6 +110,9 @@ def _instantiate(
             }
 
     settings = {k: v for k, v in read_settings(config).items() if only is None or k in only}
+    trainer = settings["trainer"] = settings.get("trainer") or {}
+    if isinstance(trainer, dict) and isinstance(trainer.get("max_steps"), float):  # as in 1e5
+        trainer["max_steps"] = count("max_steps", trainer["max_steps"])
     sys.path[:0] = [str(config.resolve().parent), str(Path.cwd())]  # for the user's class paths
     try:
         with quiet_lightning():
@@ -130,7 +136,7 @@ def _instantiate(
 
 def _is_stated(option: str, settings: dict[str, Any], overrides: Sequence[str]) -> bool:
     flags = {override.partition("=")[0] for override in overrides}
-    return option in (settings.get("trainer") or {}) or f"--trainer.{option}" in flags
+    return option in settings["trainer"] or f"--trainer.{option}" in flags
 
 
 def _first_cause(error: BaseException) -> str:

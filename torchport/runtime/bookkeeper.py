@@ -5,8 +5,8 @@ import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
 from torchport.runtime import lightning_internals
@@ -174,7 +174,11 @@ class Bookkeeper(StepCallback):
     def _first_batch(self, trainer: Trainer) -> Any:
         with preserved_random(self._module.device):
             batch = lightning_internals.peek_batch(trainer)
-        return move_data_to_device(batch, self._module.device)
+            if batch is None:
+                return None
+            if self._module.dtype != torch.get_default_dtype():  # it is cast only after `setup`
+                batch = trainer.precision_plugin.convert_input(batch)
+            return lightning_internals.transfer_batch(self._module, batch)
 
     def _mark_epoch_start(self, trainer: Trainer) -> None:
         random = capture_random(self._module.device)

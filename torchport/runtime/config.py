@@ -88,6 +88,8 @@ class RunConfig:
         **trainer_options: Any,
     ) -> None:
         self.accelerator = accelerator
+        if isinstance(devices, str) and devices.isdecimal():  # as a command line gives it
+            devices = int(devices)
         self.devices = devices if isinstance(devices, str | list) else count("devices", devices)
         self.num_nodes = count("num_nodes", num_nodes)
         self.precision = precision

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from torchport.runtime import lightning_internals
 from torchport.runtime.batches import to_tensors
+from torchport.runtime.collectives import gather_objects, has_xla_ranks
 from torchport.runtime.config import RunConfig, optional_count
 from torchport.runtime.evaluation import evaluation_mode
 from torchport.runtime.event_files import EventFiles
@@ -309,6 +310,7 @@ class Engine:
         checkpoint = self.files.restore(self._widened(module, lambda: open_feed().peek().batch))
         rounds = open_feed().rounds_per_pass()
         module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
+        _warn_if_inputs_differ(trainer, module.run_progress.input_fingerprint)
         if config.sync_batchnorm:
             from torchport.nn import synchronize_batch_norm
 
@@ -325,6 +327,17 @@ class _Deferred:
 
     def __iter__(self) -> Iterator[Any]:
         return self.source
+
+
+def _warn_if_inputs_differ(trainer: Trainer, fingerprint: int | None) -> None:
+    if not has_xla_ranks(trainer) and len(set(gather_objects(trainer, fingerprint))) > 1:
+        warnings.warn(
+            "The processes' inputs begin differently. Each keeps only its share of the batches, "
+            "so an input that shards itself, or shuffles with an unseeded generator of its own, "
+            "loses examples. Give every process the same input.",
+            TorchportWarning,
+            stacklevel=2,
+        )
 
 
 def _write_evaluation(module: StepModule, folder: Path) -> None:

@@ -110,10 +110,11 @@ class Feed:
 
         opened = open_pass(self._source, progress.epoch, random)
         self.length, self._can_seek = opened.length, opened.can_seek
-        if progress.batches and progress.input_fingerprint not in (None, opened.fingerprint):
+        fingerprint = opened.fingerprint()
+        if progress.batches and progress.input_fingerprint not in (None, fingerprint):
             logger.info("This input is not the one that the run stopped in; starting at its top.")
             progress.batches = 0
-        progress.input_fingerprint = opened.fingerprint
+        progress.input_fingerprint = fingerprint
         shares = opened.shares(progress.batches, self.rank, self.world)
         if self.shards > 1:
             shares = join_shares(shares, self.shards)

@@ -127,6 +127,11 @@ def peek_batch(trainer: Trainer) -> Any:
     return batch
 
 
+def transfer_batch(module: LightningModule, batch: Any) -> Any:
+    """The batch on the module's device, after the module's or the data module's transfer hooks."""
+    return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
+
+
 def train_loaders(trainer: Trainer) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened

@@ -31,8 +31,10 @@ class Share(NamedTuple):
 
 class Pass(Protocol):
     length: int | None
-    fingerprint: int
     can_seek: bool
+
+    def fingerprint(self) -> int:
+        """Tells this input from another, without reading more than its top."""
 
     def shares(self, start: int, rank: int, world: int) -> Iterator[Share]: ...
 
@@ -98,7 +100,9 @@ class _IndexedPass:
     def __init__(self, batch_at: Callable[[int], Any], length: int) -> None:
         self._batch_at = batch_at
         self.length = self._length = length
-        self.fingerprint = derive_seed(length, fingerprint(batch_at(0))) if length else 0
+
+    def fingerprint(self) -> int:
+        return derive_seed(self._length, fingerprint(self._batch_at(0))) if self._length else 0
 
     def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
         for index, is_filler, taken, is_last in _rounds(start, self._length, rank, world):
@@ -117,10 +121,15 @@ class _LoaderPass:
         self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
         self._plan = _plan(loader, epoch)
         self.length = len(self._plan)
-        first = self._plan[0] if self._plan else []
+
+    def fingerprint(self) -> int:
+        first, dataset = self._plan[0] if self._plan else [], self._loader.dataset
         # With workers, the dataset may not expect to be read in this process.
-        example = loader.dataset[first[0]] if len(first) and not loader.num_workers else None
-        self.fingerprint = fingerprint([self.length, first, example])
+        reads = 3 if len(first) and not self._loader.num_workers else 0
+        with self._random:
+            examples = {fingerprint(dataset[first[0]]) for _ in range(reads)}
+        # An example that is augmented anew at each read says nothing of which input this is.
+        return fingerprint([self.length, first, min(examples) if len(examples) == 1 else None])
 
     def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
         loader = self._loader
@@ -153,7 +162,10 @@ class _StreamPass:
         stream = _read(source, random)
         head = list(islice(stream, 1))
         self._stream = chain(head, stream)
-        self.fingerprint = fingerprint(head)
+        self._fingerprint = fingerprint(head)
+
+    def fingerprint(self) -> int:
+        return self._fingerprint
 
     def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
         taken = start

@@ -17,7 +17,6 @@ from lightning.pytorch.callbacks import (
     Checkpoint,
     DeviceStatsMonitor,
     LearningRateMonitor,
-    ModelCheckpoint,
     ModelSummary,
     ProgressBar,
 )
@@ -95,8 +94,6 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         **changes,
         "callbacks": callbacks,
     }
-    if any(isinstance(callback, ModelCheckpoint) for callback in options["callbacks"]):
-        options["enable_checkpointing"] = True
     if needs_processes(config):  # to predict; a caller that opened the TPU could train no more
         options["accelerator"] = "cpu"
     elif wants_xla(config):
