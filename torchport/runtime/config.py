@@ -46,6 +46,7 @@ class RunConfig:
         accumulate_grad_batches: Batches per process that make one step.
         sync_batchnorm: Normalize with the statistics of all processes' batches together.
         compile: Run the network through `torch.compile`; a mapping gives its options.
+        channels_last: Train 2-D convolutions in channels-last memory on a CPU, which is faster.
         save_checkpoints_steps: Save at multiples of this step.
         save_checkpoints_secs: Save this often. 600 if neither interval is given.
         keep_checkpoint_max: Checkpoints to keep; None or 0 keeps all.
@@ -77,6 +78,7 @@ class RunConfig:
         accumulate_grad_batches: int = 1,
         sync_batchnorm: bool = False,
         compile: bool | Mapping[str, Any] = False,
+        channels_last: bool = True,
         save_checkpoints_steps: int | None = None,
         save_checkpoints_secs: float | None = None,
         keep_checkpoint_max: int | None = 5,
@@ -101,6 +103,7 @@ class RunConfig:
         self.accumulate_grad_batches = count("accumulate_grad_batches", accumulate_grad_batches)
         self.sync_batchnorm = _switch("sync_batchnorm", sync_batchnorm)
         self.compile = compile if isinstance(compile, Mapping) else _switch("compile", compile)
+        self.channels_last = _switch("channels_last", channels_last)
         self.save_checkpoints_steps = optional_count(
             "save_checkpoints_steps", save_checkpoints_steps
         )

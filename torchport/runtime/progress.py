@@ -20,6 +20,7 @@ class Progress:
     loader_states: list[Tensor] | None = None  # of the loader's own generators, as the pass began
     random: list[RandomState] = field(default_factory=list)  # one for each rank
     epoch_random: list[RandomState] = field(default_factory=list)  # as a stock Trainer's pass began
+    needs_contiguous: bool = False  # the module has failed on channels-last memory
     tf_import: dict[str, Any] | None = None  # names and masks of the TensorFlow run carried on
 
     def __post_init__(self) -> None:

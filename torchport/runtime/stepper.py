@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from torchport.runtime.gradients import (
     take_gradients,
     trainable,
 )
+from torchport.runtime.memory_layout import with_channels_last
 from torchport.runtime.step_callback import StepCallback
 from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import ConfigError, TorchportError
@@ -92,6 +93,10 @@ class Stepper:
             and trainer.precision == "32-true"
             and not lightning_internals.has_batch_hooks(module)
         )
+        self._compute_losses: Callable[[Any], Mapping[str, Tensor]] = module.compute_losses
+        config = module.engine_settings and module.engine_settings[1]
+        if config and config.channels_last and not config.compile and self._device.type == "cpu":
+            self._compute_losses = with_channels_last(module.compute_losses, module, self._progress)
         owned = {p for o in self._optimizers.values() for g in o.param_groups for p in g["params"]}
         self._restrict = len(self._optimizers) > 1 or any(
             p.requires_grad and p not in owned for p in module.parameters()
@@ -145,7 +150,7 @@ class Stepper:
         if self._is_xla:
             xla.run_pending(self._device)  # what callbacks left, which would vary the step's graph
             xla.seed_batch(step, self._batches_summed, self._trainer.global_rank)
-        losses = module.compute_losses(batch)
+        losses = self._compute_losses(batch)
         parameters = {name: self._parameters(name, loss) for name, loss in losses.items()}
         with torch.autocast(self._device.type, enabled=False) if self._is_mixed else nullcontext():
             gradients = take_gradients(
