@@ -26,7 +26,7 @@ from tests.adanet.searches import (
     search,
 )
 from torchport import adanet
-from torchport_compat.errors import ConfigError, TorchportError
+from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
 
 
 def scalars(folder):
@@ -159,6 +159,55 @@ def test_auto_ensemble_trains_copies_of_plain_modules(tmp_path):
     assert list(members) == [f"t{n}_{name}" for n in (0, 1) for name in sorted(pool)]
     assert torch.equal(members["t1_fixed"].module.network.weight, pool["fixed"][0].weight)
     assert rebuilt.evaluate(batches(HELD_OUT))["accuracy"] > 0.7
+
+
+def auto(pool, steps=4, **options):
+    options = {"optimizer": SGD, "force_grow": True, "verbose": False, **options}
+    return adanet.AutoEnsembleEstimator(adanet.MultiClassHead(3), pool, steps, **options)
+
+
+def test_further_copies_of_a_module_start_afresh_apart_from_its_frozen_layers():
+    module = nn.Sequential(nn.Linear(6, 5).requires_grad_(False), nn.Linear(5, 3))
+
+    def starts(pool):
+        estimator = auto(pool, optimizer=lambda weights: torch.optim.SGD(weights, lr=0))
+        members = estimator.train(batches(), steps=12).ensemble().subnetworks
+        return [member.module.network for member in members]
+
+    first, second, third = starts([module])
+    assert torch.equal(first[1].weight, module[1].weight)
+    assert not torch.equal(second[1].weight, first[1].weight)
+    assert not torch.equal(third[1].weight, second[1].weight)
+    assert torch.equal(third[0].weight, module[0].weight)
+    assert all(torch.equal(each[1].weight, module[1].weight) for each in starts(lambda _: [module]))
+
+
+def test_a_pool_module_learns_with_its_regularizers():
+    module = torchport.nn.Dense(6, 3, kernel_regularizer=torchport.nn.L2(0.25))
+    (member,) = auto([module]).train(batches(), steps=1).ensemble().subnetworks
+    loss = nn.functional.cross_entropy(module(X[:16]), Y[:16].long())
+    (loss + torchport.nn.regularization_loss(module)).backward()
+    expected = module.weight - 0.5 * module.weight.grad
+    torch.testing.assert_close(member.module.network.weight, expected)
+
+
+def test_a_module_that_works_in_place_leaves_the_features_of_the_others_alone():
+    plain, spoiler = nn.Linear(6, 3), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 3))
+    alone = auto({"plain": plain}).train(batches(), steps=4).module.moving_averages()
+    both = auto({"in_place": spoiler, "plain": plain}).train(batches(), steps=4).module
+    name = "t0_plain_grow_complexity_regularized"
+    assert both.moving_averages()[name] == pytest.approx(alone[name], rel=1e-6)
+
+
+def test_evaluating_an_empty_folder_warns(tmp_path):
+    with pytest.warns(TorchportWarning, match="holds no checkpoint"):
+        search(tmp_path).evaluate(batches())
+
+
+def test_evaluating_needs_not_the_optimizer_that_trained(tmp_path):
+    expected = search(tmp_path).train(batches(), steps=6).evaluate(batches())
+    other = dnn(lambda weights: torch.optim.SGD(weights, lr=0.1))
+    assert search(tmp_path, other).evaluate(batches()) == expected
 
 
 def test_a_pool_may_be_a_function_and_its_outputs_may_need_picking():

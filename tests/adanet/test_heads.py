@@ -83,3 +83,9 @@ def test_a_sequence_of_logits_is_a_batch_of_its_steps():
 def test_what_would_give_a_wrong_loss_is_refused(call, message):
     with pytest.raises(ConfigError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_logits_of_half_precision_do_not_round_the_labels(dtype):
+    loss = adanet.RegressionHead().loss(torch.zeros(1, 1, dtype=dtype), torch.tensor([1001.0]))
+    assert loss.item() == 1001**2

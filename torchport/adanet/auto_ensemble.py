@@ -15,6 +15,7 @@ from torchport.adanet.estimator import Estimator
 from torchport.adanet.heads import Head
 from torchport.adanet.reports import MaterializedReport
 from torchport.adanet.subnetwork import Builder, Generator, Logits, OptimizerFn, Subnetwork
+from torchport.nn import regularization_loss
 from torchport_compat.errors import ConfigError
 
 Entry = nn.Module | tuple[nn.Module, OptimizerFn | None]
@@ -29,11 +30,14 @@ def _adam(parameters: list[nn.Parameter]) -> Optimizer:
 class AutoEnsembleEstimator(Estimator):
     """Learns which modules of a pool to ensemble. Each iteration trains a copy of each.
 
+    A copy starts from the module's own weights. Once the ensemble holds one, the trainable layers
+    of further copies draw new weights, since the same start would only lead to the same member.
+
     Args:
         head: The task.
         candidate_pool: Modules from features to logits, in a list or by name. A pair
             `(module, optimizer)` has an optimizer of its own, and with None it is not trained.
-            A function of the iteration's number may return the pool, with new initial weights.
+            A function of the iteration's number may return the pool. Its weights always stay.
         max_iteration_steps: The steps in one iteration.
         optimizer: A function from parameters to an optimizer. By default, Adam at 0.001.
         logits_fn: Picks the logits out of a module's output.
@@ -81,6 +85,7 @@ class _PoolBuilder(Builder):
     label: str
     template: PoolMember
     optimizer: OptimizerFn | None
+    varies: bool
 
     @property
     def name(self) -> str:
@@ -89,7 +94,17 @@ class _PoolBuilder(Builder):
     def build_subnetwork(
         self, features: Any, logits_dimension: int, previous_ensemble: Ensemble | None
     ) -> nn.Module:
-        return deepcopy(self.template)
+        module = deepcopy(self.template)
+        members = previous_ensemble.subnetworks if previous_ensemble else ()
+        if self.varies and any(member.name == self.name for member in members):
+            _draw_new_weights(module)
+        return module
+
+    def build_subnetwork_loss(
+        self, loss: Tensor, module: nn.Module, subnetwork: Subnetwork, labels: Any
+    ) -> Tensor:
+        penalty = regularization_loss(module)
+        return loss if penalty is None else loss + penalty
 
     def build_subnetwork_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer | None:
         return None if self.optimizer is None else self.optimizer(parameters)
@@ -131,5 +146,15 @@ class _PoolGenerator(Generator):
                 check_optimizer_fn(f"The optimizer of candidate_pool[{key!r}]", optimizer)
             name = str(key) if isinstance(pool, Mapping) else f"{type(module).__name__}{key}"
             template = PoolMember(module, self.logits_fn, self.last_layer_fn)
-            builders.append(_PoolBuilder(name, template, optimizer))
+            varies = optimizer is not None and not callable(self.pool)
+            builders.append(_PoolBuilder(name, template, optimizer, varies))
         return builders
+
+
+def _draw_new_weights(module: nn.Module) -> None:
+    """Inner layers go first, so that a module's own `reset_parameters` has the last word."""
+    for child in module.children():
+        _draw_new_weights(child)
+    weights, reset = list(module.parameters()), getattr(module, "reset_parameters", None)
+    if reset is not None and weights and all(weight.requires_grad for weight in weights):
+        reset()

@@ -240,7 +240,7 @@ class Estimator:
         # A native checkpoint needs no batch, and an input that can be read only once keeps its own.
         source = path or self.latest_checkpoint()
         is_known = is_native(source) if source else bool(iteration.candidates)
-        engine.restore(None if is_known else input_fn, path)
+        engine.restore(None if is_known else input_fn, path, to_train=False)
         if self.search.evaluator and iteration.verdict is None and iteration.steps_taken:
             iteration.prefer(rank(iteration, partial(self._measure, iteration)).winner)
         return iteration

@@ -123,7 +123,8 @@ class SingleHead(Head):
                 f"{type(self).__name__} needs logits of shape [batch, {width}], but got "
                 f"{_describe(logits)}. Give the subnetwork's last layer {width} outputs."
             )
-        return logits
+        # Labels and weights take this type, and bfloat16 would round 1001 to 1000.
+        return logits if logits.element_size() >= 4 else logits.float()
 
     def _weights(self, losses: Tensor, features: Any) -> Tensor:
         if self.weight_column is None:

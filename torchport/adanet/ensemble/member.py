@@ -52,6 +52,7 @@ class Member(nn.Module):
 
     def forward(self, features: Any, outputs: Mapping[str, Subnetwork]) -> Subnetwork:
         """Run the module. `outputs` holds, by key, the outputs of the members that it reads."""
+        features = map_arrays(_copied, features)  # or a layer that works in place spoils the rest
         extra = {}
         if self.takes_previous:
             extra["previous_subnetworks"] = [outputs[member.key] for member in self.reads]
@@ -114,6 +115,10 @@ def detached(subnetwork: Subnetwork) -> Subnetwork:
     """Cut the gradient, so that what trains a mixture does not reach its subnetworks."""
     last_layer, logits, complexity = map(_detached, subnetwork[:3])
     return Subnetwork(last_layer, logits, complexity, subnetwork.shared)
+
+
+def _copied(array: Any) -> Any:
+    return array.clone() if isinstance(array, Tensor) else array.copy()
 
 
 def _detached(value: Any) -> Any:
