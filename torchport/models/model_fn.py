@@ -1,7 +1,7 @@
 """Estimator style: a `model_fn` computes the outputs, the loss and the metrics itself."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -74,9 +74,11 @@ class ByModelFn(Objective):
         return outputs
 
     def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
+        watch: AbstractContextManager[list[Any]]
+        watch = nullcontext([]) if self.is_ready else _results_of(model)
         with (
             keep_logits() if self._keeps_logits[model.training] else nullcontext() as logits,
-            nullcontext([]) if self.is_ready else _results_of(model) as results,
+            watch as results,
         ):
             spec = self._call(model, x, y)
         self._keeps_logits[model.training] = logits is not None and logits.noted_any
