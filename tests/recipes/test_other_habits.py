@@ -91,3 +91,20 @@ def test_a_pruner_that_names_nothing_is_refused(params, line):
 def test_a_variable_may_be_overridden_with_a_numpy_number():
     text = "epochs: 1\n" + recipe(modifier("EpochRange", end_epoch="eval(epochs + 1)"))
     assert load_recipe(text, variables={"epochs": np.int64(5)}).end_epoch == 6
+
+
+def test_a_dense_layer_that_is_tied_to_an_embedding_is_pruned():
+    module, net = Plain(), Plain().net
+    del module.net
+    module.embedding, module.net = nn.Embedding(4, 12), net
+    net.out.weight = module.embedding.weight
+    fit(module, RecipeCallback(recipe(pruner("__ALL_PRUNABLE__"))), max_epochs=3)
+    assert zeros(net.out.weight) == 36
+
+
+def test_the_rate_that_is_logged_is_the_one_that_was_used():
+    module = Plain(lambda p: torchport.optim.create("AdamOptimizer", p, lr=lambda step: 0.5))
+    callback = RecipeCallback(recipe(modifier("SetLearningRate", learning_rate=0.1)))
+    watch = Watch(lambda _: callback.summaries(0))
+    fit(module, callback, watch, max_steps=2)
+    assert watch.seen == [{"learning_rate": 0.1}] * 2

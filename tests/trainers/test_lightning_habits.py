@@ -11,7 +11,7 @@ from tests.trainers.test_steps import SGD, Numbers, own_losses, subclass, train
 from torchport import trainers
 from torchport.recipes import RecipeCallback
 from torchport.runtime import Engine
-from torchport_compat.errors import TorchportWarning
+from torchport_compat.errors import ConfigError, TorchportWarning
 
 RATE = "- !SetLearningRateModifier\n  learning_rate: 0.5\n"
 
@@ -66,8 +66,9 @@ def test_any_mapping_gets_the_step_and_keeps_its_type():
         assert type(batch) is UserDict
         return {"a": self.model.a * batch["global_step"]}
 
-    module, batches = subclass(trainers.BaseTrainer, reading)(SGD, Numbers()), BATCHES[:3]
-    fit(module, batches := [UserDict(batch) for batch in batches], max_steps=3)
+    module = subclass(trainers.BaseTrainer, reading)(SGD, Numbers())
+    batches = [UserDict(batch) for batch in BATCHES[:3]]
+    fit(module, batches, max_steps=3)
     assert module.model.a.item() == 2 - 1 - 2
     assert "global_step" not in batches[0]
 
@@ -112,3 +113,41 @@ def test_epochs_that_cannot_be_counted_are_warned_of():
 
 def test_a_stages_end_may_be_text_as_pyyaml_leaves_it():
     assert make("staged", stages={1: {"end": "1e1", "losses": []}}).last_step() == 10
+
+
+def test_turns_and_slow_keys_may_come_from_the_config():
+    config = SGD | {"opt_frequency": {"a": 1, "b": 2}, "slow_keys": ["b"], "slow_factor": "25e-2"}
+    assert train(subclass(trainers.FrequencyTrainer, own_losses)(config, Numbers()), 4) == (1, 2.5)
+    kind = subclass(trainers.FrequencyTrainer, own_losses, opt_frequency=["b"], slow_keys=[])
+    assert train(kind(config, Numbers()), 4) == (2, 0)
+
+
+def test_a_run_once_op_that_was_not_ported_is_refused():
+    kind = subclass(trainers.BaseTrainer, own_losses, make_run_once_op=lambda self: None)
+    with pytest.raises(ConfigError, match="Port it as run_once"):
+        kind(SGD, Numbers())
+
+
+def test_a_loss_that_later_loses_its_gradient_is_explained():
+    def fading(self, batch):
+        return {"a": self.model.a * 1 if self.global_step < 2 else torch.tensor(0.0)}
+
+    with pytest.raises(ConfigError, match=r"'a' has no gradient.*multiply it by 0"):
+        train(subclass(trainers.BaseTrainer, fading)(SGD, Numbers()), 3)
+
+
+def test_trial_runs_leave_the_trainers_own_layers_alone():
+    def normalizing(self, batch):
+        self.norm(batch["x"])
+        return own_losses(self, batch)
+
+    module = subclass(trainers.BaseTrainer, normalizing)(SGD, Numbers())
+    module.norm = torch.nn.BatchNorm1d(6)
+    train(module, 4)
+    assert module.norm.num_batches_tracked == 3
+
+
+def test_starting_afresh_in_another_runs_folder_is_warned_of(tmp_path):
+    fit(make("base", root=tmp_path), max_steps=3)
+    with pytest.warns(TorchportWarning, match="holds a run that reached step 3"):
+        fit(make("base", root=tmp_path), max_steps=2)

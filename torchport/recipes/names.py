@@ -41,9 +41,12 @@ class ParameterNames:
         self.parameters: dict[str, nn.Parameter] = {}
         self.layers: dict[str, nn.Module] = {}
         self._names: dict[int, str] = {}
+        self._prunable: set[str] = set()
         for name, layer, parameter in _walk(network):
             if self._names.setdefault(id(parameter), name) == name:  # a tied one counts once
                 self.parameters[name], self.layers[name] = parameter, layer
+            if _is_prunable(layer, name.rpartition(".")[2]):
+                self._prunable.add(self._names[id(parameter)])
         self._network = network
         self._torch = self._spellings(outer or network) | self._spellings(network)
         self.tf_names: Spellings = {}
@@ -98,8 +101,7 @@ class ParameterNames:
         return [
             name
             for name, layer in self.layers.items()
-            if _is_prunable(layer, name.rpartition(".")[2])
-            and (transposed or not getattr(layer, "transposed", False))
+            if name in self._prunable and (transposed or not getattr(layer, "transposed", False))
         ]
 
     def computed_weights(self) -> list[str]:

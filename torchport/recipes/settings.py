@@ -37,11 +37,14 @@ class OptimizerSettings:
         self._sets_decay = bool(recipe.of_type(WeightDecay))
         self._switches = [(m, *schedule.span(m)) for m in recipe.of_type(Trainable)]
         self._thawed = list(thawed)
+        self._rate: float | None = None  # an optimizer's own schedule overwrites it after the step
         self._check()
 
     @property
     def learning_rate(self) -> float | None:
         """The first parameter group's rate before its factor, if the recipe has a say in rates."""
+        if self._rate is not None:
+            return self._rate
         for optimizer, factor in self._optimizers.items() if self._sets_rate else ():
             if factor:
                 return float(optimizer.param_groups[0]["lr"]) / factor
@@ -53,6 +56,8 @@ class OptimizerSettings:
             for index, group in enumerate(optimizer.param_groups):
                 if (rate := self._schedule.learning_rate(step, index)) is None:
                     continue
+                if index == 0:
+                    self._rate = rate
                 if isinstance(group["lr"], Tensor):
                     group["lr"].fill_(rate * factor)
                 else:

@@ -32,7 +32,7 @@ from torchport.trainers.losses import (
 )
 from torchport.trainers.monitors import make_monitors, run_folder
 from torchport.trainers.restoring import Restorable
-from torchport.trainers.settings import Settings
+from torchport.trainers.settings import Settings, as_number
 from torchport.trainers.tf_runs import import_run
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -59,7 +59,7 @@ class BaseTrainer(Restorable):
         img_ops: The same for batches of images, with values from -1 to 1.
         update_ops: Functions to call after each step but step 0. Those that `make_losses` adds
             are for its own step only.
-        slow_keys: Keys that train at `slow_factor` times the rate.
+        slow_keys: Keys that train at `slow_factor` times the rate. Either may be in the config.
 
     Example:
         >>> class Autoencoder(BaseTrainer):
@@ -68,7 +68,7 @@ class BaseTrainer(Restorable):
         ...         return {"encoder": error, "decoder": error}
     """
 
-    slow_keys: Sequence[str] = ()
+    slow_keys: Sequence[str]
     slow_factor: float
 
     def __init__(
@@ -81,6 +81,8 @@ class BaseTrainer(Restorable):
             )
         if not isinstance(config, Mapping | str | os.PathLike):
             raise ConfigError(f"config must be a dictionary or a YAML file, not {config!r}.")
+        if hasattr(type(self), "make_run_once_op") and type(self).run_once is BaseTrainer.run_once:
+            raise ConfigError("Nothing calls make_run_once_op. Port it as run_once(self, batch).")
         super().__init__(model)
         self.config = dict(config) if isinstance(config, Mapping) else read_settings(config)
         self.root = None if root is None else Path(root)
@@ -121,7 +123,8 @@ class BaseTrainer(Restorable):
             objectives = self._objectives(batch)
         if not objectives:
             raise ConfigError("make_losses returned no loss. Return {submodule's name: loss}.")
-        check_known(self.slow_keys, {each.key for each in objectives.values()}, "slow_keys")
+        keys = {each.key for each in objectives.values()}
+        check_known(self._option("slow_keys", ()), keys, "slow_keys")
         self._keys = {name: each.key for name, each in objectives.items()}
         self._rate_factors = {name: self._rate_factor(each) for name, each in objectives.items()}
         self._plan_turns()
@@ -169,8 +172,8 @@ class BaseTrainer(Restorable):
         name, factor = max(self._rate_factors.items(), key=lambda item: (item[1] == 1, item[1]))
         rate = self.named_optimizers[name].param_groups[0]["lr"] / (factor or 1)  # a recipe's too
         scalars: dict[str, Tensor | float] = {"global_step": step, "lr": rate}
-        if self.slow_keys:
-            scalars["slow_lr"] = rate * self.slow_factor
+        if self._option("slow_keys"):
+            scalars["slow_lr"] = rate * self._slow_factor()
         scalars |= {f"loss/{name}": loss for name, loss in self.last_losses.items()}
         return scalars | {name: self.average(value) for name, value in self._logged().items()}
 
@@ -237,9 +240,7 @@ class BaseTrainer(Restorable):
         return {key: Objective(key, loss) for key, loss in checked.items()}
 
     def _rate_factor(self, objective: Objective) -> float:
-        if objective.key not in self.slow_keys:
-            return 1.0
-        return check_setting("slow_factor", getattr(self, "slow_factor", None))
+        return self._slow_factor() if objective.key in self._option("slow_keys", ()) else 1.0
 
     def _plan_turns(self) -> None:
         """Called once the optimizers' names are known."""
@@ -281,9 +282,10 @@ class BaseTrainer(Restorable):
                 "function is computed only on its turn."
             )
         losses = self._compute({name: objectives[name] for name in self._turn_at(self.global_step)})
-        for name in losses.keys() - self._checked:
-            check_reaches(name, losses[name], trainable(self.named_optimizers[name]))
-            self._checked.add(name)
+        for name, loss in losses.items():
+            if name not in self._checked or not loss.requires_grad:
+                check_reaches(name, loss, trainable(self.named_optimizers[name]))
+                self._checked.add(name)
         return losses
 
     def _take_step_zero(self, batch: Any) -> dict[str, Tensor]:
@@ -313,6 +315,12 @@ class BaseTrainer(Restorable):
                 )
             scalars[name] = scalar.float().reshape(())
         return scalars
+
+    def _option(self, name: str, default: Any = None) -> Any:
+        return getattr(self, name, self.config.get(name, default))
+
+    def _slow_factor(self) -> float:
+        return check_setting("slow_factor", as_number(self._option("slow_factor")))
 
     def _num_steps(self) -> int | None:
         settings = self._settings

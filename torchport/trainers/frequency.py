@@ -16,13 +16,13 @@ class FrequencyTrainer(BaseTrainer):
 
     `{"generator": 1, "critic": 2}` means `["generator", "critic", "critic"]`. Step 0 updates
     nothing, so the critic goes first. The keys of a nested list share a turn, as in
-    `[["encoder", "decoder"], "critic"]`.
+    `[["encoder", "decoder"], "critic"]`. Without the attribute, the config's key counts.
     """
 
     opt_frequency: Frequency
 
     def _plan_turns(self) -> None:
-        self._turns = expand_turns(getattr(self, "opt_frequency", None))
+        self._turns = expand_turns(self._option("opt_frequency"))
         for turn in self._turns:
             check_known(turn, self._rate_factors, "opt_frequency")
 

@@ -60,7 +60,7 @@ def check_reaches(name: str, loss: Tensor, parameters: list[Tensor]) -> None:
     if not loss.requires_grad:
         raise ConfigError(
             f"The loss {name!r} has no gradient. Compute it from the model's outputs, outside "
-            "torch.no_grad() and without detach()."
+            "torch.no_grad() and without detach(). To switch it off for a while, multiply it by 0."
         )
     if reached_parameters(loss).isdisjoint(parameters):
         raise ConfigError(
@@ -87,7 +87,7 @@ def reached_parameters(loss: Tensor) -> set[Tensor]:
 @contextmanager
 def trial_run(module: "BaseTrainer") -> Iterator[None]:
     """Undo what a forward pass does to moving statistics, recurrent states and random numbers."""
-    layers: list[Any] = list(module.model.modules())
+    layers: list[Any] = list(module.modules())
     buffers = [
         (layer, name, buffer, buffer.clone())
         for layer in layers

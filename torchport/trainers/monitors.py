@@ -1,6 +1,7 @@
 """The runtime's summaries and checkpoints, at edflow's intervals."""
 
 import logging
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -8,11 +9,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from torchport.runtime import Checkpointer, RunConfig, StepModule, Summaries, lightning_internals
+from torchport.runtime.checkpoints import list_checkpoints
 from torchport.runtime.summaries import collect_summaries
 from torchport.trainers.images import image_grid, write_grid
 from torchport.trainers.keys import parameter_table
 from torchport.trainers.losses import resolve, trial_run
 from torchport.trainers.settings import Settings
+from torchport_compat.errors import TorchportWarning
 
 if TYPE_CHECKING:
     from torchport.trainers.base import BaseTrainer
@@ -111,7 +114,17 @@ class EpochCheckpointer(Checkpointer):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self.every_steps and pl_module.global_step == 0:
+        if pl_module.global_step:
+            return
+        if trainer.is_global_zero and (step := max(list_checkpoints(self.folder), default=0)):
+            warnings.warn(
+                f"{self.folder} holds a run that reached step {step}. This one starts from 0 and "
+                "will overwrite its checkpoints. To carry that run on, call initialize(folder); "
+                "to keep it, give another root.",
+                TorchportWarning,
+                stacklevel=2,
+            )
+        if self.every_steps:
             self.save(trainer, cast(StepModule, pl_module))
 
 
