@@ -319,3 +319,10 @@ def test_a_loaders_own_batches_take_the_declared_types():
     model.fit(1)
     model.evaluate("training")
     assert model.seen == [(mode, [float(np.float32(0.1))]) for mode in (Mode.TRAIN, Mode.EVAL)]
+
+
+def test_the_runs_precision_outranks_the_declared_type():
+    data, config = {"training": arrays(TRAINING)}, {"batch_size": 8, "learning_rate": 0.01}
+    model = Digits(data, run_config={"precision": "64-true"}, **config)
+    model.fit(2)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float64}

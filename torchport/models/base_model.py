@@ -269,7 +269,7 @@ class BaseModel(StepModule, ABC):
             mode, inputs = (Mode.TRAIN, sample) if sample else (Mode.PRED, batch)
             with rehearsal(self, training=mode is Mode.TRAIN):
                 self._model(
-                    with_declared_types(beside_weights(inputs, self), self.__spec),
+                    self.__typed(beside_weights(inputs, self)),
                     mode,
                     **self.config,
                 )
@@ -289,12 +289,12 @@ class BaseModel(StepModule, ABC):
         return self.dataloader("training")
 
     def compute_losses(self, batch: Features) -> dict[str, Tensor]:
-        batch = with_declared_types(batch, self.__spec)
+        batch = self.__typed(batch)
         outputs = self._model(batch, Mode.TRAIN, **self.config)
         return {"loss": self.regularized(self._loss(outputs, batch, **self.config))}
 
     def evaluate_batch(self, batch: Features) -> dict[str, Tensor]:
-        batch = with_declared_types(batch, self.__spec)
+        batch = self.__typed(batch)
         metrics = self._metrics(self._model(batch, Mode.EVAL, **self.config), batch, **self.config)
         if not isinstance(metrics, Mapping):
             raise ConfigError(f"_metrics must return a dictionary, not a {type(metrics).__name__}.")
@@ -308,3 +308,10 @@ class BaseModel(StepModule, ABC):
 
     def __sample(self) -> Features | None:
         return self.__data.sample() or blank_batch(self.__prediction_spec)
+
+    def __typed(self, batch: Features) -> Features:
+        # At a precision such as "64-true", Lightning has given the batch the weights' type.
+        spec = self.__spec
+        if self.dtype != torch.float32:
+            spec = {name: each for name, each in spec.items() if each.dtype != torch.float32}
+        return with_declared_types(batch, spec)
