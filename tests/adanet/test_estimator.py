@@ -199,6 +199,13 @@ def test_a_module_that_works_in_place_leaves_the_features_of_the_others_alone():
     assert both.moving_averages()[name] == pytest.approx(alone[name], rel=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_label_out_of_range_is_refused_in_any_batch(dtype):
+    ones = torch.ones(len(X), dtype=dtype)
+    with pytest.raises(ConfigError, match="from 0 to 1, but one is 2"):
+        search(head=adanet.BinaryClassHead()).train([(X, ones), (X, ones + 1)])
+
+
 def test_evaluating_an_empty_folder_warns(tmp_path):
     with pytest.warns(TorchportWarning, match="holds no checkpoint"):
         search(tmp_path).evaluate(batches())

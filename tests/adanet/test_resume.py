@@ -68,7 +68,8 @@ def straight(tmp_path_factory):
 
 def test_turns_of_training_and_evaluation_give_the_ensemble_of_one_call(straight, tmp_path):
     estimator = noisy_search(tmp_path)
-    assert estimator.evaluate(batches(HELD_OUT))["global_step"] == 0
+    with pytest.warns(UserWarning, match="holds no checkpoint"):
+        assert estimator.evaluate(batches(HELD_OUT))["global_step"] == 0
     for steps in (2, 3, 1, 7, 2):
         estimator.train(shuffled, steps=steps).evaluate(batches(HELD_OUT))
         torch.rand(3)

@@ -152,8 +152,12 @@ class SingleHead(Head):
         )
 
     def _check_range(self, labels: Any, highest: int, *, whole: bool = False) -> None:
-        if not isinstance(labels, Tensor):
+        if not isinstance(labels, Tensor) or not labels.numel():
             return  # the loss reports it
+        if labels.dtype == torch.int64:  # the usual case, and quick enough for every step
+            low, high = labels.aminmax()
+            if low.item() >= 0 and high.item() <= highest:
+                return
         values = labels.float()
         wrong = (values < 0) | (values > highest) | (whole & (values != values.round()))
         if wrong.any():

@@ -198,7 +198,7 @@ class Iteration(StepModule):
 
     def compute_losses(self, batch: Any) -> Mapping[str, Tensor]:
         head = self.search.head
-        features, labels = self._unpack(batch, is_first=not self.steps_taken)
+        features, labels = self._unpack(batch)
         outputs = self._run_members(features)
         own = [outputs[member.key] for member, _ in self.learners]
         outputs |= {each.member.key: detached(outputs[each.member.key]) for each in self.learners}
@@ -304,7 +304,7 @@ class Iteration(StepModule):
 
     def evaluate_batch(self, batch: Any) -> Mapping[str, Tensor]:
         """The best candidate's means, and every candidate's under its scope."""
-        features, labels = self._unpack(batch, is_first=True)
+        features, labels = self._unpack(batch)
         return self.scorer.score_batch(self._run_members(features), features, labels, self.best)
 
     def evaluation_metrics(self) -> Mapping[str, Metric]:
@@ -322,13 +322,13 @@ class Iteration(StepModule):
             earlier = run_members(self._fixed, inputs)
         return run_members(self._learning, inputs, earlier)
 
-    def _unpack(self, batch: Any, *, is_first: bool) -> tuple[Any, Any]:
+    def _unpack(self, batch: Any) -> tuple[Any, Any]:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
         features, labels = batch
         if self.search.debug:
             check_finite("features", features)
             check_finite("labels", labels)
-        if self.search.debug or (is_first and self.averages.biased.is_cpu):
+        if self.search.debug or self.averages.biased.is_cpu:  # elsewhere, it waits for the device
             self.search.head.check_labels(labels)
         return features, labels
