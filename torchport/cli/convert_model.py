@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 from torchport.cli.factory import build_model
+from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import write_text
@@ -20,13 +21,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N,H,W,C[:DTYPE]",
         help="the shape of an example input, once for each argument of forward",
     )
-    add("--map", metavar="FILE", help="a YAML map of rules")
     add("--write-map", metavar="FILE", help="if the load fails, write the map that it offers")
     add("--lenient", action="store_true", help="load what fits, and list the rest")
-    add("--scope", help="consider only the variables under this scope")
-    add("--moving-averages", action="store_true", help="load them in place of the weights")
-    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
     add("--steps-per-epoch", type=int, metavar="N", help="gives the epoch to resume at")
+    add_mapping_options(parser)
 
 
 def given_options(args: argparse.Namespace) -> list[str]:
@@ -49,14 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
     module = build_model(args.model)
     inputs = tuple(map(make_example, shapes)) or None
-    given = {
-        "name_map": args.map,
-        "scope": args.scope,
-        "forget_bias": args.forget_bias,
-        "strict": False if args.lenient else None,
-        "moving_averages": args.moving_averages or None,
-    }
-    options = {key: value for key, value in given.items() if value is not None}
+    options = mapping_options(args) | ({"strict": False} if args.lenient else {})
     try:
         if output.suffix == ".safetensors":
             report = write_weights(module, args.path, output, inputs, **options)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchport.cli.examples import make_example, parse_shape, read_examples
 from torchport.cli.factory import resolve
+from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, printable
 
 
@@ -49,11 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--opset", type=int, metavar="N", help="from 11 to 23 (default: 18)")
     add("--tolerance", type=float, metavar="X", help="for the check against torch (default: 1e-4)")
 
-    add = parser.add_argument_group("mapping a TensorFlow checkpoint").add_argument
-    add("--map", metavar="FILE", help="a YAML map of rules")
-    add("--scope", help="consider only the variables under this scope")
-    add("--moving-averages", action="store_true", default=None, help="export them as the weights")
-    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
+    add_mapping_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -68,12 +65,7 @@ def run(args: argparse.Namespace) -> None:
         tolerance=args.tolerance,
         overwrite=args.force,
     )
-    mapping = _without_none(
-        name_map=args.map,
-        scope=args.scope,
-        moving_averages=args.moving_averages,
-        forget_bias=args.forget_bias,
-    )
+    mapping = mapping_options(args)
     examples = _examples(args)
     print(printable(str(_export(args, examples, mapping, options)), keep_lines=True))
 

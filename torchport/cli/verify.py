@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from torchport.cli.factory import build_model
+from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, TorchportError, printable
 from torchport_compat.files import write_text
 
@@ -21,10 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--outputs", nargs="+", metavar="NAME[=KEY]", help="those that it returns, in order")
     add("--layers", nargs="+", metavar="NAME=SUBMODULE", help="pairs of intermediate tensors")
     add("--channels", choices=["first", "last"], help="of the module's maps (default: try both)")
-    add("--map", metavar="FILE", help="a YAML map of rules, for loading")
-    add("--scope", help="load only the variables under this scope")
-    add("--moving-averages", action="store_true", help="load them in place of the weights")
-    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
+    add_mapping_options(parser)
     add(
         "--recorder",
         nargs="?",
@@ -54,13 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
     module = build_model(args.model)
     examples = recorded_arguments(module, args.recording, args.inputs, channels_first)
-    given = {
-        "name_map": args.map,
-        "scope": args.scope,
-        "moving_averages": args.moving_averages or None,
-        "forget_bias": args.forget_bias,
-    }
-    load_weights(module, args.path, examples, **{k: v for k, v in given.items() if v is not None})
+    load_weights(module, args.path, examples, **mapping_options(args))
     report = verify(
         module,
         args.recording,

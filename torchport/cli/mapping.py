@@ -1,0 +1,23 @@
+"""The options for mapping a TensorFlow checkpoint, which `convert`, `verify` and `export` share."""
+
+import argparse
+from typing import Any
+
+
+def add_mapping_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("mapping a TensorFlow checkpoint").add_argument
+    add("--map", metavar="FILE", help="a YAML map of rules")
+    add("--scope", help="consider only the variables under this scope")
+    add("--moving-averages", action="store_true", help="load them in place of the weights")
+    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
+
+
+def mapping_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given, as keywords of `load_tf_checkpoint`."""
+    options = {
+        "name_map": args.map,
+        "scope": args.scope,
+        "moving_averages": args.moving_averages or None,
+        "forget_bias": args.forget_bias,
+    }
+    return {name: value for name, value in options.items() if value is not None}
