@@ -213,7 +213,7 @@ def test_an_optimizer_that_disagrees_with_the_graph(port, changes, message):
 
 
 @pytest.mark.parametrize(
-    ("graph", "message"), [(True, "gates use hard_sigmoid"), (False, "no graph says which")]
+    ("graph", "message"), [(True, "gates use hard_sigmoid"), (False, "nothing says which")]
 )
 def test_torch_lstm_lacks_the_gates_of_keras_in_tf1(graph, message):
     net = ports.keras_lstm()

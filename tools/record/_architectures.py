@@ -210,3 +210,80 @@ def convolution_into_rnn(x, training):
     """Each row of a feature map is flattened into one step of a plain cell."""
     x = tf.reshape(layers.conv2d(x, 2, 1, activation=tf.tanh), [-1, 4, 6])
     return tf.nn.dynamic_rnn(rnn.BasicRNNCell(3, name="memory"), x, dtype=tf.float32)[1]
+
+
+@architecture([4], adam)
+def gated(x, training):
+    """Two layers of one shape read the same input."""
+    gate = layers.dense(x, 4, tf.sigmoid)
+    return layers.dense(gate * layers.dense(x, 4, tf.tanh), 3)
+
+
+@architecture([3], adam)
+def named_stack(x, training):
+    for name in ("input", "hidden1", "hidden2"):
+        x = layers.dense(x, 3, tf.tanh, name=name)
+    return x
+
+
+@architecture([5, 6, 2], adam)
+def flat_images(x, training):
+    return layers.dense(layers.flatten(x), 3)
+
+
+@architecture([3, 5, 2], adam)
+def columns(x, training):
+    """Each column of a map is flattened with its channels before its rows."""
+    x = tf.transpose(layers.conv2d(x, 4, 1, activation=tf.tanh), [0, 2, 3, 1])
+    return tf.reduce_mean(layers.dense(tf.reshape(x, [-1, 5, 12]), 3, tf.tanh), 1)
+
+
+@architecture([2, 2, 2], adam)
+def subpixel(x, training):
+    x = tf.depth_to_space(layers.conv2d(x, 8, 1, activation=tf.tanh), 2)
+    x = tf.space_to_depth(layers.conv2d(x, 3, 1, activation=tf.tanh), 2)
+    return layers.dense(layers.flatten(x), 3)
+
+
+@architecture([3, 2], adam)
+def relu_lstm(x, training):
+    cell = rnn.LSTMCell(3, activation=tf.nn.relu)
+    return tf.nn.dynamic_rnn(cell, x, dtype=tf.float32)[0][:, -1]
+
+
+@architecture([3], adam)
+def averaged_moments(x, training):
+    """Batch norm as it was written before there was a layer for it."""
+    for _ in range(2):
+        x = layers.dense(x, 3, tf.tanh)
+        with tf.variable_scope("bn"):
+            beta, gamma = tf.Variable([0.0] * 3, name="beta"), tf.Variable([1.0] * 3, name="gamma")
+            moments = tf.nn.moments(x, [0])
+            averages = train.ExponentialMovingAverage(0.5)
+            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, averages.apply(moments))
+            mean, variance = map(averages.average, moments)
+            x = tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-3)
+    return x
+
+
+@architecture([3], adam)
+def tied(x, training):
+    """One kernel serves twice, and the biases' names do not say what they are."""
+    kernel = tf.get_variable("W", [3, 3])
+    x = tf.tanh(x @ kernel + tf.get_variable("vis", [3]))
+    return tf.matmul(x, kernel, transpose_b=True) + tf.get_variable("hid", [3])
+
+
+@architecture([4, 3, 2], adam)
+def all_convolutional(x, training):
+    """A dilated convolution, and then one as large as its input."""
+    x = layers.conv2d(x, 2, 3, padding="same", dilation_rate=2, activation=tf.tanh)
+    return layers.flatten(layers.conv2d(x, 3, [4, 3]))
+
+
+@architecture([3], adam)
+def two_scopes(x, training):
+    for scope in ("encoder", "decoder"):
+        with tf.variable_scope(scope):
+            x = layers.dense(layers.dense(x, 3, tf.tanh), 3, tf.tanh)
+    return x

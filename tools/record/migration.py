@@ -114,6 +114,17 @@ def record_two_adams(folder):
         tf.io.write_graph(session.graph, str(folder), "graph.pbtxt")
 
 
+def record_keras_weights(folder):
+    """A weights-only HDF5 file, which does not record that the gates are hard_sigmoid."""
+    folder.mkdir()
+    x = np.random.RandomState(0).randn(8, 5, 2).astype(np.float32)
+    with tf.Graph().as_default(), tf.Session().as_default():
+        tf.set_random_seed(0)
+        model = tf.keras.Sequential([tf.keras.layers.LSTM(3, input_shape=[5, 2])])
+        model.save_weights(str(folder / "model.h5"))
+        np.savez(folder / "io.npz", x=x, outputs=model.predict(x))
+
+
 def main():
     tf.logging.set_verbosity(tf.logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
@@ -123,6 +134,7 @@ def main():
             record_run(name, root / name)
         record_odd_checkpoints(root)
         record_two_adams(root / "two_adams")
+        record_keras_weights(root / "lstm-1-weights")
         pack(root, "tf1.tar.xz")
     if os.environ.get("TORCHPORT_SHARED"):
         arrays = record_public_models(Path(os.environ["TORCHPORT_SHARED"]) / "checkpoints")

@@ -65,6 +65,25 @@ def subclassed(keras):
     return Model()
 
 
+def towers(keras):
+    """Keras stores these by depth, so that the two branches are interleaved."""
+    inputs, ends = keras.Input([3]), []
+    for _ in range(2):
+        x = keras.layers.Dense(3, "tanh")(inputs)
+        ends.append(keras.layers.Dense(3, "tanh")(x))
+    return keras.Model(inputs, keras.layers.Subtract()(ends))
+
+
+def configured(keras):
+    """Only the configuration, under these names, says which gates and which norm they are."""
+    layers = keras.layers
+    return keras.Sequential([
+        keras.Input([5, 2]),
+        layers.LSTM(3, recurrent_activation="hard_sigmoid", name="reader"),
+        layers.BatchNormalization(center=False, name="steady"),
+    ])  # fmt: skip
+
+
 SAVERS = {
     "checkpoint": lambda model, folder: tf.train.Checkpoint(model=model).write(f"{folder}/ckpt"),
     "saved_model": lambda model, folder: model.save(str(folder), save_traces=False),
@@ -76,6 +95,8 @@ MODELS = {
     convolutional: ([6, 5, 2], ["2-checkpoint", "2-h5", "2-saved_model", "3-keras"]),
     recurrent: ([5], ["2-checkpoint", "2-h5", "3-checkpoint", "3-keras", "3-weights"]),
     transformer: ([5, 4], ["2-checkpoint", "2-h5", "3-keras"]),
+    towers: ([3], ["2-checkpoint", "2-h5", "3-keras"]),
+    configured: ([5, 2], ["3-keras"]),
     subclassed: ([3], ["2-checkpoint", "3-checkpoint"]),
 }
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
+from torchport.migrate.cell_checks import cell_problems
 from torchport.migrate.padding_checks import convolution_problems, pool_problems, window_settings
 from torchport.migrate.slots import needs_of
 from torchport.optim import TFOptimizer
@@ -76,28 +76,8 @@ def _layer_problems(
     elif isinstance(layer, _ConvNd):
         settings = window_settings(node, graph) if graph and node else settings
         yield from convolution_problems(layer, window, settings)
-    elif source.cell and source.cell.gates > 1 and not source.ports[0].steps:
-        yield from _gate_problems(layer, node, evidence, settings.get("recurrent_activation"))
-
-
-def _gate_problems(
-    layer: nn.Module, node: Node | None, evidence: Evidence, theirs: object
-) -> Iterator[str]:
-    """Keras's cells had `hard_sigmoid` gates by default until TensorFlow 2."""
-    ours = getattr(getattr(layer, "recurrent_activation", torch.sigmoid), "__name__", None)
-    if evidence.graph and node:
-        ops = {other.op for other in evidence.graph.in_scope(node.name.rpartition("/")[0])}
-        theirs = "sigmoid" if "Sigmoid" in ops else "hard_sigmoid" if "Minimum" in ops else None
-    if {ours, str(theirs)} == {"sigmoid", "hard_sigmoid"}:
-        yield (
-            f"TensorFlow's gates use {theirs}, and the module's {ours}. Use a cell of "
-            f'torchport.nn with recurrent_activation="{theirs}".'
-        )
-    elif evidence.is_tf1 and not node and isinstance(layer, nn.RNNBase | nn.RNNCellBase):
-        yield (
-            "Keras's cells in TensorFlow 1 have hard_sigmoid gates by default, which torch's lack, "
-            "and no graph says which these had. Compare the outputs with torchport.verify."
-        )
+    elif source.cell:
+        yield from cell_problems(source, layer, node, evidence)
 
 
 def _norm_settings(source: Layer, graph: Graph) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from torchport_compat.mapping.windows import Window
 
 
 def window_settings(node: Node, graph: Graph) -> dict[str, Any]:
-    """The padding and strides of an operation, under Keras's names, unless it is padded by hand."""
+    """An operation's settings, under Keras's names. One that is padded by hand gives none."""
     if "padding" not in node.attr or "strides" not in node.attr:
         return {}
     source = graph.inputs(node)[0]
     while source is not None and source.op in ("ExpandDims", "Identity", "Transpose"):
         source = graph.inputs(source)[0]
+    if source is not None and source.op == "SpaceToBatchND":  # how tf.layers dilates
+        return {"dilation_rate": graph.argument(source, 1) or None}
     if source is not None and source.op.startswith(("Pad", "MirrorPad", "SpaceToBatch")):
         return {}
     padding = node.attr["padding"].s.decode(errors="replace").lower()
@@ -28,7 +30,10 @@ def convolution_problems(
 ) -> Iterator[str]:
     """`window` is how the layer was seen to run, and `settings` are TensorFlow's."""
     padding, strides = settings.get("padding"), settings.get("strides")
-    if isinstance(strides, list) and _above_one(strides) != _above_one(layer.stride):
+    rate = settings.get("dilation_rate")
+    if isinstance(rate, list) and _above_one(rate) != _above_one(layer.dilation):
+        yield f"the dilation is {list(layer.dilation)}, but TensorFlow's was {rate}."
+    elif isinstance(strides, list) and _above_one(strides) != _above_one(layer.stride):
         yield f"the stride is {list(layer.stride)}, but TensorFlow's strides were {strides}."
     elif padding in ("same", "valid") and layer.padding != padding:
         is_plain = not layer.transposed and layer.padding_mode == "zeros"

@@ -147,6 +147,10 @@ def explain(plan: Plan, variables: Mapping[str, Shape], tensors: Mapping[str, Te
     """A line for each thing that keeps a plan from being complete."""
     lines = [f"{a} does not fit {b}: {reason}." for a, b, reason in plan.mismatched]
     lines += ambiguities(plan)
+    doubled = [layer.ports[0].name for a, b in plan.ambiguous if len(a) > len(b) for layer in a]
+    scopes = sorted({name.partition("/")[0] for name in doubled if "/" in name})
+    if len(scopes) > 1:
+        lines.append(f"To load only one of {listed(scopes)}, give it as the scope (--scope).")
     explained = {port.name for a, b in plan.ambiguous for layer in (*a, *b) for port in layer.ports}
     for name in (name for name in plan.unused if name not in explained):
         hint = " Name its variable under `masks`." if name.endswith("mask") else ""

@@ -107,6 +107,10 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """The model's configuration, where a Keras file holds it."""
         return None
 
+    def keras_version(self) -> str | None:
+        """The version of Keras that wrote an HDF5 file, where it says."""
+        return None
+
     def keras_layers(self) -> dict[str, list[str]]:
         """A Keras file's layers that have weights, each with its tensors' names, in model order."""
         return {}

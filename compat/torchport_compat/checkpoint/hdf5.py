@@ -30,7 +30,14 @@ _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_LZF,
 }
 _EXTERNAL = "external link"
-_KERAS_ATTRIBUTES = ("layer_names", "weight_names", "model_config", "name", "dtype")
+_KERAS_ATTRIBUTES = (
+    "layer_names",
+    "weight_names",
+    "model_config",
+    "keras_version",
+    "name",
+    "dtype",
+)
 
 
 class Dataset(NamedTuple):

@@ -52,6 +52,9 @@ class KerasCheckpoint(Checkpoint):
                 raise Damage("the model's configuration is not valid JSON") from error
         return config if isinstance(config, dict) else None
 
+    def keras_version(self) -> str | None:
+        return "".join(self._attribute("", "keras_version")) or None
+
     def keras_layers(self) -> dict[str, list[str]]:
         return {layer: list(names) for layer, names in self._layers.items() if names}
 

@@ -87,6 +87,11 @@ def from_map(label: Label) -> bool:
     return label in (Mark.CHANNEL, Mark.LOST) or (isinstance(label, Flat) and label.holds_map)
 
 
+def is_plane(labels: Sequence[Label]) -> bool:
+    """Whether a tensor has a map's positions but no axis of channels, as one channel of it has."""
+    return Mark.SPATIAL in labels and all(label in (None, Mark.SPATIAL) for label in labels)
+
+
 def resized(label: Label, size: int) -> Label:
     """The label of an axis after it is sliced or padded."""
     if isinstance(label, Flat):
@@ -151,7 +156,7 @@ def _merge(axes: list[tuple[int, Label]]) -> Label:
     if any(from_map(label) and label is not Mark.CHANNEL for label in labels):
         return Mark.LOST
     if Mark.SPATIAL not in labels:
-        return None
+        return Mark.LOST if Mark.CHANNEL in outer and last is None else None
     if Mark.CHANNEL not in labels:  # a dense layer may have been applied at every position
         labels = [Mark.CHANNEL if isinstance(label, Flat) else label for label in labels]
     if Mark.CHANNEL not in labels:

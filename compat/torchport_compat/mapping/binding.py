@@ -1,5 +1,6 @@
 """Joining two paired layers tensor by tensor, with the steps that lead from one to the other."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -73,6 +74,9 @@ class Binder:
     def _steps(self, source: Layer, offer: Port, target: Layer, want: Port) -> Steps | None:
         if target.free_layout and want.role == "kernel":
             return self._guess_steps(offer, want)
+        if self._spans_map(source, offer, want):
+            steps = offer.steps + reshape(offer.shape, want.shape) + want.steps
+            return steps + tuple(self._flatten_steps(want.name, channels_first=False))
         if not _fits(
             offer.shape, want.shape, is_kernel=bool(target.form) and want.role == "kernel"
         ):
@@ -82,6 +86,20 @@ class Binder:
             steps += self._forget_gate(source, offer, target)
         steps += reshape(offer.shape, want.shape) + want.steps
         return steps + tuple(self._flatten_steps(want.name, source.channels_first))
+
+    def _spans_map(self, source: Layer, offer: Port, want: Port) -> bool:
+        """Whether a dense layer stands for a convolution as large as its input, like VGG's fc6."""
+        if len(offer.shape) < 3 or source.form not in (None, "conv"):
+            return False
+        *window, channels, outputs = offer.shape
+        layouts = [
+            label.runs[0].root.layout
+            for label in self._trace.meets.get(want.name, {}).values()
+            if isinstance(label, Flat) and len(label.runs) == 1
+        ]
+        size = math.prod(window)
+        is_map = (1, channels, size) in layouts or (size, channels, 1) in layouts
+        return is_map and want.shape == (size * channels, outputs)
 
     def _guess_steps(self, offer: Port, want: Port) -> Steps | None:
         """For a bare parameter that was not seen in use: as stored if that fits, else torch's."""

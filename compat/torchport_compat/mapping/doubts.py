@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
+from itertools import pairwise
 
 from torchport_compat.mapping.binding import Binder
 from torchport_compat.mapping.flatten import beside_flattens
+from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Cell, Layer
 from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.observer import Trace
-from torchport_compat.mapping.pairing import Basis
+from torchport_compat.mapping.ordering import compare_as_made
+from torchport_compat.mapping.pairing import Basis, Pairing, shape_keys
 from torchport_compat.mapping.plan import Plan
 
 
@@ -26,9 +29,11 @@ def layout_doubts(
         if unchecked := sorted(trace.unchecked & inferred) + idle:
             yield (
                 f"The order of the flatten or reshape next to {listed(unchecked)} could not be "
-                "checked, so values stay as stored. Compare the outputs with torchport.verify, "
-                "and give the parameter a rule with a transform if they differ."
+                "checked, so values stay as stored, which is right only if it is TensorFlow's. "
+                "torchport.nn.Flatten puts the channels last. Compare the outputs with "
+                "torchport.verify, and give the parameter a rule with a transform if they differ."
             )
+        yield from dict.fromkeys(trace.shuffles.values())
         if unknown := sorted(binder.unknown_layout & inferred):
             yield (
                 f"It could not be checked whether {listed(unknown)} should be transposed, so "
@@ -52,6 +57,35 @@ def layout_doubts(
             f"Without example_inputs it could not be checked {', or '.join(guesses)}. "
             "Pass example_inputs (--input-shape)."
         )
+
+
+def order_doubts(pairing: Pairing, flow: Flow) -> Iterator[str]:
+    """Where the order of layers of one shape settles nothing, or speaks against their names."""
+    if branches := list(dict.fromkeys(layer.name for layer in pairing.branches)):
+        yield (
+            f"{listed(branches)} have one shape, lie on "
+            "different branches and were matched by order alone. They are swapped unless forward "
+            "runs them in the order TensorFlow made them. Check the report, and settle it with "
+            "TensorFlow's names or a rule."
+        )
+    alike = defaultdict(list)
+    for target in pairing.in_run_order(pairing.bases):
+        if target.position is not None and pairing.bases[target] is not Basis.RULE:
+            alike[shape_keys(target)[0]].append(target)
+    for layers in alike.values():
+        named = [layer.name for layer in layers if pairing.bases[layer] is Basis.NAME]
+        backwards = [
+            pair
+            for pair in (pairwise(layers) if 0 < len(named) < len(layers) else ())
+            if compare_as_made(*(pairing.partners[layer] for layer in pair)) > 0
+            and any(pairing.bases[layer] is not Basis.NAME for layer in pair)
+        ]
+        if backwards and not flow.side_by_side(layers):
+            early, late = (pairing.partners[layer].name for layer in backwards[0])
+            yield (
+                f"{listed(named)} were matched by name, which leaves TensorFlow's {early} to run "
+                f"before its {late}. If the names mislead, rename the layers or give rules."
+            )
 
 
 def matching_doubts(plan: Plan, targets: Sequence[Layer], binder: Binder) -> Iterator[str]:

@@ -24,7 +24,9 @@ MAX_GRAPH_BYTES = 2**31  # protobuf's own limit
 MAX_TEXT_GRAPH_BYTES = 32 * 2**20  # text is parsed in Python, at about a megabyte a second
 
 # These reach the same variables as the layers do, but by paths that name no layer.
-_LISTS = re.compile(r"_?((non_)?trainable_)?(variables|weights)|keras_api|signatures|.*optimizer.*")
+_LISTS = re.compile(
+    r"_?(all_|(non_)?trainable_)?(variables|weights)|keras_api|signatures|.*optimizer.*"
+)
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Evidence:
         order: Each variable's place in an object graph or a Keras file.
         configs: Keras's settings for each layer, by its name.
         is_tf1: Whether TensorFlow 1's saver wrote it.
+        keras_version: The version of Keras that wrote an HDF5 file.
     """
 
     graph: Graph | None = None
@@ -46,13 +49,15 @@ class Evidence:
     order: dict[str, int] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_tf1: bool = False
+    keras_version: str | None = None
 
     def path(self, variable: str) -> Parts:
         return self.paths.get(variable) or split_name(variable)
 
     def config(self, variable: str) -> dict[str, Any]:
         """The settings of the innermost Keras layer that holds a variable."""
-        found = (self.configs.get(part) for part in reversed(self.path(variable)))
+        path = self.aliases.get(variable) or self.path(variable)
+        found = (self.configs.get(part) for part in reversed(path))
         return next(filter(None, found), {})
 
     @property
@@ -82,7 +87,12 @@ def gather_evidence(checkpoint: Checkpoint) -> Evidence:
         evidence.graph = _read_graph(checkpoint.graph_path) if checkpoint.graph_path else None
     names = (name for layer in checkpoint.keras_layers().values() for name in layer)
     evidence.order |= {name: place for place, name in enumerate(names)}
-    evidence.configs = dict(_layer_configs(checkpoint.keras_config()))
+    config = checkpoint.keras_config()
+    evidence.configs = dict(_layer_configs(config))
+    evidence.keras_version = checkpoint.keras_version()
+    for name in checkpoint if config else ():
+        if alias := _given_names(split_name(name), config):
+            evidence.aliases[name] = alias
     return evidence
 
 
@@ -140,10 +150,34 @@ def _layer_configs(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         if isinstance(item, dict):
             settings = item.get("config")
             if isinstance(settings, dict) and isinstance(settings.get("name"), str):
-                yield settings["name"], {**settings, "class_name": item.get("class_name")}
+                wrapped = _settings(settings.get("layer")) | _settings(settings.get("cell"))
+                yield settings["name"], wrapped | settings | {"class_name": item.get("class_name")}
             pending += item.values()
         elif isinstance(item, list):
             pending += item
+
+
+def _settings(layer: Any) -> dict[str, Any]:
+    settings = layer.get("config") if isinstance(layer, dict) else None
+    return settings if isinstance(settings, dict) else {}
+
+
+def _given_names(path: Parts, model: Any) -> Parts:
+    """A `.keras` path under its layers' own names. The file numbers each class's layers afresh."""
+    names: list[str] = []
+    while len(path) > 3 and path[0] == "layers" and path[-2] == "vars":
+        kind, number = re.findall(r"(?s)^(.*?)(?:_([0-9]{1,9}))?$", path[1])[0]
+        layers = _settings(model).get("layers")
+        alike = [
+            layer
+            for layer in (layers if isinstance(layers, list) else ())
+            if _settings(layer) and str(layer.get("class_name")).lower() == kind.replace("_", "")
+        ]
+        if int(number or 0) >= len(alike):
+            return ()
+        model, path = alike[int(number or 0)], path[2:]
+        names.append(str(_settings(model).get("name")))
+    return (*names, *path[:-2], path[-1]) if names else ()
 
 
 def _read_graph(path: Path) -> Graph | None:

@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import pairwise
+from operator import or_
 from typing import NamedTuple
 
 from torchport_compat.mapping.layers import Kind, Layer
@@ -45,6 +48,21 @@ class Flow:
             self.first_use.setdefault(name, len(self.first_use))
         self._nodes.append((nodes, weights))
         return Value(len(self._nodes) - 1)
+
+    def side_by_side(self, layers: Sequence[Layer]) -> list[tuple[Layer, Layer]]:
+        """The neighbours in `layers`, which come in run order, that lie on different branches."""
+        bits = {layer.ports[0].name: 1 << place for place, layer in enumerate(layers)}
+        reached: list[int] = []  # for each node, the layers that lead to it
+        leading: dict[str, int] = {}
+        for nodes, weights in self._nodes:
+            own = [bits[name] for name in weights if name in bits]
+            reached.append(reduce(or_, [*own, *(reached[node] for node in nodes)], 0))
+            leading |= {name: reached[-1] for name in weights if name not in leading}
+        return [
+            (a, b)
+            for a, b in pairwise(layer for layer in layers if layer.ports[0].name in leading)
+            if not leading[b.ports[0].name] & bits[a.ports[0].name]
+        ]
 
     def place(self, layers: Iterable[Layer]) -> None:
         """Set the position and the parents of each layer that took part."""

@@ -41,7 +41,7 @@ class Use(NamedTuple):
     Attributes:
         node: That operation.
         transposed: Whether a matrix is held as [out, in].
-        channels_first: Whether the activation is a map flattened channels-first, if it is a map.
+        channels_first: If the activation comes from a map, whether its channels were not last.
         partners: The other variables in that input, such as a pruning mask.
     """
 
@@ -123,6 +123,11 @@ class Graph:
             return {a - b for a in operands[0] for b in operands[1]}
         return set()
 
+    def argument(self, node: Node, index: int) -> list[int]:
+        """One of an operation's inputs, if it is a short constant list."""
+        source = next(iter(self.inputs(node)[index:]), None)
+        return _small_constant(source) if source is not None and source.op == "Const" else []
+
     def forget_bias(self, bias: str) -> float | None:
         """The constant that the LSTM cell with this bias adds to its forget gate."""
         if bias not in self.uses:
@@ -190,7 +195,7 @@ class Graph:
             return INPUT
         if not names or _NO_DATA.fullmatch(op):
             return CONSTANT
-        axes = self._permutation(node) if op == "Transpose" else []
+        axes = self.argument(node, 1) if op == "Transpose" else []
         if (names[0] in self._transposed) != (axes == [1, 0]):
             self._transposed.add(node.name)
         names = names[:1] if op in _FIRST_INPUT_ONLY else names
@@ -200,7 +205,7 @@ class Graph:
         is_layer = op in FORMS and not all(value.weights for value in values[:2])
         result = self.flow.apply(values, is_layer=is_layer)
         if result.node is not None:
-            first = None if channel_axis is None else channel_axis == 1
+            first = None if channel_axis is None else channel_axis != -1
             for index, (name, value) in enumerate(zip(names, values, strict=True)):
                 transposed = op == "MatMul" and self._is_out_by_in(node, index, name)
                 for variable in value.weights:
@@ -211,10 +216,6 @@ class Graph:
     def _is_out_by_in(self, product: Node, index: int, operand: str) -> bool:
         flag = product.attr.get("transpose_b" if index else "transpose_a")
         return (index == 0) ^ bool(flag and flag.b) ^ (operand in self._transposed)
-
-    def _permutation(self, node: Node) -> list[int]:
-        source = self.inputs(node)[-1]
-        return _small_constant(source) if source is not None and source.op == "Const" else []
 
     def _follow_channels(self, node: Node, axis: int | None, permutation: list[int]) -> None:
         form = FORMS.get(node.op)

@@ -53,7 +53,8 @@ def pair_tensors(
         pairing.pair_by_name()
         pairing.pair_by_shape(use_order=False)
         # Nothing says whether hand-made variables came as gamma, beta or as beta, gamma.
-        if all(len({t.ports[0].role for t in group.targets}) == 1 for group in pairing.ambiguous):
+        roles = [{t.ports[0].role or "bias" for t in group.targets} for group in pairing.ambiguous]
+        if all(len(found) == 1 for found in roles):
             pairing.pair_by_shape()
         for target, basis in pairing.bases.items():
             source = pairing.partners[target]

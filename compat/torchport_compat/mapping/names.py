@@ -35,6 +35,15 @@ _GENERIC = frozenset(
 _ABBREVIATIONS = {"q": "query", "k": "key", "v": "value", "o": "output", "attn": "attention"}
 _EARLY = frozenset({"input", "in", "stem", "first", "fw", "forward", "depthwise"})
 _LATE = frozenset({"output", "out", "logits", "final", "last", "bw", "backward", "pointwise"})
+_SEQUENCES = [
+    words.split()
+    for words in (
+        "first second third fourth fifth sixth",
+        "encoder bottleneck decoder",
+        "encode decode",
+        "enc dec",
+    )
+]
 
 
 @lru_cache(maxsize=2**16)
@@ -106,6 +115,9 @@ def compare_parts(first: str, second: str) -> int:
     after_number = shared > 0 and isinstance(a[shared - 1], int)
     if after_number and isinstance(x, str) and isinstance(y, str) and len(x) == len(y) == 1:
         return (x > y) - (x < y)  # res2a, res2b
+    for sequence in _SEQUENCES:
+        if x in sequence and y in sequence:
+            return -1 if sequence.index(str(x)) < sequence.index(str(y)) else 1
     early, late = _stage(a[shared:]), _stage(b[shared:])
     return (early > late) - (early < late)
 

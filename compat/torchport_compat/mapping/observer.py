@@ -30,6 +30,8 @@ _FAMILIES = {
     "stack": "stack",
     "reduce": "select unbind mean sum amax amin max min std var logsumexp",
     "shuffle": "index index_select gather flip roll",
+    "pixels": "pixel_shuffle pixel_unshuffle",
+    "regroup": "channel_shuffle native_channel_shuffle",
 }
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 
@@ -45,6 +47,7 @@ class Trace:
         windows: How each convolution was padded.
         pools: The same for each pool, in order.
         unchecked: Parameters next to a flatten whose order could not be followed.
+        shuffles: A warning for each pixel shuffle whose channels are not in TensorFlow's order.
     """
 
     flow: Flow = field(default_factory=Flow)
@@ -54,6 +57,7 @@ class Trace:
     windows: dict[str, Window] = field(default_factory=dict)
     pools: list[Window] = field(default_factory=list)
     unchecked: set[str] = field(default_factory=set)
+    shuffles: dict[int, str] = field(default_factory=dict)
 
 
 class _Known(NamedTuple):
@@ -71,6 +75,7 @@ class Observer(TorchDispatchMode):
         self.trace = Trace()
         self._known = {id(x): _Known(x, INPUT, (None,) * x.ndim) for x in inputs}
         self._unreachable_map = False
+        self._regrouped: set[int] = set()
         for name, weight in weights.items():
             labels = tuple(WeightAxis(name, axis) for axis in range(weight.ndim))
             self._known[id(weight)] = _Known(weight, Value(weights=(name,)), labels)
@@ -100,7 +105,17 @@ class Observer(TorchDispatchMode):
             except (IndexError, TypeError, ValueError):  # an overload with other arguments
                 labels = (Mark.LOST,) * output.ndim
             self._known[id(output)] = _Known(output, value, labels, padding)
+        if name == "copy_" and result._base is not None:
+            self._fill(result._base, operands[1])
         return result
+
+    def _fill(self, whole: Tensor, part: _Known) -> None:
+        """Note that `part` was written into a slice of `whole`."""
+        known = self._look(whole)
+        value, labels = self.trace.flow.apply([known.value, part.value]), known.labels
+        if not any(labels) and any(isinstance(x, Mark) or axes.from_map(x) for x in part.labels):
+            labels = (Mark.LOST,) * whole.ndim
+        self._known[id(whole)] = _Known(whole, value, labels)
 
     def _look(self, tensor: Tensor) -> _Known:
         known = self._known.get(id(tensor))
@@ -176,7 +191,12 @@ class Observer(TorchDispatchMode):
         source = operands[0]
         if source.tensor.numel() != output.numel() or source.tensor.shape == output.shape:
             return self._elementwise(operands, output, args)
-        return axes.reshaped(source.labels, source.tensor.shape, output.shape)
+        shape = source.tensor.shape
+        is_image = len(shape) > 3 and 1 < shape[1] <= 4 and shape[1] < shape[-1]
+        if is_image and source.value == INPUT and not any(source.labels) and output.ndim == 2:
+            # Nothing says whether TensorFlow was given these images channels-first too.
+            return None, Mark.LOST if output.shape[1] == shape[1:].numel() else None
+        return axes.reshaped(source.labels, shape, output.shape)
 
     def _permute(self, operands: list[_Known], output: Tensor, args: Sequence[Any]) -> Labels:
         labels = list(operands[0].labels)
@@ -203,6 +223,8 @@ class Observer(TorchDispatchMode):
         joined = (args[1] if len(args) > 1 else 0) % output.ndim
         operands = [x for x in operands if x.tensor.ndim == output.ndim]
         sizes = [x.tensor.shape[joined] for x in operands]
+        if joined and sum(axes.is_plane(x.labels) for x in operands) > 1:
+            return tuple(Mark.LOST if axis else None for axis in range(output.ndim))
         return tuple(
             axes.concatenated(labels, sizes) if axis == joined else self._combine(labels)
             for axis, labels in enumerate(zip(*(x.labels for x in operands), strict=True))
@@ -210,8 +232,29 @@ class Observer(TorchDispatchMode):
 
     def _stack(self, operands: list[_Known], output: Tensor, args: Sequence[Any]) -> Labels:
         labels = [self._combine(some) for some in zip(*(x.labels for x in operands), strict=True)]
-        labels.insert((args[1] if len(args) > 1 else 0) % output.ndim, None)
+        axis = (args[1] if len(args) > 1 else 0) % output.ndim
+        labels.insert(axis, Mark.LOST if axis and axes.is_plane(labels) else None)
         return tuple(labels)
+
+    def _regroup(self, operands: list[_Known], output: Tensor, args: Sequence[Any]) -> Labels:
+        self._regrouped.add(id(output))
+        self.trace.shuffles.pop(id(operands[0].tensor), None)
+        return operands[0].labels
+
+    def _pixels(self, operands: list[_Known], output: Tensor, args: Sequence[Any]) -> Labels:
+        """torch keeps the pixels of a channel together, and TensorFlow the channels of a pixel."""
+        before, after = args[0].shape[-3], output.shape[-3]
+        if min(before, after) > 1 and before != after and id(args[0]) not in self._regrouped:
+            ours, theirs, groups, side = (
+                ("pixel_shuffle", "depth_to_space", before // after, "before")
+                if before > after
+                else ("pixel_unshuffle", "space_to_depth", before, "after")
+            )
+            self.trace.shuffles[id(output)] = (
+                f"{ours} orders channels otherwise than TensorFlow's {theirs}. If it stands for "
+                f"that, put nn.ChannelShuffle({groups}) just {side} it."
+            )
+        return self._spatial(operands, output, args)
 
     def _product(self, operands: list[_Known], output: Tensor, args: Sequence[Any]) -> Labels:
         *added, left, right = operands

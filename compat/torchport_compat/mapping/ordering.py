@@ -1,24 +1,33 @@
 """Putting layers of one shape in order, on each side, or finding that nothing says their order."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cmp_to_key
 from itertools import pairwise
 
+from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Layer
 from torchport_compat.mapping.names import compare_parts
 
 Path = tuple[str, ...]
 Span = tuple[float, float]
 
+_DEFAULT_NAME = (
+    r"(dense|embedding|lstm|gru|simple_rnn|\w*conv\dd(?:_transpose)?|\w+_normalization)"
+    r"(?:_([0-9]{1,9}))?"
+)
+
 
 class Ordering:
     """The order of execution, as far as it is known and as the pairs made so far reveal it."""
 
-    def __init__(self, targets: Sequence[Layer], partners: Mapping[Layer, Layer]) -> None:
+    def __init__(
+        self, targets: Sequence[Layer], partners: Mapping[Layer, Layer], flow: Flow
+    ) -> None:
         """`targets` come in declared order. `partners` is a live view of the pairs, both ways."""
         self._declared = {target: place for place, target in enumerate(targets)}
-        self._partners = partners
+        self._partners, self._flow = partners, flow
         self._spans: dict[Path, Span] = {}  # when each scope's known layers run
 
     def note(self, source: Layer, target: Layer) -> None:
@@ -44,6 +53,8 @@ class Ordering:
             targets = ran
         elif ran != [target for target in targets if target.position is not None]:
             return None  # some did not run, and the declared order is known to mislead
+        if (numbered := _as_keras_numbered(sources)) and self._can_feed(numbered, targets):
+            return numbered, targets
         sources = sorted(sources, key=cmp_to_key(self._compare))
         if any(self._compare(a, b) >= 0 for a, b in pairwise(sources)):
             return None
@@ -55,10 +66,18 @@ class Ordering:
     def comes_before(self, a: Layer, b: Layer) -> bool:
         return self._compare(a, b) < 0
 
+    def _can_feed(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> bool:
+        """Whether the targets branch, and each source is stored before those it would feed."""
+        apart = set(self._flow.side_by_side(targets))
+        return bool(apart) and all(
+            ours in apart or compare_as_made(*theirs) < 0
+            for theirs, ours in zip(pairwise(sources), pairwise(targets), strict=False)
+        )
+
     def _compare(self, a: Layer, b: Layer) -> int:
         if spans := self._spans_of(a, b):
             return -1 if spans[0] < spans[1] else 1
-        return _compare_as_made(a, b)
+        return compare_as_made(a, b)
 
     def _spans_of(self, a: Layer, b: Layer) -> tuple[Span, Span] | None:
         """When two layers' scopes run, if only that is known and one ends before the other starts.
@@ -95,13 +114,33 @@ class Ordering:
         known = {target: source for target, source in feeders.items() if source is not None}
         if len(known) < len(targets):
             return None
-        key = cmp_to_key(_compare_as_made)
+        key = cmp_to_key(compare_as_made)
         ordered = sorted(targets, key=lambda target: key(known[target]))
         pairs = [(known[a], known[b]) for a, b in pairwise(ordered)]
-        return ordered if all(a is b or _compare_as_made(a, b) < 0 for a, b in pairs) else None
+        return ordered if all(a is b or compare_as_made(a, b) < 0 for a, b in pairs) else None
 
 
-def _compare_as_made(a: Layer, b: Layer) -> int:
+def _as_keras_numbered(sources: Sequence[Layer]) -> list[Layer] | None:
+    """Keras's layers by their default names: `dense`, `dense_1`.
+
+    It stores a functional model's layers by depth, which interleaves branches. Only these numbers
+    say in which order they were made.
+    """
+    numbers, kinds = {}, set()
+    for source in sources:
+        path = (source.aliases or (source.path,))[0]
+        found = (re.fullmatch(_DEFAULT_NAME, part) for part in reversed(path))
+        name = next(filter(None, found), None)
+        if name is None or source.position is None or source.parents is not None:
+            return None
+        numbers[source] = int(name[2] or 0)
+        kinds.add(name[1])
+    if len(kinds) > 1 or len(set(numbers.values())) < len(sources):
+        return None
+    return sorted(sources, key=numbers.__getitem__)
+
+
+def compare_as_made(a: Layer, b: Layer) -> int:
     """Which TensorFlow made first, by its records or by their names. 0 if neither says."""
     if a.position is not None and b.position is not None and a.position != b.position:
         return -1 if a.position < b.position else 1

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
 
+from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Kind, Layer, squeeze
 from torchport_compat.mapping.namesakes import Candidates, by_roles, namesakes, narrow
 from torchport_compat.mapping.ordering import Ordering
@@ -46,16 +47,20 @@ class Pairing:
         bases: What each target's pairing rests on.
         ambiguous: Groups of layers that fit each other, where nothing says which is which.
         misfits: Pairs that are called alike but differ in shape.
+        branches: Targets that were paired by order, though they lie on different branches.
     """
 
-    def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
-        """`targets` come in declared order."""
-        self._sources, self._targets = sources, targets
+    def __init__(
+        self, sources: Sequence[Layer], targets: Sequence[Layer], flow: Flow | None = None
+    ) -> None:
+        """`targets` come in declared order, and `flow` is that of a run of their module."""
+        self._sources, self._targets, self._flow = sources, targets, flow or Flow()
+        self.branches: list[Layer] = []
         self.partners: dict[Layer, Layer] = {}
         self.bases: dict[Layer, Basis] = {}
         self.ambiguous: list[Candidates] = []
         self.misfits: list[tuple[Layer, Layer]] = []
-        self._ordering = Ordering(targets, self.partners)
+        self._ordering = Ordering(targets, self.partners, self._flow)
         self._groups: dict[Layer, int] = {}
         self._children: list[dict[Layer | None, list[Layer]]] = [
             _children_of(side) for side in (sources, targets)
@@ -141,6 +146,8 @@ class Pairing:
             lines, basis = (sources, targets), Basis.SHAPE if is_sure else Basis.ORDER
         elif found := use_order and self._ordering.line_up(sources, targets):
             lines = found
+            if targets[0].kind is not Kind.NORM and not self._follow_parents(targets):
+                self.branches += [x for xs in self._flow.side_by_side(lines[1]) for x in xs]
         else:
             return False
         # Each pair may settle others through the graph, so the two lines are walked separately.
@@ -151,6 +158,11 @@ class Pairing:
                 self.pair(source, target, basis)
                 self._spread([target])
         return True
+
+    def _follow_parents(self, targets: Sequence[Layer]) -> bool:
+        """Whether each is fed by a paired layer of its own, whose order it then takes."""
+        feeders = {t.parents[0] for t in targets if t.parents and len(t.parents) == 1}
+        return len(feeders) == len(targets) and not self.unpaired(feeders)
 
     def _spread(self, pending: list[Layer | None]) -> None:
         """From paired targets (None is the input), pair neighbours that have only one fit."""
@@ -185,10 +197,11 @@ class Pairing:
 
         This is what finds a backbone in a checkpoint that also holds a head.
         """
+        uneven = {x for a, b, _ in self._candidates(1) if len(a) != len(b) for x in b}
         rivals = {
             layer: index
             for index, (sources, targets, _) in enumerate(self._candidates(0))
-            if self.line_up(sources, targets)
+            if targets[0] in uneven and self.line_up(sources, targets)
             for layer in (*sources, *targets)
         }
         for kind in Kind if rivals else ():

@@ -11,9 +11,10 @@ from torchport_compat.checkpoint.roles import Role
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.mapping import leftovers
 from torchport_compat.mapping.binding import Binder
-from torchport_compat.mapping.doubts import layout_doubts, matching_doubts
+from torchport_compat.mapping.doubts import layout_doubts, matching_doubts, order_doubts
 from torchport_compat.mapping.evidence import Evidence
 from torchport_compat.mapping.flatten import declared_flattens
+from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Kind, Layer
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.overrides import Overrides, select
@@ -77,13 +78,14 @@ def make_plan(
     sources, targets = _without(sources, ledger.ruled), _without(targets, ledger.ruled)
     for target, source in overrides.pairs.items():
         ledger.bind(source, target, Basis.RULE)
-    pairing = _pair_layers(sources, targets, ledger)
+    pairing = _pair_layers(sources, targets, seen.flow, ledger)
     _pair_lone_tensors(sources, targets, spare_targets, pairing, ledger)
 
     plan.unused = [name for name in weights if name not in ledger.settled]
     _account_for_parameters(targets, tensors, plan, ledger.settled)
     _attach_masks(variables, weights, rules, plan)
     plan.warnings += layout_doubts(plan, whole_targets, trace, binder, overrides.stated)
+    plan.warnings += order_doubts(pairing, seen.flow)
     plan.warnings += matching_doubts(plan, targets, binder)
     place = {name: index for index, name in enumerate(tensors)}
     plan.matches.sort(key=lambda match: place[match.parameter])
@@ -139,14 +141,15 @@ def _without(layers: Iterable[Layer], names: Collection[str]) -> list[Layer]:
     return left
 
 
-def _pair_layers(sources: Sequence[Layer], targets: Sequence[Layer], ledger: _Ledger) -> Pairing:
+def _pair_layers(
+    sources: Sequence[Layer], targets: Sequence[Layer], flow: Flow, ledger: _Ledger
+) -> Pairing:
     def is_open(layer: Layer) -> bool:
         return layer.kind is not Kind.TENSOR and layer.ports[0].name not in ledger.settled
 
     ruled = {layer for pair in ledger.plan.pairs for layer in pair}
-    pairing = Pairing(
-        *([x for x in side if x in ruled or is_open(x)] for side in (sources, targets))
-    )
+    sources, targets = ([x for x in xs if x in ruled or is_open(x)] for xs in (sources, targets))
+    pairing = Pairing(sources, targets, flow)
     for source, target in ledger.plan.pairs:
         pairing.take_as_given(source, target)
     pairing.pair_by_name()

@@ -150,6 +150,7 @@ def _as_data(rule: Rule) -> dict[str, Any]:
 
 def _parse(document: Mapping[str, Any]) -> Rules:
     version = document.get("format_version", FORMAT_VERSION)
+    version = int(version) if isinstance(version, str) and version.isdecimal() else version
     if type(version) is not int or version < 1:
         raise ConfigError(f"format_version must be a whole number from 1, not {version!r}.")
     if version > FORMAT_VERSION:
@@ -185,6 +186,8 @@ def _refuse_unknown(keys: Iterable[Any], known: tuple[str, ...], what: str) -> N
 def _name(value: object, where: str) -> str:
     if type(value) is int:  # a layer of an nn.Sequential
         return str(value)
+    if value is None:
+        raise ConfigError(f"a `{where}` is empty. Give it a name.")
     if not isinstance(value, str):
         raise ConfigError(f"`{where}` takes names, not {value!r}. Put the name in quotes.")
     return value

@@ -17,6 +17,10 @@ from torchport_compat.mapping.transforms import TRANSPOSE, Shape, permute, resha
 _NORM_ROLES = ("scale", "bias", "mean", "variance")
 _NORM_LEAVES = ("gamma", "beta", "moving_mean", "moving_variance")
 _BATCH_NORM_OPERANDS = dict(zip(("mul", "sub", "mul_2", "add"), _NORM_LEAVES, strict=True))
+_MOMENTS: dict[Parts, str] = {
+    ("moments", "Squeeze"): "moving_mean",
+    ("moments", "Squeeze_1"): "moving_variance",
+}
 _TRAITS = {
     "transposed": {"transpose", "transposed", "deconv", "deconv2d", "deconvolution"},
     "depthwise": {"depthwise"},
@@ -32,7 +36,8 @@ def source_layers(shapes: Mapping[str, Shape], evidence: Evidence) -> list[Layer
         for name, path in paths.items()
         if path[-2:] in (("moving_mean", "average"), ("moving_variance", "average"))
     }
-    paths |= _name_positional(paths, shapes, evidence) | _name_by_use(paths, evidence)
+    paths |= _name_positional(paths, shapes, evidence) | _name_averaged_moments(paths)
+    paths |= _name_by_use(paths, evidence)
     used = evidence.graph.flow.first_use if evidence.graph else evidence.order
 
     def order(name: str) -> tuple[float, Any]:
@@ -100,7 +105,8 @@ def _positional_leaves(scope: Parts, shapes: list[Shape], config: Mapping[str, A
 def _name_by_use(paths: Mapping[str, Parts], evidence: Evidence) -> dict[str, Parts]:
     """Name the variables of a batch norm that was put together by hand, after its operation."""
     norms: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in (name for name, path in paths.items() if split_role(path[-1])[0] is None):
+    unnamed = {name for name, path in paths.items() if split_role(path[-1])[0] is None}
+    for name in paths if unnamed else ():
         for node, index in evidence.graph.readers(name) if evidence.graph else ():
             scope, _, operation = node.name.rpartition("/")
             if node.op.startswith("FusedBatchNorm") and 1 <= index <= 4:
@@ -111,8 +117,24 @@ def _name_by_use(paths: Mapping[str, Parts], evidence: Evidence) -> dict[str, Pa
     return {
         name: (*scope.split("/"), leaf)
         for scope in sorted(norms, key=lambda scope: len(norms[scope]))
+        if not unnamed.isdisjoint(norms[scope])
         for name, leaf in norms[scope].items()
     }
+
+
+def _name_averaged_moments(paths: Mapping[str, Parts]) -> dict[str, Parts]:
+    """Name the moving averages of `tf.nn.moments`, and put them beside their gamma and beta.
+
+    Their names repeat the scope: `bn/bn_1/moments/Squeeze` belongs to `bn_1/beta`.
+    """
+    norms = {path[:-1] for path in paths.values() if split_role(path[-1])[0] in ("scale", "bias")}
+    named = {}
+    for name, path in paths.items():
+        if name.endswith("/ExponentialMovingAverage") and path[-2:] in _MOMENTS:
+            scopes = (path[start:-2] for start in range(len(path) - 1))
+            if (scope := next((s for s in scopes if s in norms), None)) is not None:
+                named[name] = (*scope, _MOMENTS[path[-2:]])
+    return named
 
 
 def _layers_of(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -> Iterator[Layer]:

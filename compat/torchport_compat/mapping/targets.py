@@ -39,6 +39,7 @@ def target_layers(
     layers += [_bare_layer(group, bare, trace) for group in groups]
     layers.sort(key=lambda layer: declared[layer.ports[0].name])
     for layer in layers:
+        layer.name = layer.name or layer.ports[0].name  # the module is itself the layer
         if not {"reverse", "backward", "bw"}.isdisjoint(tokens(layer.name)):
             layer.traits |= {"backward"}
     if trace:
