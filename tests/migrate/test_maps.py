@@ -135,6 +135,8 @@ def rule(**extra):
         ({"re:(": "0"}, "not a regular expression"),
         ({"re:left": r"\2"}, "does not go with"),
         ({"left": 0.5}, "takes names"),
+        ({"rules": [{"from": "left", "to": None}]}, "`to` is empty"),
+        ({"format_version": "2"}, "format version 2.*Upgrade"),
         ({"ignore": ["middle"]}, "matches no variable"),
         ({"keep": ["3.*"]}, "matches no parameter"),
         ({"masks": {"a": "b"}}, "no variable"),

@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -90,9 +91,7 @@ def gather_evidence(checkpoint: Checkpoint) -> Evidence:
     config = checkpoint.keras_config()
     evidence.configs = dict(_layer_configs(config))
     evidence.keras_version = checkpoint.keras_version()
-    for name in checkpoint if config else ():
-        if alias := _given_names(split_name(name), config):
-            evidence.aliases[name] = alias
+    evidence.aliases.update(_keras_aliases(checkpoint if config else (), config))
     return evidence
 
 
@@ -162,22 +161,28 @@ def _settings(layer: Any) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def _given_names(path: Parts, model: Any) -> Parts:
-    """A `.keras` path under its layers' own names. The file numbers each class's layers afresh."""
-    names: list[str] = []
-    while len(path) > 3 and path[0] == "layers" and path[-2] == "vars":
-        kind, number = re.findall(r"(?s)^(.*?)(?:_([0-9]{1,9}))?$", path[1])[0]
-        layers = _settings(model).get("layers")
-        alike = [
-            layer
-            for layer in (layers if isinstance(layers, list) else ())
-            if _settings(layer) and str(layer.get("class_name")).lower() == kind.replace("_", "")
-        ]
-        if int(number or 0) >= len(alike):
-            return ()
-        model, path = alike[int(number or 0)], path[2:]
-        names.append(str(_settings(model).get("name")))
-    return (*names, *path[:-2], path[-1]) if names else ()
+def _given_names(model: Any) -> Iterator[tuple[Parts, Parts]]:
+    """Each layer's path in a `.keras` file, which numbers each class afresh, and its own names."""
+    pending: list[tuple[Any, Parts, Parts]] = [(model, (), ())]
+    while pending:
+        model, stored, names = pending.pop()
+        layers, counts = _settings(model).get("layers"), Counter[str]()
+        for layer in filter(_settings, layers if isinstance(layers, list) else ()):
+            kind = str(layer.get("class_name")).lower()
+            path = (*stored, "layers", f"{kind}{counts[kind] or ''}")
+            pending.append((layer, path, (*names, str(_settings(layer).get("name")))))
+            counts[kind] += 1
+            yield pending[-1][1:]
+
+
+def _keras_aliases(variables: Iterable[str], config: Any) -> Iterator[tuple[str, Parts]]:
+    given = dict(_given_names(config))
+    for variable in variables:
+        path = split_name(variable)
+        plain = tuple(part.replace("_", "") for part in path)
+        scopes = (plain[:length] for length in range(len(path) - 2, 0, -1))
+        if path[-2:-1] == ("vars",) and (scope := next(filter(given.__contains__, scopes), None)):
+            yield variable, (*given[scope], *path[len(scope) : -2], path[-1])
 
 
 def _read_graph(path: Path) -> Graph | None:

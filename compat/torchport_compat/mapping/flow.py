@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import pairwise
 from operator import or_
 from typing import NamedTuple
@@ -51,18 +51,23 @@ class Flow:
 
     def side_by_side(self, layers: Sequence[Layer]) -> list[tuple[Layer, Layer]]:
         """The neighbours in `layers`, which come in run order, that lie on different branches."""
-        bits = {layer.ports[0].name: 1 << place for place, layer in enumerate(layers)}
-        reached: list[int] = []  # for each node, the layers that lead to it
-        leading: dict[str, int] = {}
-        for nodes, weights in self._nodes:
-            own = [bits[name] for name in weights if name in bits]
-            reached.append(reduce(or_, [*own, *(reached[node] for node in nodes)], 0))
-            leading |= {name: reached[-1] for name in weights if name not in leading}
+        ran = {layer: name for layer in layers if (name := layer.ports[0].name) in self.first_use}
         return [
             (a, b)
-            for a, b in pairwise(layer for layer in layers if layer.ports[0].name in leading)
-            if not leading[b.ports[0].name] & bits[a.ports[0].name]
+            for a, b in pairwise(ran)
+            if not self._upstream[ran[b]] >> self.first_use[ran[a]] & 1
         ]
+
+    @cached_property
+    def _upstream(self) -> dict[str, int]:
+        """For each weight, a bit for every weight that leads to its first use."""
+        reached: list[int] = []
+        found: dict[str, int] = {}
+        for nodes, weights in self._nodes:
+            own = [1 << self.first_use[name] for name in weights]
+            reached.append(reduce(or_, [*own, *(reached[node] for node in nodes)], 0))
+            found |= {name: reached[-1] for name in weights if name not in found}
+        return found
 
     def place(self, layers: Iterable[Layer]) -> None:
         """Set the position and the parents of each layer that took part."""

@@ -49,7 +49,7 @@ def pair_tensors(
     pairs, ambiguous = [], []
     vectors = [[x for x in side if len(squeeze(x.ports[0].shape)) < 2] for side in (theirs, ours)]
     if any(is_lone for side in (theirs, ours) for is_lone in side.values()):
-        pairing = Pairing(*vectors)
+        pairing = Pairing(vectors[0], vectors[1])
         pairing.pair_by_name()
         pairing.pair_by_shape(use_order=False)
         # Nothing says whether hand-made variables came as gamma, beta or as beta, gamma.
