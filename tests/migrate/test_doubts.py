@@ -28,14 +28,14 @@ def last_step(layer):
     return ports.Net(lambda net, x: net.layer(x)[0][:, -1], layer=layer)
 
 
-@pytest.mark.parametrize("graph", [True, False])
-def test_branches_matched_by_order_are_named(graph):
+def test_branches_are_told_apart_by_their_activations_or_else_named():
     def run(net, x):
         return net.head(net.value(x).tanh() * net.gate(x).sigmoid())
 
     net = ports.Net(run, gate=nn.Linear(4, 4), value=nn.Linear(4, 4), head=nn.Linear(4, 3))
-    assert_warns_and_differs(net, "gated", "value, gate .* different branches", graph=graph)
-    assert_agrees(net, "gated", graph=graph, name_map={"net/dense": "gate"})
+    assert_warns_and_differs(net, "gated", "value, gate .* different branches", graph=False)
+    assert_agrees(net, "gated", graph=False, name_map={"net/dense": "gate"})
+    assert_agrees(net, "gated")
 
 
 @pytest.mark.parametrize("form", ["2-checkpoint", "2-h5", "3-keras"])

@@ -20,23 +20,30 @@ class Value(NamedTuple):
 CONSTANT = Value()
 INPUT = Value(node=0)
 
+# TensorFlow and torch call these alike.
+_ACTIVATIONS = frozenset({"elu", "exp", "relu", "sigmoid", "softplus", "tanh"})
+
 
 class Flow:
     """The operations at which weights meet activations, or activations meet each other."""
 
     def __init__(self) -> None:
         self._nodes: list[tuple[tuple[int, ...], tuple[str, ...]]] = [((), ())]
+        self._activations: dict[int | None, str] = {}
         self.first_use: dict[str, int] = {}
 
-    def apply(self, inputs: Sequence[Value], *, is_layer: bool = False) -> Value:
+    def apply(self, inputs: Sequence[Value], operation: str, *, is_layer: bool = False) -> Value:
         """Note one operation and return its output.
 
         Args:
             inputs: Its operands.
+            operation: Its name, on either side.
             is_layer: Whether it is a product or a look-up, which uses its weights even where the
                 other operand is a constant.
         """
         if len(inputs) == 1:
+            if (function := operation.lower().rstrip("_")) in _ACTIVATIONS:
+                self._activations.setdefault(inputs[0].node, function)
             return inputs[0]
         nodes = tuple({value.node: None for value in inputs if value.node is not None})
         weights = tuple({name: None for value in inputs for name in value.weights})
@@ -70,7 +77,7 @@ class Flow:
         return found
 
     def place(self, layers: Iterable[Layer]) -> None:
-        """Set the position and the parents of each layer that took part."""
+        """Set the position, the parents and the activation of each layer that took part."""
         owners = defaultdict(list)
         for layer in layers:
             uses = [self.first_use[p.name] for p in layer.ports if p.name in self.first_use]
@@ -82,10 +89,12 @@ class Flow:
         # and keeps a residual stream from making every layer a parent of every later one.
         depths: dict[Layer, int] = {}
         nearest: list[tuple[Layer, ...]] = []
-        for nodes, weights in self._nodes:
+        for index, (nodes, weights) in enumerate(self._nodes):
             upstream = _deepest([layer for node in nodes for layer in nearest[node]], depths)
             used = [layer for name in weights for layer in owners.get(name, ())]
             for layer in used:
+                if layer.kind is Kind.KERNEL:
+                    layer.activation = self._activations.get(index)
                 if layer not in depths:
                     layer.parents = upstream
                     depths[layer] = depths[upstream[0]] + 1 if upstream else 0

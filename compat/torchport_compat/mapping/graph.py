@@ -203,7 +203,7 @@ class Graph:
         self._follow_channels(node, channel_axis, axes)
         values = [self._values.get(name, CONSTANT) for name in names]
         is_layer = op in FORMS and not all(value.weights for value in values[:2])
-        result = self.flow.apply(values, is_layer=is_layer)
+        result = self.flow.apply(values, op, is_layer=is_layer)
         if result.node is not None:
             first = None if channel_axis is None else channel_axis != -1
             for index, (name, value) in enumerate(zip(names, values, strict=True)):

@@ -66,6 +66,7 @@ class Layer:
         aliases: Other paths that it is known by.
         position: Its place in the order of execution, if known.
         parents: The layers that feed it, if known. Empty for a layer that reads the input.
+        activation: The first function that its output goes through, where that was seen.
         free_layout: Whether it is a bare parameter whose layout nothing reveals.
         channels_first: Whether TensorFlow flattened the feature map it reads channels-first.
     """
@@ -80,6 +81,7 @@ class Layer:
     aliases: tuple[tuple[str, ...], ...] = ()
     position: int | None = None
     parents: "tuple[Layer, ...] | None" = field(default=None, repr=False)
+    activation: str | None = None
     free_layout: bool = False
     channels_first: bool = False
 

@@ -94,7 +94,7 @@ class Observer(TorchDispatchMode):
         if not outputs or not operands or name.startswith("new_") or name.endswith("_like"):
             return result
         is_layer = family in ("product", "convolution", "look_up")
-        value = self.trace.flow.apply([x.value for x in operands], is_layer=is_layer)
+        value = self.trace.flow.apply([x.value for x in operands], name, is_layer=is_layer)
         padding = padding_of(args[1]) if family == "pad" else ()
         padding = operands[0].padding if name == "unsqueeze" else padding  # as 1-D pools do
         if name.startswith(("max_pool", "avg_pool")) and value.node is not None:
@@ -112,7 +112,7 @@ class Observer(TorchDispatchMode):
     def _fill(self, whole: Tensor, part: _Known) -> None:
         """Note that `part` was written into a slice of `whole`."""
         known = self._look(whole)
-        value, labels = self.trace.flow.apply([known.value, part.value]), known.labels
+        value, labels = self.trace.flow.apply([known.value, part.value], "copy"), known.labels
         if not any(labels) and any(isinstance(x, Mark) or axes.from_map(x) for x in part.labels):
             labels = (Mark.LOST,) * whole.ndim
         self._known[id(whole)] = _Known(whole, value, labels)

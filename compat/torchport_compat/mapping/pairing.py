@@ -5,7 +5,7 @@ the order. Where none of these decides, the layers are left unpaired and reporte
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
 
@@ -190,7 +190,8 @@ class Pairing:
                 if layer in self._groups:
                     group = groups[self._groups[layer]]
                     (group.targets if index else group.sources).append(layer)
-        return [(a[0], b[0]) for a, b, _ in groups.values() if len(a) == len(b) == 1]
+        parts = [part for group in groups.values() for part in _by_activation(group)]
+        return [(a[0], b[0]) for a, b, _ in parts if len(a) == len(b) == 1]
 
     def _pair_successors(self) -> None:
         """Where one side has more layers of a shape, walk on from the last pair on both sides.
@@ -218,6 +219,20 @@ class Pairing:
                 source = following.get(before and self.partners[before]) if is_next else None
                 if source and source in rivals and rivals[source] == rivals.get(target):
                     self.pair(source, target, Basis.ORDER)
+
+
+def _by_activation(group: Candidates) -> list[Candidates]:
+    """Tell neighbours apart by their activations, as a gate from its value, if both sides agree."""
+    theirs, ours = (Counter(x.activation for x in side) for side in (group.sources, group.targets))
+    if theirs != ours:
+        return [group]
+    return [
+        Candidates(
+            [source for source in group.sources if source.activation == activation],
+            [target for target in group.targets if target.activation == activation],
+        )
+        for activation in theirs
+    ]
 
 
 def _children_of(layers: Sequence[Layer]) -> dict[Layer | None, list[Layer]]:
