@@ -15,6 +15,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,check]'
+	$(BIN)/python -m compileall -q torchport compat
 	touch $@
 
 demo: install
@@ -55,4 +56,5 @@ fixtures: tf-envs
 	done
 
 bench: install tf-envs
+	$(BIN)/python -m compileall -q torchport compat
 	set -e; for script in tools/bench/bench_*.py; do $(BIN)/python $$script; done

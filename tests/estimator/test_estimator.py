@@ -152,9 +152,10 @@ def test_an_evaluator_follows_the_folder(tmp_path):
         assert trainer.train(INPUT, steps=2).evaluate(INPUT) == evaluator.evaluate(INPUT)
 
 
-def test_another_optimizer_can_evaluate_a_run_but_not_resume_it(tmp_path):
+@pytest.mark.parametrize("name", ["AdagradOptimizer", "GradientDescentOptimizer", "SGD"])
+def test_another_optimizer_can_evaluate_a_run_but_not_resume_it(name, tmp_path):
     expected = Estimator(classifier(), tmp_path).train(INPUT).evaluate(INPUT)
-    other = classifier(optimizer="AdagradOptimizer", optimizer_params={"learning_rate": 0.1})
+    other = classifier(optimizer=name, optimizer_params={"learning_rate": 0.1})
     estimator = Estimator(other, tmp_path)
     assert estimator.evaluate(INPUT) == expected
     with pytest.raises(CheckpointError, match="other optimizers"):

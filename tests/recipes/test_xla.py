@@ -1,30 +1,15 @@
-import os
-
 import lightning
 import pytest
 import torch
-from lightning.pytorch.accelerators import XLAAccelerator
 from torch.utils.data import DataLoader
 
 import torchport
 from tests.recipes.helpers import Plain, loader, pruner, recipe, trainer
 from tests.recipes.recorded import LAST_STEP, Port, Run, batches
 from torchport.recipes import RecipeCallback
+from torchport.runtime import XLAAccelerator
 
 pytestmark = pytest.mark.xla
-os.environ.setdefault("PJRT_DEVICE", "CPU")
-# Without these, counting TPUs makes torch-xla ask Google Cloud's metadata server.
-os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v4-8")
-
-
-class AnyXLA(XLAAccelerator):
-    """Lightning's own accelerator refuses a machine with no TPU."""
-
-    is_available = staticmethod(lambda: True)
-    auto_device_count = staticmethod(lambda: 1)
-    parse_devices = staticmethod(lambda devices: devices)
-    get_parallel_devices = staticmethod(lambda devices: [torch.device("xla", 0)])
 
 
 class CountWork(lightning.Callback):
@@ -76,7 +61,9 @@ def test_sparsity_rises_to_the_originals_masks_with_no_compiling_or_reading(
     module, count = Classifier(run), CountWork(first=3, last=39)
     callback = RecipeCallback(run.recipe, start_from=module.report)
     data = DataLoader(batches(), batch_size=None)
-    trainer(callback, count, accelerator=AnyXLA(), devices=1, max_epochs=99).fit(module, data)
+    trainer(callback, count, accelerator=XLAAccelerator(), devices=1, max_epochs=99).fit(
+        module, data
+    )
     assert count.work == []
     assert count.runs >= 36
     for parameter, mask in run.masks(LAST_STEP - 1).items():
@@ -86,7 +73,7 @@ def test_sparsity_rises_to_the_originals_masks_with_no_compiling_or_reading(
 def test_a_second_fit_masks_the_parameters_that_the_moves_made():
     text = recipe(pruner("__ALL_PRUNABLE__", "GlobalMagnitudePruning", mask_type="block4"))
     on_xla, on_cpu = Plain(), Plain()
-    for module, accelerator in ((on_xla, AnyXLA), (on_cpu, lambda: "cpu")):
+    for module, accelerator in ((on_xla, XLAAccelerator), (on_cpu, lambda: "cpu")):
         callback = RecipeCallback(text)
         for _ in range(2):
             trainer(callback, accelerator=accelerator(), devices=1, max_epochs=2).fit(

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchport.optim import TFOptimizer
+
 # For each optimizer and each of its groups, the settings that are numbers.
 Settings = list[list[dict[str, Any]]]
 
@@ -16,6 +18,16 @@ def numeric_settings(optimizers: Iterable[Optimizer]) -> Settings:
         [{k: v for k, v in group.items() if isinstance(v, int | float)} for group in o.param_groups]
         for o in optimizers
     ]
+
+
+def could_have_saved(optimizer: Optimizer, state: dict[str, Any]) -> bool:
+    """Whether `state` is of this kind of optimizer, going by its settings, slots and groups."""
+    groups = state["param_groups"]
+    if [len(g["params"]) for g in groups] != [len(g["params"]) for g in optimizer.param_groups]:
+        return False
+    if isinstance(optimizer, TFOptimizer) and not optimizer.slot_names:
+        return not any(slots.keys() - {"step"} for slots in state["state"].values())
+    return optimizer.defaults.keys() - {"differentiable"} <= groups[0].keys()
 
 
 def keep_edits(states: list[dict[str, Any]], then: Settings, now: Settings) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchport.nn import RNN
 from torchport.runtime.checkpoints import Checkpoint
 from torchport.runtime.module import StepModule
+from torchport.runtime.optimizer_state import could_have_saved
 from torchport.runtime.stepper import NanLossError
 from torchport_compat.errors import CheckpointError
 
@@ -100,15 +101,8 @@ def _check_weights_fit(own: Mapping[str, Any], saved: Mapping[str, Any], source:
 
 
 def _check_optimizers_fit(module: StepModule, states: list[Any], source: object) -> None:
-    own = [optimizer.param_groups for optimizer in module.named_optimizers.values()]
-    saved = [state["param_groups"] for state in states]
-    sizes = [[[len(g["params"]) for g in groups] for groups in side] for side in (own, saved)]
-    # Kinds of optimizer differ in the names of their settings.
-    same_kind = sizes[0] == sizes[1] and all(
-        optimizer.defaults.keys() - {"differentiable"} <= groups[0].keys()
-        for optimizer, groups in zip(module.named_optimizers.values(), saved, strict=True)
-    )
-    if not same_kind:
+    own = list(module.named_optimizers.values())
+    if len(own) != len(states) or not all(map(could_have_saved, own, states)):
         raise OtherOptimizersError(
             f"{source} was saved with other optimizers, or over other parameters, than this "
             "module's. Use the same ones, or take only its weights as a warm start in a new "

@@ -1,0 +1,34 @@
+"""What a release stored must open in every later one. `tools/store_formats.py` wrote these."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torchport
+from tests.estimator.test_tensorflow_runs import IMAGES, LABELS, LossCurve, classifier
+from torchport.demo import DigitsNet
+from torchport.demo.digits import DATA
+
+TENSORFLOW = dict(np.load(DATA / "tensorflow.npz"))
+VERSIONS = sorted((Path(__file__).parent / "fixtures/formats").iterdir())
+
+pytestmark = pytest.mark.parametrize("stored", VERSIONS, ids=lambda folder: folder.name)
+
+
+def test_the_checkpoint_and_the_recipe_go_on_along_tensorflows_curve(stored, tmp_path):
+    run, curve = shutil.copytree(stored, tmp_path / "run"), LossCurve()
+    module = classifier(recipe_path=run / "recipe.yaml", keep_learning_rate=True)
+    input_fn = torchport.array_input_fn(IMAGES[:1500, None], LABELS[:1500], 50)
+    torchport.Estimator(module, run).train(input_fn, [curve], max_steps=140)
+    np.testing.assert_allclose(curve.losses, TENSORFLOW["next_losses"][5:20], rtol=1e-4)
+
+
+def test_the_name_map_gives_tensorflows_outputs(stored):
+    net, images = DigitsNet().eval(), torch.from_numpy(IMAGES[1500:, None])
+    torchport.load_tf_checkpoint(
+        net, DATA / "tf_run", example_inputs=(images,), name_map=stored / "map.yaml"
+    )
+    np.testing.assert_allclose(net(images).detach(), TENSORFLOW["logits"], atol=1e-4, rtol=0)
