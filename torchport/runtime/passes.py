@@ -4,6 +4,7 @@ Rank `r` of `w` takes batches `r`, `r + w`, ... So the ranks of a round together
 that one process would hold at `w` times the size, and no example is repeated.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
@@ -143,7 +144,7 @@ class _LoaderPass:
             generator=torch.Generator().manual_seed(derive_seed(self._seed, rank)),
             **{name: getattr(loader, name) for name in _LOADER_SETTINGS},
         )
-        batches = iter(own)
+        batches = _iterate(own, self._random)
         for index, is_filler, taken, is_last in rounds:
             with self._random:
                 seed_host(derive_seed(self._seed, index))
@@ -222,9 +223,17 @@ def _length(source: Iterable[Any]) -> int | None:
         return None
 
 
+def _iterate(source: Iterable[Any], owner: object) -> Iterator[Any]:
+    batches = iter(source)
+    if isinstance(source, DataLoader) and source.num_workers:
+        # Collected as part of a cycle, it would find its queues closed, and wait 5 s per worker.
+        weakref.finalize(owner, lambda _: None, batches)
+    return batches
+
+
 def _read(source: Iterable[Any], random: PrivateRandom) -> Iterator[Any]:
     with random:
-        batches = iter(source)
+        batches = _iterate(source, random)
     while True:
         with random:
             following = list(islice(batches, 1))

@@ -25,6 +25,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
+from torchport.runtime.allocator import memory_kept
 from torchport.runtime.config import RunConfig
 from torchport.runtime.event_files import EventLogger
 from torchport.runtime.ranks import can_fork, forked_ranks
@@ -52,6 +53,7 @@ def running_trainer(
     with ExitStack() as stack:
         stack.enter_context(quiet_lightning())
         stack.enter_context(_threads(config))
+        stack.enter_context(memory_kept())
         options: dict[str, Any] = {"default_root_dir": root}
         if _forks(config):
             assert isinstance(config.devices, int)
