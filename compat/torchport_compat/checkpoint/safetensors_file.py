@@ -4,7 +4,10 @@ The safetensors library wants every tensor in memory at once. The format is only
 then the bytes, so it is written here, a piece at a time.
 """
 
+import errno
 import json
+import os
+import sys
 from collections.abc import Callable, Iterable
 
 from torchport_compat.checkpoint import dtypes
@@ -50,11 +53,22 @@ def write_safetensors(
         atomic_path(path, overwrite=overwrite, sync=False) as partial,
         open(partial, "wb", buffering=_BUFFER_BYTES) as file,
     ):
+        _reserve(file.fileno(), 8 + len(header) + sum(checkpoint.info(n).nbytes for n in ordered))
         file.write(len(header).to_bytes(8, "little") + header)
         for chunk in checkpoint.stream(ordered):
             file.write(chunk)
             if on_progress:
                 on_progress(len(chunk))
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Claim the space at once, which is faster than by pages and finds a full disk early."""
+    if sys.platform == "linux":
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
 
 
 def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:
