@@ -4,8 +4,10 @@ AdaNet has the MLP as its one candidate. Many short rounds let a noisy machine t
 """
 
 import argparse
+import io
 import tempfile
 import time
+from contextlib import redirect_stderr, redirect_stdout
 
 import torch
 import torch.nn.functional as F
@@ -107,7 +109,11 @@ def per_step(train, steps, *args):
 
     def run():
         clock = Clock()
-        with tempfile.TemporaryDirectory() as folder:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            redirect_stdout(None),
+            redirect_stderr(io.StringIO()),
+        ):
             train(folder, steps, clock, *args)
         times = clock.times[steps // 10 :]
         return Sample((times[-1] - times[0]) / (len(times) - 1))

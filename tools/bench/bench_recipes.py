@@ -86,8 +86,9 @@ def contenders(peer, measure):
 
 
 if __name__ == "__main__":
-    width, steps, rounds = (1000, 5, 1) if "--small" in sys.argv else (5000, 20, 5)
+    width, rounds = (1000, 1) if "--small" in sys.argv else (5000, 3)
     title = f"One mask update on {width * width:,} weights"
     compare(title, contenders("full sort", partial(time_update, width)), rounds)
     title = "One step of a convolutional net, batch 64, with every kernel masked"
-    compare(title, contenders("no masks", partial(time_step, steps)), rounds)
+    # The cost is small beside a machine's drift, so the rounds are short and many.
+    compare(title, contenders("no masks", partial(time_step, 3)), 13 * rounds)
