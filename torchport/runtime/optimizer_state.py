@@ -27,7 +27,7 @@ def could_have_saved(optimizer: Optimizer, state: dict[str, Any]) -> bool:
         return False
     if isinstance(optimizer, TFOptimizer) and not optimizer.slot_names:
         return not any(slots.keys() - {"step"} for slots in state["state"].values())
-    return optimizer.defaults.keys() - {"differentiable"} <= groups[0].keys()
+    return all(key in groups[0] for key in optimizer.defaults if key != "differentiable")
 
 
 def keep_edits(states: list[dict[str, Any]], then: Settings, now: Settings) -> None:
