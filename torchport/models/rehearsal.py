@@ -12,7 +12,7 @@ from torch import nn
 
 from torchport.nn import RNN
 from torchport.runtime.evaluation import evaluation_mode
-from torchport.runtime.passes import InputFn, each_batch_once, loader_generators
+from torchport.runtime.passes import InputFn, each_batch_once, preserved_generators
 from torchport.runtime.randomness import preserved_random
 from torchport_compat.errors import ConfigError
 
@@ -43,11 +43,8 @@ def rehearsal(module: LightningModule, *, training: bool = False) -> Iterator[No
 
 def first_batch(input_fn: InputFn) -> Any:
     """The input's first batch, or None. A loader's own generators stay where they were."""
-    states = {generator: generator.get_state() for generator in loader_generators(input_fn)}
-    batch = next(each_batch_once(input_fn), None)
-    for generator, state in states.items():
-        generator.set_state(state)
-    return batch
+    with preserved_generators(input_fn):
+        return next(each_batch_once(input_fn), None)
 
 
 def beside_weights(batch: Any, module: nn.Module) -> Any:

@@ -52,7 +52,6 @@ class Checkpointer(StepCallback):
             keep,
         )
         self.every_epoch, self.prefix = every_epoch, prefix
-        self.last_path: Path | None = None
         self._saved_step = 0
         self._saved_at = 0.0
         self._is_due = self._is_terminating = self._got_sigterm = False
@@ -105,7 +104,6 @@ class Checkpointer(StepCallback):
             write_checkpoint(checkpoint, path)
             remove_old(self.folder, module.global_step, self.keep, self.prefix)
         trainer.strategy.barrier()
-        self.last_path = path
         self._saved_step, self._saved_at, self._is_due = module.global_step, time.monotonic(), False
 
     def _note_sigterm(self, *_: object) -> None:

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
-from torchport.runtime.passes import loader_generators
+from torchport.runtime.passes import preserved_generators
 from torchport.runtime.progress import Progress
 
 _BATCH_HOOKS = [
@@ -120,11 +120,8 @@ def peek_batch(trainer: Trainer) -> Any:
         loop._data_source.instance = chain(head, loader)
         return head[0] if head else None
     combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader)
-    states = {g: g.get_state() for part in combined.flattened for g in loader_generators(part)}
-    batch = next((batch for batch, *_ in combined), None)
-    for generator, state in states.items():
-        generator.set_state(state)
-    return batch
+    with preserved_generators(*combined.flattened):
+        return next((batch for batch, *_ in combined), None)
 
 
 def transfer_batch(module: LightningModule, batch: Any) -> Any:

@@ -6,6 +6,7 @@ that one process would hold at `w` times the size, and no example is repeated.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
 
@@ -90,6 +91,15 @@ def loader_generators(source: Any) -> list[torch.Generator]:
     owners.append(getattr(getattr(source, "batch_sampler", None), "sampler", None))
     found = (getattr(owner, "generator", None) for owner in owners)
     return list(dict.fromkeys(g for g in found if isinstance(g, torch.Generator)))
+
+
+@contextmanager
+def preserved_generators(*sources: Any) -> Iterator[None]:
+    """Undo what the block draws from the loaders' own generators."""
+    states = {g: g.get_state() for source in sources for g in loader_generators(source)}
+    yield
+    for generator, state in states.items():
+        generator.set_state(state)
 
 
 class _IndexedPass:
