@@ -1,0 +1,73 @@
+"""What TensorFlow declares about each op: its arguments, its outputs' types and its defaults."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from tensorboard.compat.proto.op_def_pb2 import OpList
+
+from torchport_compat.graph.attributes import decode, decode_dtype
+from torchport_compat.graph.limits import MAX_OUTPUTS
+from torchport_compat.graph.structure import Node
+
+
+@cache
+def _stock_ops() -> dict[str, Any]:
+    # Written by tools/record/op_signatures.py.
+    data = files("torchport_compat.graph").joinpath("op_signatures.pb").read_bytes()
+    return {op.name: op for op in OpList.FromString(data).op}
+
+
+def input_names(op: str) -> tuple[str, ...]:
+    """TensorFlow's names for the arguments of a stock op, such as ("var", "alpha", "delta")."""
+    definition = _stock_ops().get(op)
+    return tuple(argument.name for argument in definition.input_arg) if definition else ()
+
+
+def is_stateful(op: str) -> bool:
+    """Whether a stock op has effects or draws random numbers, so that it cannot be folded."""
+    definition = _stock_ops().get(op)
+    return definition is not None and (
+        definition.is_stateful or any(argument.is_ref for argument in definition.input_arg)
+    )
+
+
+class Registry:
+    """The stock ops, with those that a file declares: its custom ops and its functions."""
+
+    def __init__(self, declared: Iterable[Any] = ()) -> None:
+        self._ops = {op.name: op for op in declared} | _stock_ops()
+        self._defaults: dict[str, dict[str, Any]] = {}
+
+    def defaults(self, op: str) -> Mapping[str, Any]:
+        """The values of the attributes that a node may omit."""
+        if op not in self._defaults:
+            attributes = self._ops[op].attr if op in self._ops else ()
+            self._defaults[op] = {
+                a.name: decode(a.default_value) for a in attributes if a.HasField("default_value")
+            }
+        return self._defaults[op]
+
+    def output_dtypes(self, node: Node) -> tuple[str, ...] | None:
+        """The type of each of a node's outputs, or None if its op is unknown."""
+        if node.op not in self._ops:
+            return None
+        return tuple(t for output in self._ops[node.op].output_arg for t in _dtypes(output, node))
+
+    def first_output(self, node: Node, name: str) -> int:
+        """The index at which a named output begins. Inside functions, outputs go by name."""
+        index = 0
+        for output in self._ops[node.op].output_arg if node.op in self._ops else ():
+            if output.name == name:
+                return index
+            index += len(_dtypes(output, node))
+        return 0  # of an unknown op, which nothing can translate
+
+
+def _dtypes(output: Any, node: Node) -> tuple[str, ...]:
+    if output.type_list_attr:
+        return tuple(node.attrs[output.type_list_attr] or ())
+    dtype = node.attrs[output.type_attr] if output.type_attr else decode_dtype(output.type)
+    count = node.attrs[output.number_attr] if output.number_attr else 1
+    return (dtype,) * (min(count, MAX_OUTPUTS) if isinstance(count, int) else 1)
