@@ -25,7 +25,7 @@ from tests.adanet.searches import (
 )
 from torchport import RunConfig, adanet
 from torchport.runtime import StepCallback
-from torchport.runtime.checkpoints import read_checkpoint, write_checkpoint
+from torchport.runtime.checkpointing.files import read_checkpoint, write_checkpoint
 from torchport_compat.errors import CheckpointError
 
 

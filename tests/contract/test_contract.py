@@ -19,11 +19,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.contract.entry import BATCH, STEPS, all_entries, assert_close, weights
+from torchport.data.batches import leaves
 from torchport.runtime import NanLossError, StepCallback
-from torchport.runtime.batches import leaves
-from torchport.runtime.checkpoints import list_checkpoints
-from torchport.runtime.collectives import gather_objects
-from torchport.runtime.ranks import forked_ranks
+from torchport.runtime.checkpointing.files import list_checkpoints
+from torchport.runtime.distributed.collectives import gather_objects
+from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport_compat.errors import TorchportError, TorchportWarning
 
 

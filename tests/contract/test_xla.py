@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 import torchport
 from tests.contract.entry import BATCH, STEPS, assert_close, weights
 from tests.contract.xla_work import ROWS, Work
+from torchport.data.batches import leaves
 from torchport.runtime import Engine, NanLossError, StepCallback, XLAAccelerator
-from torchport.runtime.batches import leaves
-from torchport.runtime.checkpoints import list_checkpoints
+from torchport.runtime.checkpointing.files import list_checkpoints
 
 pytestmark = pytest.mark.xla
 

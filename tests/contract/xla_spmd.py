@@ -8,7 +8,7 @@ import torch
 
 from tests.contract.entry import BATCH, all_entries, weights
 from tests.contract.xla_work import ROWS
-from torchport.runtime.batches import leaves
+from torchport.data.batches import leaves
 
 
 class Layouts(lightning.Callback):

@@ -19,7 +19,7 @@ from torchport.migrate import MappingError
 from torchport_compat import CheckpointError, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.errors import ConfigError, TorchportWarning
-from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.checkpoint_metadata import Evidence
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.trace import trace_module

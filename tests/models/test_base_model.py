@@ -23,7 +23,7 @@ from tests.models.digits import (
 )
 from torchport import Mode
 from torchport.models import replay
-from torchport.runtime.collectives import gather_objects
+from torchport.runtime.distributed.collectives import gather_objects
 from torchport_compat.errors import ConfigError
 
 

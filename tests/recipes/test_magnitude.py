@@ -7,11 +7,11 @@ from torch import nn
 
 from tests.recipes.helpers import Net, pruner, recipe
 from torchport.recipes import load_recipe
-from torchport.recipes.layouts import Layout
 from torchport.recipes.magnitude import MagnitudeRanker
-from torchport.recipes.names import ParameterNames
 from torchport.recipes.pruning import make_ranker
-from torchport.recipes.ranking import lowest, lowest_by_sort
+from torchport.sparsity.layouts import Layout
+from torchport.sparsity.names import ParameterNames
+from torchport.sparsity.ranking import lowest, lowest_by_sort
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.mapping.transforms import to_torch
 

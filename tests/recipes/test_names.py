@@ -4,8 +4,9 @@ from torch import nn
 
 import torchport
 from tests.recipes.helpers import Net, Plain, fit, modifier, pruner, recipe, zeros
-from torchport.recipes import RecipeCallback, load_recipe, matching
-from torchport.recipes.names import ParameterNames
+from torchport.recipes import RecipeCallback, load_recipe
+from torchport.sparsity import matching
+from torchport.sparsity.names import ParameterNames
 from torchport_compat.errors import ConfigError
 
 TF_NAMES = {"net/a/kernel": "fc.weight", "net/a/bias": "fc.bias", "net/b/kernel": "out.weight"}

@@ -7,7 +7,7 @@ import torch
 
 from tests.runtime.toy import Toy, assert_same_weights, numbered
 from torchport.runtime import Engine, NanLossError, StepCallback
-from torchport.runtime.checkpoints import list_checkpoints, read_checkpoint
+from torchport.runtime.checkpointing.files import list_checkpoints, read_checkpoint
 from torchport_compat.errors import CheckpointError, TorchportError, TorchportWarning
 
 

@@ -14,8 +14,8 @@ from tests.runtime.test_stock_trainer import TwoOptimizers, trainer
 from tests.runtime.toy import Toy, assert_same_weights, data, numbered
 from torchport import optim
 from torchport.runtime import Engine, StepCallback, array_input_fn
-from torchport.runtime.collectives import gather_objects
-from torchport.runtime.ranks import forked_ranks
+from torchport.runtime.distributed.collectives import gather_objects
+from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport_compat.errors import TorchportError
 
 INPUTS = {

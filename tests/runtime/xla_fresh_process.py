@@ -20,7 +20,7 @@ from tests.contract.entries.models import Classifier
 from tests.contract.entry import BATCH, CLASSES, FEATURES, assert_close, weights
 from tests.contract.xla_work import ROWS, Work
 from torchport.runtime import Engine, NanLossError, SPMDStrategy, StepCallback, XLAAccelerator
-from torchport.runtime.checkpoints import list_checkpoints
+from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport.runtime.gradients import StepSum
 from torchport.runtime.xla import devices
 from torchport.runtime.xla.processes import (

@@ -26,7 +26,7 @@ from tests.trainers.ports import (
     recorded_weights,
 )
 from torchport.runtime import Engine, RunConfig
-from torchport.runtime.checkpoints import list_checkpoints, read_checkpoint
+from torchport.runtime.checkpointing.files import list_checkpoints, read_checkpoint
 from torchport.trainers.images import image_grid
 from torchport_compat import open_checkpoint
 from torchport_compat.errors import CheckpointError, ConfigError, TorchportError

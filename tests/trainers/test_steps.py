@@ -20,7 +20,7 @@ from tests.trainers.ports import (
 )
 from torchport import optim, trainers
 from torchport.runtime import Engine
-from torchport.runtime.collectives import gather_objects
+from torchport.runtime.distributed.collectives import gather_objects
 from torchport.trainers.keys import matching_parameters
 from torchport_compat.errors import ConfigError
 

@@ -10,7 +10,7 @@ from harness import compare, time_calls
 from torch import nn
 
 from torchport_compat.checkpoint.roles import Kind, Role
-from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.checkpoint_metadata import Evidence
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.trace import trace_module

@@ -13,10 +13,10 @@ from torch import nn
 
 import torchport
 from torchport.recipes import RecipeCallback, Schedule, load_recipe
-from torchport.recipes.masks import Masks
-from torchport.recipes.names import ParameterNames
 from torchport.recipes.pruning import Pruners
 from torchport.runtime import StepCallback
+from torchport.sparsity.masks import Masks
+from torchport.sparsity.names import ParameterNames
 
 SIDES = ("tensorflow", "pytorch")
 ONE_SHOT = """

@@ -16,8 +16,8 @@ from torchport.adanet.ensemble.member import scoped_name
 from torchport.adanet.history import History
 from torchport.adanet.search import Search
 from torchport.adanet.subnetwork import Builder
-from torchport.runtime.randomness import derive_seed, preserved_random, seed_host
 from torchport_compat.errors import CheckpointError, ConfigError
+from torchport_compat.torch_utils.rng import derive_seed, preserve_rng, seed_host
 
 
 class Learner(NamedTuple):
@@ -85,7 +85,7 @@ def rebuild_winner(search: Search, history: History, architecture: Architecture)
 @contextmanager
 def _seeded(*parts: int | str) -> Iterator[None]:
     """Building must neither depend on the random state of training nor disturb it."""
-    with preserved_random(torch.device("cpu")):
+    with preserve_rng(torch.device("cpu")):
         seed_host(derive_seed(*parts))
         yield
 

@@ -10,7 +10,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
-from torchport.adanet.budget import Budget
 from torchport.adanet.checks import check_choice, check_count
 from torchport.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
@@ -21,18 +20,19 @@ from torchport.adanet.ensemble import (
 )
 from torchport.adanet.heads import Head
 from torchport.adanet.iteration import Iteration
-from torchport.adanet.judging import rank, reach_verdict
-from torchport.adanet.records import record_verdict
+from torchport.adanet.output_files import record_verdict
+from torchport.adanet.ranking import rank, reach_verdict
 from torchport.adanet.reports import ReportMaterializer
 from torchport.adanet.scoring import unscoped
 from torchport.adanet.search import MetricFn, Search
 from torchport.adanet.selection import Evaluator
+from torchport.adanet.step_limits import Budget
 from torchport.adanet.subnetwork import Generator
 from torchport.adanet.summaries import ranking_table
+from torchport.data.batches import to_tensors
+from torchport.data.sharding import InputFn, each_batch_once
 from torchport.runtime import Engine, RunConfig
-from torchport.runtime.batches import to_tensors
-from torchport.runtime.checkpoints import is_native
-from torchport.runtime.passes import InputFn, each_batch_once
+from torchport.runtime.checkpointing.files import is_native
 from torchport.runtime.predictions import estimator_predictions
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath

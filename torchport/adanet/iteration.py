@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from torchport.adanet import saved
+from torchport.adanet import checkpoint_state
 from torchport.adanet.architecture import Architecture
 from torchport.adanet.building import Learner, build_iteration
 from torchport.adanet.checks import check_finite, check_instance
@@ -23,10 +23,10 @@ from torchport.adanet.search import Search
 from torchport.adanet.selection import MovingAverages, best_of
 from torchport.adanet.subnetwork import Subnetwork
 from torchport.adanet.summaries import iteration_summaries
+from torchport.data.batches import count_examples
 from torchport.runtime import NanLossError, StepModule, lightning_internals
-from torchport.runtime.batches import count_examples
-from torchport.runtime.collectives import gather_objects
-from torchport.runtime.step_callback import Scalars
+from torchport.runtime.callbacks.base import Scalars
+from torchport.runtime.distributed.collectives import gather_objects
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
 from torchport_compat.files import StrPath
@@ -112,9 +112,9 @@ class Iteration(StepModule):
 
     def adapt_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take on the architecture of a native checkpoint, so that its weights fit."""
-        if not (self.candidates and saved.has_history(checkpoint, self.history)):
-            self.assemble(saved.replay(self.search, checkpoint))
-        self.verdict, self._preferred = saved.present_verdict(checkpoint), None
+        if not (self.candidates and checkpoint_state.has_history(checkpoint, self.history)):
+            self.assemble(checkpoint_state.replay(self.search, checkpoint))
+        self.verdict, self._preferred = checkpoint_state.present_verdict(checkpoint), None
 
     def import_tf_checkpoint(self, path: StrPath, batch: Any = None, **options: Any) -> Any:
         """Become the iteration that TensorFlow's AdaNet was in. `report_dir` is the one option."""
@@ -239,7 +239,7 @@ class Iteration(StepModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.moving_averages()
         super().on_save_checkpoint(checkpoint)
-        checkpoint[saved.KEY] = saved.describe(self.history, self.verdict)
+        checkpoint[checkpoint_state.KEY] = checkpoint_state.describe(self.history, self.verdict)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

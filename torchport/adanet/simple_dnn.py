@@ -16,8 +16,8 @@ from torchport.adanet.checks import check_count, check_optimizer_fn, check_range
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.reports import MaterializedReport, Report
 from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
-from torchport.runtime.randomness import derive_seed
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import derive_seed
 
 __all__ = ["Generator"]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.scoring import scope_of
-from torchport.runtime.step_callback import Scalars
+from torchport.runtime.callbacks.base import Scalars
 from torchport_compat.errors import printable
 
 if TYPE_CHECKING:

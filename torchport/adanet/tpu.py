@@ -10,8 +10,8 @@ from torchport.adanet.estimator import Estimator, Purpose
 from torchport.adanet.heads import Head
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.subnetwork import Generator
+from torchport.data.sharding import InputFn
 from torchport.runtime import Engine, RunConfig
-from torchport.runtime.passes import InputFn
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 

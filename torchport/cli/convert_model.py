@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> None:
 
     shapes = [parse_shape(text) for text in args.input_shape or ()]
 
+    from torchport.convert import write_resumable, write_weights
     from torchport.migrate import MappingError
-    from torchport.migrate.conversion import write_resumable, write_weights
 
     module = build_model(args.model)
     inputs = tuple(map(make_example, shapes)) or None

@@ -86,7 +86,7 @@ def _instantiate(
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
     from torchport.runtime.config import count
-    from torchport.runtime.trainers import quiet_lightning
+    from torchport.runtime.trainer_factory import quiet_lightning
 
     class Reader(LightningCLI):
         def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:

@@ -9,8 +9,8 @@ from torch import nn
 
 from torchport.migrate import load_tf_checkpoint
 from torchport.runtime import StepModule
-from torchport.runtime.checkpoints import is_native, read_checkpoint
-from torchport.runtime.model_dir import load_any
+from torchport.runtime.checkpointing.files import is_native, read_checkpoint
+from torchport.runtime.checkpointing.model_dir import load_any
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from torchport.data.sharding import InputFn
 from torchport.estimator.warm_start import warm_start
 from torchport.runtime import Engine, RunConfig, StepCallback, StepModule, evaluate_in_place
-from torchport.runtime.config import count, optional_count
-from torchport.runtime.hooks import as_callbacks
-from torchport.runtime.passes import InputFn
+from torchport.runtime.callbacks.defaults import as_callbacks
+from torchport.runtime.callbacks.summaries import find_summaries
 from torchport.runtime.predictions import estimator_predictions
-from torchport.runtime.summaries import find_summaries
+from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 

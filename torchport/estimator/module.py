@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from torchport import optim
+from torchport.data.batches import map_arrays
 from torchport.estimator.training_metrics import TrainingMetrics
 from torchport.estimator.warm_start import warm_start
 from torchport.recipes import RecipeCallback
 from torchport.runtime import StepModule, lightning_internals
-from torchport.runtime.batches import map_arrays
-from torchport.runtime.config import count
+from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.evaluation import evaluation_mode
-from torchport.runtime.step_callback import Scalars
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 from torchport_compat.recipes import Recipe

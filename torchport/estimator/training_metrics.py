@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, cast
 from lightning.pytorch import Trainer
 
 from torchport.runtime import StepCallback, StepModule
+from torchport.runtime.callbacks.summaries import find_summaries
 from torchport.runtime.evaluation import plain_results
 from torchport.runtime.event_files import EventFiles
-from torchport.runtime.summaries import find_summaries
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:

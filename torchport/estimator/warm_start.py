@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchport.runtime import StepModule
-from torchport.runtime.checkpoints import is_native, read_checkpoint
+from torchport.runtime.checkpointing.files import is_native, read_checkpoint
 from torchport_compat.errors import CheckpointError, TorchportWarning
 from torchport_compat.files import StrPath
 

@@ -12,7 +12,7 @@ from torch.onnx.ops import symbolic
 from torchport.export.borrowing import restored
 from torchport.export.packed_sequences import run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
-from torchport.export.shadowing import traceable_functions
+from torchport.export.trace_patches import traceable_functions
 from torchport.nn import RNN, Resize
 from torchport.nn.conv import Conv
 from torchport.nn.padding import Margins, is_symmetric, per_axis

@@ -16,11 +16,11 @@ import onnxscript.optimizer
 import torch
 from torch.fx.experimental import _config as shape_config
 
-from torchport.export.assumptions import Assumptions
 from torchport.export.axes import Place, Size, resized
 from torchport.export.errors import ExportError, root_cause
 from torchport.export.flat_model import FlatModel
 from torchport.export.operators import onnx_operators
+from torchport.export.shape_guards import Assumptions
 
 # The oldest opset that torch's exporter writes.
 EXPORTER_OPSET = 18

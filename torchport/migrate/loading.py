@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchport.migrate.disagreements import disagreements
 from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
+from torchport.migrate.setting_checks.layers import disagreements
 from torchport.migrate.slots import SlotReader
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import ConfigError, TorchportWarning, printable
 from torchport_compat.files import StrPath
-from torchport_compat.mapping.evidence import gather_evidence
+from torchport_compat.mapping.checkpoint_metadata import gather_evidence
 from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.plan import Plan
 from torchport_compat.mapping.planner import Variables, make_plan

@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.data.batches import take_examples
 from torchport.models.datasets import Datasets
 from torchport.models.examples import as_batch
 from torchport.models.input_spec import (
@@ -30,11 +31,10 @@ from torchport.models.restoring import RestoreReport, restore, split_prefix
 from torchport.models.settings import Settings, towers_config
 from torchport.optim import RMSPropOptimizer
 from torchport.runtime import Engine, StepModule
-from torchport.runtime.batches import take_examples
-from torchport.runtime.checkpoints import checkpoint_path as numbered_path
-from torchport.runtime.config import count, optional_count
-from torchport.runtime.hooks import as_callbacks
+from torchport.runtime.callbacks.defaults import as_callbacks
+from torchport.runtime.checkpointing.files import checkpoint_path as numbered_path
 from torchport.runtime.predictions import estimator_predictions
+from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 from torchport_compat.files import StrPath
 

@@ -6,12 +6,12 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from torchport.data.sharding import InputFn
 from torchport.models.examples import Deal, Examples
 from torchport.models.input_spec import Spec
 from torchport.runtime import StepModule, lightning_internals
-from torchport.runtime.config import count
-from torchport.runtime.passes import InputFn
 from torchport.runtime.xla.joining import count_shards
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError, suggest
 
 NAMES = ("training", "validation", "test")

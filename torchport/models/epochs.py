@@ -8,13 +8,13 @@ from typing import Any, Self, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from torchport.data.sharding import InputFn
 from torchport.models.objective import Tally
 from torchport.runtime import StepCallback, StepModule, evaluate_in_place, lightning_internals
-from torchport.runtime.collectives import connect_metrics
-from torchport.runtime.config import count
-from torchport.runtime.passes import InputFn
-from torchport.runtime.step_callback import notify
-from torchport.runtime.summaries import find_summaries
+from torchport.runtime.callbacks.base import notify
+from torchport.runtime.callbacks.summaries import find_summaries
+from torchport.runtime.distributed.collectives import connect_metrics
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 
 logger = logging.getLogger("torchport")

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from torchport.data.arrays import ArrayInput
+from torchport.data.batches import leaves, map_arrays, take_examples
+from torchport.data.sharding import InputFn
 from torchport.models.replay import Replay
 from torchport.runtime import array_input_fn
-from torchport.runtime.arrays import ArrayInput
-from torchport.runtime.batches import leaves, map_arrays, take_examples
-from torchport.runtime.config import count
-from torchport.runtime.passes import InputFn
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError, suggest
 
 T = TypeVar("T")

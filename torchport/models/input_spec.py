@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchport.runtime.batches import to_tensors
+from torchport.data.batches import to_tensors
 from torchport_compat.errors import ConfigError, suggest
 
 Shape = Sequence[int | None] | None

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from torchport.data.batches import count_examples, to_numpy, to_tensors
+from torchport.data.sharding import InputFn
 from torchport.models import feeding
 from torchport.models.epochs import Epochs, History, Validation, training_limits
 from torchport.models.model_fn import ByModelFn, ModelFn, Predictor
@@ -27,10 +29,8 @@ from torchport.models.rehearsal import (
 )
 from torchport.models.settings import OptimizerChoice, Settings, session_config
 from torchport.runtime import Engine, StepModule, lightning_internals
-from torchport.runtime.batches import count_examples, to_numpy, to_tensors
-from torchport.runtime.config import optional_count
-from torchport.runtime.hooks import as_callbacks
-from torchport.runtime.passes import InputFn
+from torchport.runtime.callbacks.defaults import as_callbacks
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 

@@ -9,11 +9,11 @@ from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from torchport.data.batches import leaves
 from torchport.metrics import keep_logits
 from torchport.metrics.names import metric_name
 from torchport.models.objective import Objective, Tally, unique_name
-from torchport.runtime.batches import leaves
-from torchport.runtime.hooks import as_callbacks
+from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport_compat.errors import ConfigError, TorchportError
 
 if TYPE_CHECKING:

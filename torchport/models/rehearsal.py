@@ -10,11 +10,11 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
+from torchport.data.sharding import InputFn, each_batch_once, preserved_generators
 from torchport.nn import RNN
 from torchport.runtime.evaluation import evaluation_mode
-from torchport.runtime.passes import InputFn, each_batch_once, preserved_generators
-from torchport.runtime.randomness import preserved_random
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import preserve_rng
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def rehearsal(module: LightningModule, *, training: bool = False) -> Iterator[No
     states = [(layer, layer.states) for layer in stateful_layers(module)]
     with ExitStack() as stack:
         if not is_lazy(module):  # or the next model would draw the same first weights
-            stack.enter_context(preserved_random(module.device))
+            stack.enter_context(preserve_rng(module.device))
         stack.enter_context(evaluation_mode(module))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

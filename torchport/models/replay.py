@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from torchport.runtime.batches import leaves
+from torchport.data.batches import leaves
 from torchport_compat.errors import ConfigError
 
 MAX_REPLAY_BYTES = 256 * 2**20

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchport.runtime import StepModule
-from torchport.runtime.checkpoints import (
+from torchport.runtime.checkpointing.files import (
     PREFIX,
     Checkpoint,
     checkpoint_path,
@@ -17,7 +17,7 @@ from torchport.runtime.checkpoints import (
     read_checkpoint,
     read_newest,
 )
-from torchport.runtime.snapshots import load_snapshot, weights_in
+from torchport.runtime.checkpointing.module_state import load_snapshot, weights_in
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 

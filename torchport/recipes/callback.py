@@ -11,13 +11,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchport.recipes import hosts, notices
-from torchport.recipes.names import NameMap, ParameterNames
+from torchport.recipes import module_adapter, run_warnings
+from torchport.recipes.optimizer_control import OptimizerSettings
 from torchport.recipes.pruning import Pruners
 from torchport.recipes.schedule import Schedule, check_steps_per_epoch
-from torchport.recipes.settings import OptimizerSettings
-from torchport.recipes.state import RunState
 from torchport.runtime import StepCallback, StepModule, lightning_internals
+from torchport.sparsity.names import NameMap, ParameterNames
+from torchport.sparsity.state import RunState
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe, RecipeSource, load_recipe
 from torchport_compat.recipes.modifiers import Side, Trainable
@@ -140,38 +140,38 @@ class RecipeCallback(StepCallback):
         state = state or RunState()
         state.step = step
         steps_per_epoch = self.steps_per_epoch or (
-            hosts.find_steps_per_epoch(trainer, pl_module) if self.recipe.modifiers else 1
+            module_adapter.find_steps_per_epoch(trainer, pl_module) if self.recipe.modifiers else 1
         )
         schedule = Schedule(names.resolve(self.recipe), steps_per_epoch)
         self._thaw(schedule.recipe, names)
         settings = OptimizerSettings(
             schedule,
-            hosts.rate_factors(trainer, pl_module),
+            module_adapter.rate_factors(trainer, pl_module),
             names.parameters,
             self._thawed,
             sets_rate=not self.keep_learning_rate,
         )
         pruners = self._start_pruning(trainer, schedule, names, state)
         pruners.catch_up(step, is_imported=is_imported)
-        offset = step - hosts.trainer_steps(trainer, pl_module)
+        offset = step - module_adapter.trainer_steps(trainer, pl_module)
         self._fit = _Fit(state, pruners, settings, schedule.last_step, offset)
         self._state, self._module = state, weakref.ref(pl_module)
         self._hook_optimizers(trainer, pl_module, self._fit)
         is_over = schedule.last_step is not None and step >= schedule.last_step
         trainer.should_stop |= is_over
         if trainer.is_global_zero and state.masks.pruned:
-            notices.warn_of_averaging(lightning_internals.callbacks(trainer))
+            run_warnings.warn_of_averaging(lightning_internals.callbacks(trainer))
         if trainer.is_global_zero and (recipe := self.recipe).modifiers:
             logger.info(
                 "%s: read for the %s side (%s)", recipe.source, recipe.side, recipe.side_reason
             )
-            notices.warn_of_computed_weights(recipe, names.computed_weights())
+            run_warnings.warn_of_computed_weights(recipe, names.computed_weights())
             if is_imported:
-                notices.warn_of_leaving_tensorflow(schedule, step, settings.learning_rate)
+                run_warnings.warn_of_leaving_tensorflow(schedule, step, settings.learning_rate)
             if settings.learning_rate is not None and trainer.lr_scheduler_configs:
-                notices.warn_of_scheduler()
+                run_warnings.warn_of_scheduler()
             if is_over:
-                notices.warn_of_end(schedule, step)
+                run_warnings.warn_of_end(schedule, step)
 
     def on_step_start(self, trainer: Trainer, module: LightningModule, step: int) -> None:
         assert self._fit is not None
@@ -192,7 +192,11 @@ class RecipeCallback(StepCallback):
         self._fit.pruners.update(step)
         if self._fit.last_step is not None and step >= self._fit.last_step:
             trainer.should_stop = True
-        if trainer.loggers and hosts.logs_to_lightning(module) and hosts.is_log_step(trainer, step):
+        if (
+            trainer.loggers
+            and module_adapter.logs_to_lightning(module)
+            and module_adapter.is_log_step(trainer, step)
+        ):
             scalars = {name: float(value) for name, value in self.summaries(step).items()}
             for destination in trainer.loggers if scalars else ():
                 destination.log_metrics(scalars, step)
@@ -205,13 +209,17 @@ class RecipeCallback(StepCallback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit and not isinstance(pl_module, StepModule):
-            step = hosts.trainer_steps(trainer, pl_module) + self._fit.step_offset
+            step = module_adapter.trainer_steps(trainer, pl_module) + self._fit.step_offset
             if step != self._fit.state.step:
                 self.on_step_end(trainer, pl_module, step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # For callbacks that monitor a value. XLA would compile this into the next step, anew.
-        if self._fit and hosts.logs_to_lightning(pl_module) and pl_module.device.type != "xla":
+        if (
+            self._fit
+            and module_adapter.logs_to_lightning(pl_module)
+            and pl_module.device.type != "xla"
+        ):
             scalars = self.summaries(self._fit.state.step)
             scalars.pop("learning_rate", None)  # which the module may log itself
             pl_module.log_dict(scalars, logger=False, sync_dist=True, reduce_fx="max")
@@ -232,7 +240,9 @@ class RecipeCallback(StepCallback):
         tf_step: int = (self._carried(module) or {}).get("global_step") or 0
         if not isinstance(module, StepModule):
             return (
-                self._state.step if self._state else hosts.trainer_steps(trainer, module) or tf_step
+                self._state.step
+                if self._state
+                else module_adapter.trainer_steps(trainer, module) or tf_step
             )
         if module.tf_import is None and module.global_step == 0:
             module.global_step = tf_step
@@ -246,7 +256,9 @@ class RecipeCallback(StepCallback):
 
     def _read_names(self, module: LightningModule) -> ParameterNames:
         known = self._state.tf_names if self._state else (self._carried(module) or {}).get("names")
-        return ParameterNames(hosts.network_of(module), [known or {}, self._name_map], module)
+        return ParameterNames(
+            module_adapter.network_of(module), [known or {}, self._name_map], module
+        )
 
     def _thaw(self, recipe: Recipe, names: ParameterNames) -> None:
         for switch in recipe.of_type(Trainable):
@@ -263,10 +275,10 @@ class RecipeCallback(StepCallback):
         masks = state.masks
         transferred = names.prunable() if self.sparse_transfer_learn else []
         masked = [p.text for pruner in schedule.recipe.pruners for p in pruner.params] + transferred
-        hosts.check_parameters(trainer, {name: names.parameters[name] for name in masked})
+        module_adapter.check_parameters(trainer, {name: names.parameters[name] for name in masked})
         pruners = Pruners(schedule, masks, names, state.transforms)
         if stale := masks.drop_stale(names.parameters):
-            notices.warn_of_stale_masks(stale)
+            run_warnings.warn_of_stale_masks(stale)
         masks.bind(names.parameters, masked, pruners.drifting)
         self._undo.callback(masks.release)
         masks.hold_zeros([name for name in transferred if name not in masks.fixed], for_good=True)
@@ -282,7 +294,7 @@ class RecipeCallback(StepCallback):
             fit.is_prepared = False
             fit.state.masks.apply()
 
-        is_unseen = hosts.steps_by_itself(module)
+        is_unseen = module_adapter.steps_by_itself(module)
         for optimizer in trainer.optimizers:
             if is_unseen:
                 self._undo.enter_context(optimizer.register_step_pre_hook(before))

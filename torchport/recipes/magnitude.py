@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from torchport.recipes.layouts import Layout, three_axes
-from torchport.recipes.ranking import group_scores, lowest, spread
 from torchport.recipes.schedule import count_zeros
+from torchport.sparsity.layouts import Layout, three_axes
+from torchport.sparsity.ranking import group_scores, lowest, spread
 from torchport_compat.recipes.modifiers import Group, MagnitudePruning
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torchport.recipes.layouts import Layout
 from torchport.recipes.magnitude import MagnitudeRanker
-from torchport.recipes.masks import Masks
-from torchport.recipes.names import ParameterNames
-from torchport.recipes.notices import warn_of_joined_variables
+from torchport.recipes.run_warnings import warn_of_joined_variables
 from torchport.recipes.schedule import Schedule
+from torchport.sparsity.layouts import Layout
+from torchport.sparsity.masks import Masks
+from torchport.sparsity.names import ParameterNames
 from torchport_compat.recipes.modifiers import ConstantPruning, MagnitudePruning, Pruning
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from torchport.migrate import load_tf_checkpoint
-from torchport.recipes.hosts import network_of
-from torchport.recipes.names import ParameterNames
+from torchport.recipes.module_adapter import network_of
 from torchport.recipes.pruning import make_ranker
+from torchport.sparsity.names import ParameterNames
 from torchport_compat.checkpoint import holds_checkpoint
 from torchport_compat.files import StrPath
 from torchport_compat.recipes import Recipe

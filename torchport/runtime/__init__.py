@@ -1,15 +1,15 @@
 """The one engine behind every front end: steps, ranks, input, checkpoints and summaries."""
 
-from torchport.runtime.arrays import array_input_fn
-from torchport.runtime.checkpointer import Checkpointer
+from torchport.data.arrays import array_input_fn
+from torchport.data.npz import NpzData
+from torchport.runtime.callbacks.base import StepCallback
+from torchport.runtime.callbacks.checkpointer import Checkpointer
+from torchport.runtime.callbacks.summaries import Summaries
 from torchport.runtime.config import RunConfig
 from torchport.runtime.engine import Engine
 from torchport.runtime.evaluation import evaluate_in_place
 from torchport.runtime.module import StepModule
-from torchport.runtime.npz_data import NpzData
-from torchport.runtime.step_callback import StepCallback
-from torchport.runtime.stepper import NanLossError
-from torchport.runtime.summaries import Summaries
+from torchport.runtime.train_step import NanLossError
 from torchport.runtime.xla.plugins import SPMDStrategy, XLAAccelerator
 
 __all__ = [

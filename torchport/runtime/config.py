@@ -1,12 +1,12 @@
 """`RunConfig`: where a run trains, and how often it saves and reports."""
 
 import inspect
-import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 from lightning.pytorch import Trainer
 
+from torchport_compat.checks import count, optional_amount, optional_count, switch
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.files import StrPath
@@ -98,24 +98,22 @@ class RunConfig:
         self.seed = optional_count("seed", trainer_options.pop("tf_random_seed", seed), least=0)
         self.threads = optional_count("threads", threads)
         self.inter_op_threads = optional_count("inter_op_threads", inter_op_threads)
-        self.gradient_clip_val = _optional_amount("gradient_clip_val", gradient_clip_val)
+        self.gradient_clip_val = optional_amount("gradient_clip_val", gradient_clip_val)
         self.gradient_clip_algorithm = gradient_clip_algorithm
         self.accumulate_grad_batches = count("accumulate_grad_batches", accumulate_grad_batches)
-        self.sync_batchnorm = _switch("sync_batchnorm", sync_batchnorm)
-        self.compile = compile if isinstance(compile, Mapping) else _switch("compile", compile)
-        self.channels_last = _switch("channels_last", channels_last)
+        self.sync_batchnorm = switch("sync_batchnorm", sync_batchnorm)
+        self.compile = compile if isinstance(compile, Mapping) else switch("compile", compile)
+        self.channels_last = switch("channels_last", channels_last)
         self.save_checkpoints_steps = optional_count(
             "save_checkpoints_steps", save_checkpoints_steps
         )
-        self.save_checkpoints_secs = _optional_amount(
-            "save_checkpoints_secs", save_checkpoints_secs
-        )
+        self.save_checkpoints_secs = optional_amount("save_checkpoints_secs", save_checkpoints_secs)
         self.keep_checkpoint_max = optional_count("keep_checkpoint_max", keep_checkpoint_max, 0)
         self.save_summary_steps = optional_count("save_summary_steps", save_summary_steps, 0)
         self.log_step_count_steps = optional_count("log_step_count_steps", log_step_count_steps, 0)
-        self.log_step_count_secs = _optional_amount("log_step_count_secs", log_step_count_secs)
-        self.resume_input = _switch("resume_input", resume_input)
-        self.enable_progress_bar = _switch("enable_progress_bar", enable_progress_bar)
+        self.log_step_count_secs = optional_amount("log_step_count_secs", log_step_count_secs)
+        self.resume_input = switch("resume_input", resume_input)
+        self.enable_progress_bar = switch("enable_progress_bar", enable_progress_bar)
         self.trainer_options = trainer_options
 
         if gradient_clip_algorithm not in ("norm", "value"):
@@ -159,33 +157,6 @@ class RunConfig:
         usual = RunConfig().to_dict()
         changed = (f"{k}={v!r}" for k, v in self.to_dict().items() if usual.get(k, ...) != v)
         return f"RunConfig({', '.join(changed)})"
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    """Return `value` as an int. Whole floats such as 1e4 pass; anything else is a ConfigError."""
-    is_whole = hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not is_whole or value < least:
-        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def optional_count(name: str, value: Any, least: int = 1) -> int | None:
-    """`count`, letting None through."""
-    return None if value is None else count(name, value, least)
-
-
-def _optional_amount(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
-    return float(value)
-
-
-def _switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be true or false, not {value!r}.")
-    return value
 
 
 def _check_trainer_option(name: str) -> None:

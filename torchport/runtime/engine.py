@@ -14,14 +14,11 @@ from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
+from torchport.data.batches import to_tensors
+from torchport.data.sharding import InputFn, each_batch_once
 from torchport.runtime import lightning_internals
-from torchport.runtime.batches import to_tensors
-from torchport.runtime.collectives import gather_objects, has_xla_ranks
-from torchport.runtime.config import RunConfig, optional_count
-from torchport.runtime.evaluation import evaluation_mode
-from torchport.runtime.event_files import EventFiles
-from torchport.runtime.feed import Feed, FeedLoader
-from torchport.runtime.hooks import (
+from torchport.runtime.callbacks.base import notify
+from torchport.runtime.callbacks.defaults import (
     AtSetup,
     KeepSigterm,
     add_monitors,
@@ -29,18 +26,27 @@ from torchport.runtime.hooks import (
     has_end,
     restore_callbacks,
 )
-from torchport.runtime.model_dir import ModelDir, load_any
+from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
+from torchport.runtime.config import RunConfig
+from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
+from torchport.runtime.evaluation import evaluation_mode
+from torchport.runtime.event_files import EventFiles
 from torchport.runtime.module import StepModule
-from torchport.runtime.passes import InputFn, each_batch_once
-from torchport.runtime.randomness import preserved_random
-from torchport.runtime.step_callback import notify
-from torchport.runtime.trainers import compiled, make_trainer, quiet_lightning, running_trainer
+from torchport.runtime.resumable_loader import Feed, FeedLoader
+from torchport.runtime.trainer_factory import (
+    compiled,
+    make_trainer,
+    quiet_lightning,
+    running_trainer,
+)
 from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import count_shards, evaluation_batches
 from torchport.runtime.xla.plugins import needs_processes
 from torchport.runtime.xla.processes import evaluate_in_processes, train_in_processes
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.rng import preserve_rng
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -196,7 +202,7 @@ class Engine:
 
         callbacks = [AtSetup(prepare), KeepSigterm(), *as_callbacks(hooks)]
         with (
-            preserved_random(module.device),
+            preserve_rng(module.device),
             running_trainer(self.config, callbacks, self.model_dir) as trainer,
         ):
             trainer.validate(module, batches, verbose=False)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from torchport.runtime.batches import count_examples, take_examples, to_numpy
-from torchport.runtime.collectives import connect_metrics, gather_objects, share_buffers
-from torchport.runtime.passes import InputFn
-from torchport.runtime.randomness import preserved_random
-from torchport.runtime.step_callback import notify
+from torchport.data.batches import count_examples, take_examples, to_numpy
+from torchport.data.sharding import InputFn
+from torchport.runtime.callbacks.base import notify
+from torchport.runtime.distributed.collectives import connect_metrics, gather_objects, share_buffers
 from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import evaluation_batches
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import preserve_rng
 
 if TYPE_CHECKING:
     from torchport.runtime.module import StepModule
@@ -93,7 +93,7 @@ def evaluate_in_place(
     `module.last_evaluation`, and in `trainer.callback_metrics` as `val_<name>`.
     """
     trainer, device = module.trainer, module.device
-    with preserved_random(device), evaluation_mode(module):
+    with preserve_rng(device), evaluation_mode(module):
         notify(hooks, "on_validation_start", trainer, module)
         notify(hooks, "on_validation_epoch_start", trainer, module)
         evaluation = Evaluation(module, trainer)

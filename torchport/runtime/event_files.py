@@ -20,7 +20,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
-from torchport.runtime.step_callback import Scalars
+from torchport.runtime.callbacks.base import Scalars
 from torchport_compat.checkpoint.table import masked
 from torchport_compat.files import StrPath, room_to_write
 

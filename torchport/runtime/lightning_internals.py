@@ -14,8 +14,8 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
-from torchport.runtime.passes import preserved_generators
-from torchport.runtime.progress import Progress
+from torchport.data.sharding import preserved_generators
+from torchport.runtime.checkpointing.run_state import Progress
 
 _BATCH_HOOKS = [
     "on_train_batch_start",

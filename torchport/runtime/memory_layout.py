@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchport.runtime.progress import Progress
-from torchport.runtime.randomness import capture_random, restore_random
+from torchport.runtime.checkpointing.run_state import Progress
+from torchport_compat.torch_utils.rng import get_rng_state, set_rng_state
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def with_channels_last(
     def attempt(batch: Any) -> T:
         if progress.needs_contiguous:
             return compute(batch)
-        random = capture_random(_CPU)
+        random = get_rng_state(_CPU)
         buffers = [(o, n, b.clone()) for o in owners for n, b in o.named_buffers(recurse=False)]
         try:
             with ExitStack() as hooks:
@@ -42,7 +42,7 @@ def with_channels_last(
             if "contiguous" not in str(error):
                 raise
         progress.needs_contiguous = True
-        restore_random(random, _CPU)
+        set_rng_state(random, _CPU)
         for owner, name, value in buffers:
             setattr(owner, name, value)
         return compute(batch)

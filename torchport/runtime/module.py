@@ -13,16 +13,21 @@ from torchmetrics import Metric
 
 from torchport.nn import regularization_loss
 from torchport.runtime import lightning_internals
-from torchport.runtime.bookkeeper import Bookkeeper, find_bookkeeper
-from torchport.runtime.checkpoints import FORMAT_VERSION, check_format
-from torchport.runtime.collectives import all_sum
+from torchport.runtime.callbacks.base import Scalars
+from torchport.runtime.callbacks.resume import Bookkeeper, find_bookkeeper
+from torchport.runtime.checkpointing.files import FORMAT_VERSION, check_format
+from torchport.runtime.checkpointing.optimizer_state import (
+    Settings,
+    following,
+    keep_edits,
+    numeric_settings,
+)
+from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.config import RunConfig
+from torchport.runtime.distributed.collectives import all_sum
+from torchport.runtime.distributed.spawn_state import take_over_run
 from torchport.runtime.evaluation import Evaluation
-from torchport.runtime.handover import take_over_run
-from torchport.runtime.optimizer_state import Settings, following, keep_edits, numeric_settings
-from torchport.runtime.progress import Progress
-from torchport.runtime.step_callback import Scalars
-from torchport.runtime.stepper import Stepper
+from torchport.runtime.train_step import Stepper
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 

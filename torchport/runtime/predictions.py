@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchport.runtime.batches import leaves, take_examples, to_numpy
+from torchport.data.batches import leaves, take_examples, to_numpy
 from torchport_compat.errors import ConfigError, suggest
 
 

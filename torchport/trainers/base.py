@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from torchport.nn import regularization_loss
 from torchport.optim.settings import check_setting
-from torchport.runtime.collectives import all_sum
+from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.evaluation import evaluation_mode
 from torchport.runtime.gradients import trainable
 from torchport.trainers.keys import matching_parameters

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchport.runtime.config import count
 from torchport.trainers.base import BaseTrainer
 from torchport.trainers.losses import check_known
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 
 Frequency = Mapping[str, int] | Sequence[str | Sequence[str]]

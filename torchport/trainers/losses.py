@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchport.runtime.randomness import preserved_random
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.rng import preserve_rng
 
 if TYPE_CHECKING:
     from torchport.trainers.base import BaseTrainer
@@ -96,7 +96,7 @@ def trial_run(module: "BaseTrainer") -> Iterator[None]:
     ]
     states = {layer: layer.states for layer in layers if getattr(layer, "stateful", False)}
     try:
-        with preserved_random(module.device):
+        with preserve_rng(module.device):
             yield
     finally:
         with torch.no_grad():

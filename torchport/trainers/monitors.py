@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from torchport.runtime import Checkpointer, RunConfig, StepModule, Summaries, lightning_internals
-from torchport.runtime.checkpoints import list_checkpoints
-from torchport.runtime.summaries import collect_summaries
+from torchport.runtime.callbacks.summaries import collect_summaries
+from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport.trainers.images import image_grid, write_grid
 from torchport.trainers.keys import parameter_table
 from torchport.trainers.losses import resolve, trial_run

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchport.runtime import StepModule, lightning_internals
-from torchport.runtime.checkpoints import Checkpoint, is_native, read_checkpoint
-from torchport.runtime.snapshots import load_snapshot
+from torchport.runtime.checkpointing.files import Checkpoint, is_native, read_checkpoint
+from torchport.runtime.checkpointing.module_state import load_snapshot
 from torchport.trainers.keys import parameter_names
 from torchport_compat import open_checkpoint
 from torchport_compat.errors import CheckpointError, ConfigError

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchport import optim
 from torchport.optim.settings import check_setting
-from torchport.runtime.config import optional_count
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
 
 

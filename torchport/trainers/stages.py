@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchport.runtime.config import count
 from torchport.trainers.base import BaseTrainer
 from torchport.trainers.losses import check_known
 from torchport.trainers.settings import as_number
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 

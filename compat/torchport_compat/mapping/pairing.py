@@ -11,7 +11,7 @@ from enum import StrEnum
 
 from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Kind, Layer, squeeze
-from torchport_compat.mapping.namesakes import Candidates, by_roles, namesakes, narrow
+from torchport_compat.mapping.match_by_name import Candidates, by_roles, namesakes, narrow
 from torchport_compat.mapping.ordering import Ordering
 
 

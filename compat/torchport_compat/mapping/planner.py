@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torchport_compat.checkpoint.roles import Kind as RoleKind
 from torchport_compat.checkpoint.roles import Role
 from torchport_compat.errors import ConfigError, suggest
-from torchport_compat.mapping import leftovers
+from torchport_compat.mapping import unmatched
 from torchport_compat.mapping.binding import Binder
-from torchport_compat.mapping.doubts import layout_doubts, matching_doubts, order_doubts
-from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.checkpoint_metadata import Evidence
 from torchport_compat.mapping.flatten import declared_flattens
 from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Kind, Layer
@@ -20,6 +19,7 @@ from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.overrides import Overrides, select
 from torchport_compat.mapping.pairing import Basis, Pairing
 from torchport_compat.mapping.plan import Ambiguity, Match, Mismatch, Plan
+from torchport_compat.mapping.plan_warnings import layout_doubts, matching_doubts, order_doubts
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.sources import source_layers
 from torchport_compat.mapping.targets import target_layers
@@ -68,8 +68,8 @@ def make_plan(
     binder = Binder(variables.shapes, shapes, seen, variables.evidence.graph, forget_bias)
 
     # Counters and other buffers take part only if a rule or a name calls for them.
-    spare_sources = leftovers.spare_variables(variables.shapes, variables.roles, plan.ignored)
-    spare_targets = leftovers.spare_buffers(shapes, targets)
+    spare_sources = unmatched.spare_variables(variables.shapes, variables.roles, plan.ignored)
+    spare_targets = unmatched.spare_buffers(shapes, targets)
     overrides = Overrides([*sources, *spare_sources], [*targets, *spare_targets], binder)
     for rule in rules.rules:
         overrides.apply(rule)
@@ -135,7 +135,7 @@ def _without(layers: Iterable[Layer], names: Collection[str]) -> list[Layer]:
     for layer in layers:
         ports = [port for port in layer.ports if port.name not in names]
         if ports and layer.kind is not Kind.NORM and ports[0] is not layer.ports[0]:
-            left += [leftovers.alone(layer, port) for port in ports]
+            left += [unmatched.alone(layer, port) for port in ports]
         elif ports:
             left.append(layer if len(ports) == len(layer.ports) else replace(layer, ports=ports))
     return left
@@ -171,11 +171,11 @@ def _pair_lone_tensors(
 ) -> None:
     """Pair the vectors and scalars that are left, then explain the layers that are."""
     undecided = {p.name for a, b, _ in layers.ambiguous for x in (*a, *b) for p in x.ports}
-    pairs, ambiguous = leftovers.pair_tensors(sources, targets, buffers, ledger.settled | undecided)
+    pairs, ambiguous = unmatched.pair_tensors(sources, targets, buffers, ledger.settled | undecided)
     for source, target, basis in pairs:
         ledger.bind(source, target, basis)
     ledger.plan.ambiguous += ambiguous
-    for source, target, basis in leftovers.misfits(sources, targets, layers, ledger.settled):
+    for source, target, basis in unmatched.misfits(sources, targets, layers, ledger.settled):
         ledger.bind(source, target, basis)
 
 

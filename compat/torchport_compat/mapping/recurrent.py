@@ -7,7 +7,7 @@ biases, with an LSTM's gates in the order i, f, g, o and a GRU's in the order z,
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.checkpoint_metadata import Evidence
 from torchport_compat.mapping.grouping import Group
 from torchport_compat.mapping.layers import Cell, Kind, Layer, Port
 from torchport_compat.mapping.names import tokens

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchport_compat.mapping.evidence import Evidence, Parts
+from torchport_compat.mapping.checkpoint_metadata import Evidence, Parts
 from torchport_compat.mapping.graph import FORMS
 from torchport_compat.mapping.grouping import Group, group_tensors
 from torchport_compat.mapping.layers import Kind, Layer, Port

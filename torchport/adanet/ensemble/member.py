@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchport.adanet.subnetwork import Subnetwork
-from torchport.runtime.batches import map_arrays
+from torchport.data.batches import map_arrays
 from torchport_compat.errors import ConfigError
 
 

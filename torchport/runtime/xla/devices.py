@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from torchport._tpu import count_chips, keep_torch_xla_offline
-from torchport.runtime.randomness import derive_seed
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import derive_seed
 
 T = TypeVar("T")
 

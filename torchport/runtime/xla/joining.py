@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from torchport.runtime.passes import InputFn, Share, each_batch_once
+from torchport.data.sharding import InputFn, Share, each_batch_once
 from torchport.runtime.xla.plugins import SPMDStrategy
 from torchport_compat.errors import ConfigError
 

@@ -12,9 +12,10 @@ from lightning.pytorch.strategies import SingleDeviceXLAStrategy, XLAStrategy
 from torch import Tensor
 
 from torchport._tpu import count_chips
-from torchport.runtime.batches import count_examples, map_arrays
-from torchport.runtime.config import RunConfig, optional_count
+from torchport.data.batches import count_examples, map_arrays
+from torchport.runtime.config import RunConfig
 from torchport.runtime.xla import devices as xla
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
 
 T = TypeVar("T")

@@ -22,11 +22,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import multiprocessing
 
 from torchport._tpu import count_chips
-from torchport.runtime.batches import leaves
-from torchport.runtime.checkpoints import write_checkpoint
-from torchport.runtime.passes import InputFn
-from torchport.runtime.ranks import release_thread_pool
-from torchport.runtime.snapshots import take_snapshot
+from torchport.data.batches import leaves
+from torchport.data.sharding import InputFn
+from torchport.runtime.checkpointing.files import write_checkpoint
+from torchport.runtime.checkpointing.module_state import take_snapshot
+from torchport.runtime.distributed.fork_launcher import release_thread_pool
 from torchport.runtime.xla import devices as xla
 from torchport.runtime.xla.plugins import ReplicaStrategy
 from torchport_compat.errors import ConfigError, TorchportError

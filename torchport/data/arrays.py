@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchport.runtime.batches import leaves, map_arrays, to_tensors
-from torchport.runtime.config import count, optional_count
-from torchport.runtime.randomness import derive_seed
+from torchport.data.batches import leaves, map_arrays, to_tensors
+from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import derive_seed
 
 
 def array_input_fn(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from torchport.runtime.checkpoints import (
+from torchport.runtime.checkpointing.files import (
     Checkpoint,
     checkpoint_path,
     is_native,
@@ -19,9 +19,13 @@ from torchport.runtime.checkpoints import (
     remove_old,
     write_checkpoint,
 )
+from torchport.runtime.checkpointing.module_state import (
+    OtherOptimizersError,
+    load_snapshot,
+    take_snapshot,
+)
+from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.module import StepModule
-from torchport.runtime.progress import Progress
-from torchport.runtime.snapshots import OtherOptimizersError, load_snapshot, take_snapshot
 from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torchport_compat.checkpoint.roles import Kind as RoleKind
 from torchport_compat.checkpoint.roles import Role
-from torchport_compat.mapping.evidence import split_name
+from torchport_compat.mapping.checkpoint_metadata import split_name
 from torchport_compat.mapping.layers import Kind, Layer, Port, squeeze
-from torchport_compat.mapping.namesakes import namesakes
+from torchport_compat.mapping.match_by_name import namesakes
 from torchport_compat.mapping.pairing import Basis, Pairing
 from torchport_compat.mapping.plan import Ambiguity
 from torchport_compat.mapping.transforms import Shape

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchport.runtime import StepModule
-from torchport.runtime.bookkeeper import find_bookkeeper
-from torchport.runtime.feed import FeedLoader
+from torchport.runtime.callbacks.resume import find_bookkeeper
+from torchport.runtime.resumable_loader import FeedLoader
 from torchport_compat.errors import ConfigError
 
 

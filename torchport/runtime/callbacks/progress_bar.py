@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from rich import progress
 from rich.console import Console
 
+from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.module import StepModule
-from torchport.runtime.step_callback import StepCallback
 
 _REDRAW_SECONDS = 0.2
 

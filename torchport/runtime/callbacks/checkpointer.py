@@ -9,11 +9,16 @@ from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
 
-from torchport.runtime.checkpoints import PREFIX, checkpoint_path, remove_old, write_checkpoint
-from torchport.runtime.collectives import any_rank, has_xla_ranks
+from torchport.runtime.callbacks.base import StepCallback
+from torchport.runtime.checkpointing.files import (
+    PREFIX,
+    checkpoint_path,
+    remove_old,
+    write_checkpoint,
+)
+from torchport.runtime.checkpointing.module_state import check_finite, take_snapshot
+from torchport.runtime.distributed.collectives import any_rank, has_xla_ranks
 from torchport.runtime.module import StepModule
-from torchport.runtime.snapshots import check_finite, take_snapshot
-from torchport.runtime.step_callback import StepCallback
 from torchport_compat.files import StrPath
 
 # A vote among XLA's ranks waits for the devices, so they hold one only every so many steps.

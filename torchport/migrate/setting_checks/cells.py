@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.checkpoint_metadata import Evidence
 from torchport_compat.mapping.graph import Node
 from torchport_compat.mapping.layers import Layer
 

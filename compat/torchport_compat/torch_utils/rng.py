@@ -17,7 +17,7 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
-def capture_random(device: torch.device) -> RandomState:
+def get_rng_state(device: torch.device) -> RandomState:
     """The generators' state, in types that `torch.load(weights_only=True)` accepts."""
     torch_state, (_, keys, *numpy_rest), python_state = _get_host_state()
     state = {"torch": torch_state, "numpy": [keys.tolist(), *numpy_rest], "python": python_state}
@@ -26,14 +26,14 @@ def capture_random(device: torch.device) -> RandomState:
     return state
 
 
-def restore_random(state: RandomState, device: torch.device) -> None:
-    """Put the generators back as `capture_random` found them."""
+def set_rng_state(state: RandomState, device: torch.device) -> None:
+    """Put the generators back as `get_rng_state` found them."""
     _set_host_state((state["torch"].cpu(), ("MT19937", *state["numpy"]), state["python"]))
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
 
 
-def seed_random(seed: int) -> None:
+def seed_all(seed: int) -> None:
     """Seed the generators of the host and of every device."""
     torch.manual_seed(seed)
     seed_host(seed)
@@ -47,16 +47,16 @@ def seed_host(seed: int) -> None:
 
 
 @contextmanager
-def preserved_random(device: torch.device) -> Iterator[None]:
+def preserve_rng(device: torch.device) -> Iterator[None]:
     """Undo whatever the block draws."""
-    state = capture_random(device)
+    state = get_rng_state(device)
     try:
         yield
     finally:
-        restore_random(state, device)
+        set_rng_state(state, device)
 
 
-class PrivateRandom:
+class PrivateRng:
     """A second state for the host's generators, swapped in for the length of each `with` block.
 
     Inputs shuffle and augment inside one. So every rank sees the same order while its dropout

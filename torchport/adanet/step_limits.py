@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from torchport.runtime import Engine, StepModule
-from torchport.runtime.checkpoints import checkpoint_path, is_native, read_checkpoint
-from torchport.runtime.config import optional_count
-from torchport.runtime.progress import Progress
+from torchport.runtime.checkpointing.files import checkpoint_path, is_native, read_checkpoint
+from torchport.runtime.checkpointing.run_state import Progress
 from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
 
 

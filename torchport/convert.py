@@ -14,11 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchport.migrate.loading import load_tf_checkpoint
 from torchport.migrate.report import LoadReport
-from torchport.runtime.checkpoints import FORMAT_VERSION, write_checkpoint
+from torchport.runtime.checkpointing.files import FORMAT_VERSION, write_checkpoint
+from torchport.runtime.checkpointing.module_state import take_snapshot
+from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.lightning_internals import automatic_steps, loop_states
 from torchport.runtime.module import StepModule
-from torchport.runtime.progress import Progress
-from torchport.runtime.snapshots import take_snapshot
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath, atomic_path
 

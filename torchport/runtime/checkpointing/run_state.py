@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from torchport.runtime.randomness import RandomState
+from torchport_compat.torch_utils.rng import RandomState
 
 
 @dataclass

@@ -9,25 +9,25 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from torchport.data.arrays import ArrayInput
+from torchport.data.sharding import loader_generators
 from torchport.runtime import lightning_internals
-from torchport.runtime.arrays import ArrayInput
-from torchport.runtime.collectives import connect_metrics, gather_objects, share_buffers
-from torchport.runtime.feed import FeedLoader
-from torchport.runtime.handover import hand_over_run
-from torchport.runtime.passes import loader_generators
-from torchport.runtime.progress import Progress
-from torchport.runtime.randomness import (
-    RandomState,
-    capture_random,
-    derive_seed,
-    preserved_random,
-    restore_random,
-    seed_random,
-)
-from torchport.runtime.step_callback import StepCallback
-from torchport.runtime.stepper import GradientRules, Stepper
+from torchport.runtime.callbacks.base import StepCallback
+from torchport.runtime.checkpointing.run_state import Progress
+from torchport.runtime.distributed.collectives import connect_metrics, gather_objects, share_buffers
+from torchport.runtime.distributed.spawn_state import hand_over_run
+from torchport.runtime.resumable_loader import FeedLoader
+from torchport.runtime.train_step import GradientRules, Stepper
 from torchport.runtime.xla.devices import restore_gru
 from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.torch_utils.rng import (
+    RandomState,
+    derive_seed,
+    get_rng_state,
+    preserve_rng,
+    seed_all,
+    set_rng_state,
+)
 
 if TYPE_CHECKING:
     from torchport.runtime.module import StepModule
@@ -92,7 +92,7 @@ class Bookkeeper(StepCallback):
             trainer.should_stop = True
         if self._is_resuming:  # Lightning opens the loader next, which draws its order
             self._restore(trainer, progress.epoch_random if progress.batches else progress.random)
-        self._epoch_start = (progress.epoch, capture_random(module.device), None)
+        self._epoch_start = (progress.epoch, get_rng_state(module.device), None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, progress = self._module, self._module.run_progress
@@ -121,11 +121,11 @@ class Bookkeeper(StepCallback):
 
     def pause_random(self) -> None:
         """Keep validation's draws out of training, since a resumed run may not repeat them."""
-        self._paused_random = capture_random(self._module.device)
+        self._paused_random = get_rng_state(self._module.device)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._paused_random is not None:
-            restore_random(self._paused_random, pl_module.device)
+            set_rng_state(self._paused_random, pl_module.device)
             self._paused_random = None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -150,7 +150,7 @@ class Bookkeeper(StepCallback):
     def record(self, trainer: Trainer) -> None:
         """Bring the module's progress up to date, for a checkpoint. All ranks must call this."""
         progress = self._module.run_progress
-        now = self._paused_random or capture_random(self._module.device)
+        now = self._paused_random or get_rng_state(self._module.device)
         progress.random = gather_objects(trainer, now)
         if self._epoch_start is not None:
             _, random, states = self._epoch_start
@@ -172,7 +172,7 @@ class Bookkeeper(StepCallback):
             self._woken.pop().training = False
 
     def _first_batch(self, trainer: Trainer) -> Any:
-        with preserved_random(self._module.device):
+        with preserve_rng(self._module.device):
             batch = lightning_internals.peek_batch(trainer)
             if batch is None:
                 return None
@@ -181,7 +181,7 @@ class Bookkeeper(StepCallback):
             return lightning_internals.transfer_batch(self._module, batch)
 
     def _mark_epoch_start(self, trainer: Trainer) -> None:
-        random = capture_random(self._module.device)
+        random = get_rng_state(self._module.device)
         self._epoch_start = (self._module.run_progress.epoch, random, _loader_states(trainer))
 
     def _seek(self, trainer: Trainer) -> None:
@@ -205,9 +205,9 @@ class Bookkeeper(StepCallback):
     def _restore(self, trainer: Trainer, states: list[RandomState]) -> None:
         progress = self._module.run_progress
         if len(states) == trainer.world_size:
-            restore_random(states[trainer.global_rank], self._module.device)
+            set_rng_state(states[trainer.global_rank], self._module.device)
         elif progress.seed is not None:  # a new run, or one whose number of ranks has changed
-            seed_random(derive_seed(progress.seed, progress.step, trainer.global_rank, "model"))
+            seed_all(derive_seed(progress.seed, progress.step, trainer.global_rank, "model"))
 
 
 def find_bookkeeper(trainer: Trainer) -> Bookkeeper | None:

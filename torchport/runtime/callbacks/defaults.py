@@ -10,14 +10,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.bookkeeper import Bookkeeper
-from torchport.runtime.checkpointer import Checkpointer
-from torchport.runtime.checkpoints import PREFIX
+from torchport.runtime.callbacks.base import StepCallback
+from torchport.runtime.callbacks.checkpointer import Checkpointer
+from torchport.runtime.callbacks.progress_bar import StepBar
+from torchport.runtime.callbacks.resume import Bookkeeper
+from torchport.runtime.callbacks.summaries import Summaries
+from torchport.runtime.checkpointing.files import PREFIX
+from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.config import RunConfig
-from torchport.runtime.progress import Progress
-from torchport.runtime.progress_bar import StepBar
-from torchport.runtime.step_callback import StepCallback
-from torchport.runtime.summaries import Summaries
 from torchport_compat.errors import ConfigError
 
 _DEFAULT_CHECKPOINT_SECS = 600

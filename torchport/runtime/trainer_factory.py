@@ -27,8 +27,8 @@ from torch import nn
 
 from torchport.runtime.allocator import memory_kept
 from torchport.runtime.config import RunConfig
+from torchport.runtime.distributed.fork_launcher import can_fork, forked_ranks
 from torchport.runtime.event_files import EventLogger
-from torchport.runtime.ranks import can_fork, forked_ranks
 from torchport.runtime.xla.devices import restore_gru
 from torchport.runtime.xla.plugins import needs_processes, wants_xla, xla_options
 from torchport_compat.errors import ConfigError, TorchportWarning

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from torchport.recipes.masks import Masks
-from torchport.recipes.names import ParameterNames
+from torchport.sparsity.masks import Masks
+from torchport.sparsity.names import ParameterNames
 from torchport_compat.errors import CheckpointError, ConfigError
 
 FORMAT_VERSION = 1

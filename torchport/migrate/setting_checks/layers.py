@@ -10,11 +10,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
-from torchport.migrate.cell_checks import cell_problems
-from torchport.migrate.padding_checks import convolution_problems, pool_problems, window_settings
+from torchport.migrate.setting_checks.cells import cell_problems
+from torchport.migrate.setting_checks.padding import (
+    convolution_problems,
+    pool_problems,
+    window_settings,
+)
 from torchport.migrate.slots import needs_of
 from torchport.optim import TFOptimizer
-from torchport_compat.mapping.evidence import Evidence
+from torchport_compat.mapping.checkpoint_metadata import Evidence
 from torchport_compat.mapping.graph import Graph, Node
 from torchport_compat.mapping.layers import Layer
 from torchport_compat.mapping.names import listed

@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
-from torchport.runtime.arrays import ArrayInput, array_input_fn
+from torchport.data.arrays import ArrayInput, array_input_fn
 from torchport_compat.errors import ConfigError
 
 

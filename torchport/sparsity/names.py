@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from torchport.recipes.matching import match_patterns
+from torchport.sparsity.matching import match_patterns
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import (

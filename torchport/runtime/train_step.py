@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
+from torchport.data.batches import count_examples
 from torchport.runtime import lightning_internals
-from torchport.runtime.batches import count_examples
-from torchport.runtime.collectives import all_sum
-from torchport.runtime.feed import FeedLoader
+from torchport.runtime.callbacks.base import StepCallback
+from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.gradients import (
     Gradients,
     StepSum,
@@ -24,7 +24,7 @@ from torchport.runtime.gradients import (
     trainable,
 )
 from torchport.runtime.memory_layout import with_channels_last
-from torchport.runtime.step_callback import StepCallback
+from torchport.runtime.resumable_loader import FeedLoader
 from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import ConfigError, TorchportError
 

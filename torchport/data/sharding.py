@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from torchport.runtime.arrays import ArrayInput
-from torchport.runtime.batches import fingerprint, to_tensors
-from torchport.runtime.randomness import PrivateRandom, derive_seed, seed_host
+from torchport.data.arrays import ArrayInput
+from torchport.data.batches import fingerprint, to_tensors
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import PrivateRng, derive_seed, seed_host
 
 InputFn = Callable[[], Iterable[Any]] | Iterable[Any]
 
@@ -55,7 +55,7 @@ def call_input_fn(input_fn: InputFn) -> Iterable[Any]:
     return source
 
 
-def open_pass(source: Iterable[Any], epoch: int, random: PrivateRandom) -> Pass:
+def open_pass(source: Iterable[Any], epoch: int, random: PrivateRng) -> Pass:
     """Fix the order of one pass. Whatever the input draws, it draws from `random`."""
     with random:
         if isinstance(source, ArrayInput):
@@ -77,7 +77,7 @@ def each_batch_once(
     if type(input_fn) is list:  # it draws nothing, and swapping the generators is slow
         yield from map(to_tensors, input_fn[rank::world][:steps])
         return
-    random = PrivateRandom(0)
+    random = PrivateRng(0)
     with random:
         source = call_input_fn(input_fn)
     for share in islice(open_pass(source, 0, random).shares(0, rank, world), steps):
@@ -125,7 +125,7 @@ class _LoaderPass:
 
     length: int | None
 
-    def __init__(self, loader: DataLoader[Any], epoch: int, random: PrivateRandom) -> None:
+    def __init__(self, loader: DataLoader[Any], epoch: int, random: PrivateRng) -> None:
         self._loader, self._random = loader, random
         self.can_seek = not loader.num_workers
         # A DataLoader draws this seed before its order. Doing the same keeps the order users know.
@@ -168,7 +168,7 @@ class _StreamPass:
 
     can_seek = False
 
-    def __init__(self, source: Iterable[Any], random: PrivateRandom) -> None:
+    def __init__(self, source: Iterable[Any], random: PrivateRng) -> None:
         self.length = _length(source)
         stream = _read(source, random)
         head = list(islice(stream, 1))
@@ -241,7 +241,7 @@ def _iterate(source: Iterable[Any], owner: object) -> Iterator[Any]:
     return batches
 
 
-def _read(source: Iterable[Any], random: PrivateRandom) -> Iterator[Any]:
+def _read(source: Iterable[Any], random: PrivateRng) -> Iterator[Any]:
     with random:
         batches = _iterate(source, random)
     while True:

@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from torchport.runtime import lightning_internals
+from torchport.runtime.callbacks.base import Scalars, StepCallback
 from torchport.runtime.event_files import EventFiles
 from torchport.runtime.module import StepModule
-from torchport.runtime.step_callback import Scalars, StepCallback
 from torchport.runtime.xla.devices import run_pending
 from torchport_compat.files import StrPath
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from torchport.runtime.passes import InputFn, Share, call_input_fn, loader_generators, open_pass
-from torchport.runtime.progress import Progress
-from torchport.runtime.randomness import PrivateRandom, derive_seed
+from torchport.data.sharding import InputFn, Share, call_input_fn, loader_generators, open_pass
+from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.xla.joining import join_shares
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.rng import PrivateRng, derive_seed
 
 logger = logging.getLogger("torchport")
 
@@ -89,7 +89,7 @@ class Feed:
         """
 
         def make(epoch: int) -> Iterable[Any]:
-            with PrivateRandom(derive_seed(self._progress.seed, epoch, "input_fn")):
+            with PrivateRng(derive_seed(self._progress.seed, epoch, "input_fn")):
                 return call_input_fn(self.input_fn)
 
         if self._source is None:
@@ -100,7 +100,7 @@ class Feed:
 
     def _open(self) -> Iterator[Share]:
         progress = self._progress
-        random = PrivateRandom(derive_seed(progress.seed, progress.epoch))
+        random = PrivateRng(derive_seed(progress.seed, progress.epoch))
         if self._source is None or isinstance(self._source, Iterator):
             self._source = self._make_source()
         generators = loader_generators(self._source)

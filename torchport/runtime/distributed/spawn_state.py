@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.progress import Progress
+from torchport.runtime.checkpointing.run_state import Progress
 
 if TYPE_CHECKING:
     from torchport.runtime.module import StepModule

@@ -1,0 +1,1 @@
+"""Helpers on plain torch modules and tensors, for every package above."""

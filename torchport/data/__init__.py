@@ -1,0 +1,1 @@
+"""Input: arrays, batches, and each rank's shard of an epoch."""

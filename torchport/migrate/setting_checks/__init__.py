@@ -1,0 +1,1 @@
+"""Where a module's settings differ from those that the checkpoint records."""

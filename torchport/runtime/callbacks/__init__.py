@@ -1,0 +1,1 @@
+"""The callbacks that save, report on and resume a run."""

@@ -1,0 +1,1 @@
+"""Native checkpoints: what they hold, their files, and the model directory."""

@@ -1,0 +1,132 @@
+"""Native checkpoint files: Lightning's format, with a version, written and read safely."""
+
+import errno
+import glob
+import pickle
+import re
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchport_compat.errors import CheckpointError, TorchportWarning
+from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path
+
+FORMAT_VERSION = 1
+
+Checkpoint = dict[str, Any]
+
+# Not "model.ckpt-<step>", which TensorFlow's tools would take for one of theirs.
+PREFIX = "torchport"
+
+
+class _DamagedError(CheckpointError):
+    pass
+
+
+def checkpoint_path(folder: StrPath, step: int, prefix: str = PREFIX) -> Path:
+    return Path(folder) / f"{prefix}-{step}.ckpt"
+
+
+def list_checkpoints(folder: StrPath, prefix: str = PREFIX) -> dict[int, Path]:
+    """The native checkpoints in a folder by step, oldest first."""
+    name, paths = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), Path(folder).glob("*.ckpt")
+    return dict(sorted((int(m[1]), path) for path in paths if (m := name.fullmatch(path.name))))
+
+
+def is_native(path: StrPath) -> bool:
+    """Whether `path` is a file that torch saved, or a folder with native checkpoints in it."""
+    path = Path(path)
+    if path.is_dir():
+        return bool(list_checkpoints(path))
+    if path.match(f"{PREFIX}-*.ckpt"):
+        return True
+    if path.suffix == ".keras" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def read_checkpoint(path: StrPath) -> Checkpoint:
+    """Read a checkpoint file, or the newest sound one of a folder. Nothing is unpickled."""
+    path = Path(path)
+    if path.is_dir():
+        if newest := read_newest(path):
+            return newest[1]
+        raise CheckpointError(f"{path} holds no torchport-<step>.ckpt file. Check the folder.")
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist. Check the path.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+            if member := archive.testzip():
+                raise zipfile.BadZipFile(f"{member} fails its checksum")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} holds Python objects besides tensors and plain data, and unpickling them "
+            "could run code. Save it again with only its state dictionaries."
+        ) from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+        raise _DamagedError(f"{path} is damaged, or is not a checkpoint ({error}).") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
+    check_format(checkpoint, path)
+    return checkpoint
+
+
+def read_newest(folder: StrPath, prefix: str = PREFIX) -> tuple[Path, Checkpoint] | None:
+    """The newest checkpoint that is sound, warning of each damaged one; None if there are none."""
+    faults: list[str] = []
+    for path in reversed(list_checkpoints(folder, prefix).values()):
+        try:
+            checkpoint = read_checkpoint(path)
+        except _DamagedError as error:
+            faults.append(str(error))
+            continue
+        for fault in faults:
+            warnings.warn(f"{fault} Using {path.name} instead.", TorchportWarning, stacklevel=2)
+        return path, checkpoint
+    if faults:
+        raise CheckpointError(
+            f"{' '.join(faults)} Restore a copy, or move the damaged files away to start again."
+        )
+    return None
+
+
+def check_format(checkpoint: Checkpoint, source: object) -> None:
+    version = checkpoint.get("torchport", {}).get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{source} has format version {version!r}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade torchport."
+        )
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
+    """Write atomically, and only what `read_checkpoint` will accept."""
+    with atomic_path(path) as partial:
+        try:
+            with partial.open("wb") as file:
+                torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch hides a failed write behind an error of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise CheckpointError(
+                f"{path} was not written: it would hold {', '.join(sorted(unsafe))}, and could not "
+                "be read back safely. Keep the state of modules and callbacks to tensors, "
+                "numbers, text, lists and dictionaries."
+            )
+
+
+def remove_old(folder: StrPath, newest_step: int, keep: int | None, prefix: str = PREFIX) -> None:
+    """Keep the last `keep` checkpoints up to the one just written, and drop unfinished files."""
+    # Later steps are files that were passed over as damaged; they must not displace sound ones.
+    older = [path for step, path in list_checkpoints(folder, prefix).items() if step <= newest_step]
+    unfinished = Path(folder).glob(f".{glob.escape(prefix)}-*.ckpt.*{PARTIAL_SUFFIX}")
+    for path in [*(older[:-keep] if keep else []), *unfinished]:
+        path.unlink(missing_ok=True)

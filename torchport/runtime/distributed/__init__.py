@@ -1,0 +1,1 @@
+"""Several processes: starting them, and exchanging values between them."""

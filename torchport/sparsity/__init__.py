@@ -1,0 +1,1 @@
+"""Pruning masks, and the names and layouts of the parameters that they cover."""
