@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -143,7 +142,7 @@ def test_a_script_trains_evaluates_and_trains_again_in_silence(settings, copies,
         [sys.executable, tmp_path / "script.py", tmp_path / "run"],
         env={
             **os.environ,
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": os.pathsep.join(sys.path),
             "GLOO_SOCKET_IFNAME": "lo",
         },
         capture_output=True,

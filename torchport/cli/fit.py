@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from torchport_compat.checks import count
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, TorchportError
 
@@ -85,7 +86,6 @@ def _instantiate(
     from lightning.pytorch import LightningDataModule, LightningModule, Trainer
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-    from torchport.runtime.config import count
     from torchport.runtime.trainer_factory import quiet_lightning
 
     class Reader(LightningCLI):
