@@ -22,7 +22,7 @@ from tests.models.digits import (
     examples,
 )
 from torchport import Mode
-from torchport.models import replay
+from torchport.data import replay
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport_compat.errors import ConfigError
 

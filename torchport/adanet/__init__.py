@@ -16,20 +16,20 @@ from torchport.adanet.ensemble import (
     SoloStrategy,
 )
 from torchport.adanet.estimator import Estimator
-from torchport.adanet.heads import (
-    BinaryClassHead,
-    Head,
-    MultiClassHead,
-    MultiLabelHead,
-    RegressionHead,
-)
 from torchport.adanet.iteration import Iteration
-from torchport.adanet.multi_head import MultiHead
 from torchport.adanet.reports import MaterializedReport, Report, ReportMaterializer
 from torchport.adanet.search import Search
 from torchport.adanet.selection import Evaluator
 from torchport.adanet.subnetwork import Builder, Generator, SimpleGenerator, Subnetwork
 from torchport.adanet.tpu import TPUEstimator
+from torchport.heads import (
+    BinaryClassHead,
+    Head,
+    MultiClassHead,
+    MultiHead,
+    MultiLabelHead,
+    RegressionHead,
+)
 
 __all__ = [
     "AllStrategy",

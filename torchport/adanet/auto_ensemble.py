@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport import optim
-from torchport.adanet.checks import check_instance, check_optimizer_fn
+from torchport.adanet.checks import check_optimizer_fn
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.estimator import Estimator
-from torchport.adanet.heads import Head
 from torchport.adanet.reports import MaterializedReport
-from torchport.adanet.subnetwork import Builder, Generator, Logits, OptimizerFn, Subnetwork
+from torchport.adanet.subnetwork import Builder, Generator, OptimizerFn, Subnetwork
+from torchport.heads import Head, Logits
+from torchport.heads.checks import check_instance
 from torchport.nn import regularization_loss
 from torchport_compat.errors import ConfigError
 

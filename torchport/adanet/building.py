@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchport.adanet.architecture import Architecture
-from torchport.adanet.checks import check_instance, check_unique
 from torchport.adanet.ensemble import Candidate, Ensemble, Ensembler, Member
 from torchport.adanet.ensemble.member import scoped_name
 from torchport.adanet.history import History
 from torchport.adanet.search import Search
 from torchport.adanet.subnetwork import Builder
+from torchport.heads.checks import check_instance, check_unique
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.torch_utils.rng import derive_seed, preserve_rng, seed_host
 

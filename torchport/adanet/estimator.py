@@ -10,7 +10,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
-from torchport.adanet.checks import check_choice, check_count
 from torchport.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
     Ensemble,
@@ -18,7 +17,6 @@ from torchport.adanet.ensemble import (
     GrowStrategy,
     Strategy,
 )
-from torchport.adanet.heads import Head
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.output_files import record_verdict
 from torchport.adanet.ranking import rank, reach_verdict
@@ -31,6 +29,8 @@ from torchport.adanet.subnetwork import Generator
 from torchport.adanet.summaries import ranking_table
 from torchport.data.batches import to_tensors
 from torchport.data.sharding import InputFn, each_batch_once
+from torchport.heads import Head
+from torchport.heads.checks import check_choice, check_count
 from torchport.runtime import Engine, RunConfig
 from torchport.runtime.checkpointing.files import is_native
 from torchport.runtime.predictions import estimator_predictions

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from torchport.adanet import checkpoint_state
 from torchport.adanet.architecture import Architecture
 from torchport.adanet.building import Learner, build_iteration
-from torchport.adanet.checks import check_finite, check_instance
+from torchport.adanet.checks import check_finite
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.ensemble.member import detached, run_members, with_dependencies
 from torchport.adanet.ensemble.network import Predictor, model_inputs
@@ -24,6 +24,7 @@ from torchport.adanet.selection import MovingAverages, best_of
 from torchport.adanet.subnetwork import Subnetwork
 from torchport.adanet.summaries import iteration_summaries
 from torchport.data.batches import count_examples
+from torchport.heads.checks import check_instance
 from torchport.runtime import NanLossError, StepModule, lightning_internals
 from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.distributed.collectives import gather_objects

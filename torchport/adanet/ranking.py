@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torchport.adanet.checks import check_choice
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.history import Verdict
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.reports import MaterializedReport, Report, plain_values
 from torchport.adanet.scoring import within
 from torchport.adanet.selection import Evaluator
+from torchport.heads.checks import check_choice
 
 Measure = Callable[[Any, int | None], Mapping[str, Any]]  # (input_fn, steps) -> all results
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchport.adanet.checks import check_count, check_reusable_input
+from torchport.adanet.checks import check_reusable_input
+from torchport.heads.checks import check_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import write_text
 

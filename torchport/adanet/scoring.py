@@ -11,7 +11,8 @@ from torchmetrics import Metric
 from torchport.adanet.building import Learner
 from torchport.adanet.ensemble import Ensemble, Member
 from torchport.adanet.search import Search
-from torchport.adanet.subnetwork import Logits, Subnetwork
+from torchport.adanet.subnetwork import Subnetwork
+from torchport.heads import Logits
 from torchport_compat.errors import ConfigError
 
 _KINDS = ("ensemble/", "subnetwork/")

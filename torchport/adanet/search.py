@@ -12,10 +12,10 @@ from torchport.adanet.ensemble import (
     GrowStrategy,
     Strategy,
 )
-from torchport.adanet.heads import Head
 from torchport.adanet.reports import ReportMaterializer
 from torchport.adanet.selection import Evaluator
 from torchport.adanet.subnetwork import Generator
+from torchport.heads import Head
 from torchport_compat.errors import ConfigError
 
 MetricFn = Callable[..., Mapping[str, Any]]

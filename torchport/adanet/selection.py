@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchport.adanet.checks import check_choice, check_count, check_reusable_input
+from torchport.adanet.checks import check_reusable_input
+from torchport.heads.checks import check_choice, check_count
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from torchport.adanet import subnetwork
-from torchport.adanet.checks import check_count, check_optimizer_fn, check_range
+from torchport.adanet.checks import check_optimizer_fn
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.reports import MaterializedReport, Report
 from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
+from torchport.heads.checks import check_count, check_range
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.rng import derive_seed
 

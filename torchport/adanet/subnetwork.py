@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport.adanet.reports import MaterializedReport, Report
+from torchport.heads import Logits
 from torchport_compat.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Builder", "Generator", "MaterializedReport", "Report", "SimpleGenerator", "Subnetwork"]
 
-Logits = Tensor | dict[str, Tensor]  # a dictionary has one entry for each part of a MultiHead
 OptimizerFn = Callable[[list[nn.Parameter]], Optimizer]
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torchport.adanet.checks import check_count
 from torchport.adanet.estimator import Estimator, Purpose
-from torchport.adanet.heads import Head
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.subnetwork import Generator
 from torchport.data.sharding import InputFn
+from torchport.heads import Head
+from torchport.heads.checks import check_count
 from torchport.runtime import Engine, RunConfig
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from torchport.adanet.ensemble.member import Member
-from torchport.adanet.subnetwork import Logits, OptimizerFn, Subnetwork
+from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
+from torchport.heads import Logits
 
 if TYPE_CHECKING:
     from torchport.adanet.ensemble.network import Ensemble

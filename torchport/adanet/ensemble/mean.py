@@ -9,7 +9,8 @@ from torch import Tensor
 from torchport.adanet.ensemble.ensembler import Ensembler, Mixture, for_head
 from torchport.adanet.ensemble.member import Member
 from torchport.adanet.ensemble.network import Ensemble
-from torchport.adanet.subnetwork import Logits, Subnetwork
+from torchport.adanet.subnetwork import Subnetwork
+from torchport.heads import Logits
 from torchport_compat.errors import ConfigError
 
 

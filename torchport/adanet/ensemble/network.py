@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from torchport.adanet.ensemble.ensembler import Mixture
 from torchport.adanet.ensemble.member import Member, run_members, scoped_name, with_dependencies
-from torchport.adanet.heads import Head
-from torchport.adanet.subnetwork import Logits, Subnetwork
+from torchport.adanet.subnetwork import Subnetwork
+from torchport.heads import Head, Logits
 
 
 class WeightedSubnetwork(NamedTuple):

@@ -7,11 +7,13 @@ from enum import StrEnum
 import torch
 from torch import Tensor, nn
 
-from torchport.adanet.checks import check_choice, check_optimizer_fn, check_range
+from torchport.adanet.checks import check_optimizer_fn
 from torchport.adanet.ensemble.ensembler import Ensembler, Mixture, for_head
 from torchport.adanet.ensemble.member import Member
 from torchport.adanet.ensemble.network import Ensemble
-from torchport.adanet.subnetwork import Logits, OptimizerFn, Subnetwork
+from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
+from torchport.heads import Logits
+from torchport.heads.checks import check_choice, check_range
 from torchport_compat.errors import ConfigError
 
 

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from torchport.data.sharding import InputFn
-from torchport.models.examples import Deal, Examples
-from torchport.models.input_spec import Spec
+from torchport.models.base_model.examples import Deal, Examples
+from torchport.models.base_model.input_spec import Spec
 from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.xla.joining import count_shards
 from torchport_compat.checks import count

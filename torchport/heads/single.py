@@ -1,6 +1,6 @@
-"""Heads turn logits into a loss, predictions and metrics, as those of `tf.estimator` do."""
+"""The heads with one tensor of labels: regression, and three kinds of classification."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,48 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
 
-from torchport.adanet.checks import check_choice, check_count
-from torchport.adanet.head_metrics import AreaUnderCurve, MajorityAccuracy
-from torchport.adanet.subnetwork import Logits
+from torchport.heads.base import Head, Logits, MetricInputs
+from torchport.heads.checks import check_choice, check_count
+from torchport.heads.metrics import AreaUnderCurve, MajorityAccuracy
 from torchport.metrics import Mean
 from torchport_compat.errors import ConfigError
-
-MetricInputs = dict[str, tuple[Tensor, ...]]
-
-
-class Head(ABC):
-    """The task that an ensemble solves.
-
-    Attributes:
-        logits_dimension: The width of the logits.
-        weight_columns: The features that hold example weights. Subnetworks do not see them.
-    """
-
-    logits_dimension: int
-    weight_columns: frozenset[str] = frozenset()
-
-    @abstractmethod
-    def loss(self, logits: Logits, labels: Any, features: Any = None) -> Tensor:
-        """Return the batch's loss, as a scalar."""
-
-    def losses(self, logits: Sequence[Logits], labels: Any, features: Any = None) -> Tensor:
-        """Return the `loss` of each of several candidates. Heads override this to be quicker."""
-        return torch.stack([self.loss(each, labels, features) for each in logits])
-
-    @abstractmethod
-    def predictions(self, logits: Logits) -> dict[str, Tensor]:
-        """Return what `predict` yields."""
-
-    def create_metrics(self) -> dict[str, Metric]:
-        """Return a fresh set of the head's metrics."""
-        return {}
-
-    def metric_inputs(self, logits: Logits, labels: Any, features: Any = None) -> MetricInputs:
-        """Return the arguments of each metric's `update` for this batch."""
-        return {}
-
-    def check_labels(self, labels: Any) -> None:  # noqa: B027
-        """Raise if a label is out of range. This waits for the device."""
 
 
 class SingleHead(Head):

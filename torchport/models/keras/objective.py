@@ -12,7 +12,7 @@ from torchport.metrics import Mean
 from torchport.runtime.evaluation import plain_results
 
 if TYPE_CHECKING:
-    from torchport.models.model import Model
+    from torchport.models.keras.model import Model
 
 
 class Tally:

@@ -14,11 +14,11 @@ from torchmetrics import Metric
 
 from torchport.data.batches import count_examples, to_numpy, to_tensors
 from torchport.data.sharding import InputFn
-from torchport.models import feeding
-from torchport.models.epochs import Epochs, History, Validation, training_limits
-from torchport.models.model_fn import ByModelFn, ModelFn, Predictor
-from torchport.models.objective import Objective, Tally
-from torchport.models.outputs import PerOutput
+from torchport.models.keras import feeding
+from torchport.models.keras.epochs import Epochs, History, Validation, training_limits
+from torchport.models.keras.model_fn import ByModelFn, ModelFn, Predictor
+from torchport.models.keras.objective import Objective, Tally
+from torchport.models.keras.outputs import PerOutput
 from torchport.models.rehearsal import (
     beside_weights,
     check_batch_sizes,

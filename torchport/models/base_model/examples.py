@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchport.data.arrays import ArrayInput
 from torchport.data.batches import leaves, map_arrays
-from torchport.models.input_spec import Spec, conform, require_dictionary
+from torchport.data.replay import Replay
+from torchport.models.base_model.input_spec import Spec, conform, require_dictionary
 from torchport.models.rehearsal import first_batch
-from torchport.models.replay import Replay
 from torchport_compat.errors import ConfigError
 
 

@@ -1,4 +1,4 @@
-"""Several tasks that one ensemble solves together."""
+"""Several tasks that one model solves together."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchport.adanet.checks import check_instance, check_range, check_unique
-from torchport.adanet.heads import Head, MetricInputs, SingleHead
-from torchport.adanet.subnetwork import Logits
+from torchport.heads.base import Head, Logits, MetricInputs
+from torchport.heads.checks import check_instance, check_range, check_unique
+from torchport.heads.single import SingleHead
 from torchport.metrics import Mean
 from torchport_compat.errors import ConfigError
 

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from torchport.data.sharding import InputFn
-from torchport.models.objective import Tally
+from torchport.models.keras.objective import Tally
 from torchport.runtime import StepCallback, StepModule, evaluate_in_place, lightning_internals
 from torchport.runtime.callbacks.base import notify
 from torchport.runtime.callbacks.summaries import find_summaries

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchport.data.batches import take_examples
-from torchport.models.datasets import Datasets
-from torchport.models.examples import as_batch
-from torchport.models.input_spec import (
+from torchport.models.base_model.datasets import Datasets
+from torchport.models.base_model.examples import as_batch
+from torchport.models.base_model.input_spec import (
     Shape,
     blank_batch,
     conform,
@@ -25,9 +25,9 @@ from torchport.models.input_spec import (
     with_declared_types,
     with_shapes,
 )
-from torchport.models.iterations import IterationReports, IterationSaver
+from torchport.models.base_model.iterations import IterationReports, IterationSaver
+from torchport.models.base_model.restoring import RestoreReport, restore, split_prefix
 from torchport.models.rehearsal import beside_weights, check_batch_sizes, is_lazy, rehearsal
-from torchport.models.restoring import RestoreReport, restore, split_prefix
 from torchport.models.settings import Settings, towers_config
 from torchport.optim import RMSPropOptimizer
 from torchport.runtime import Engine, StepModule

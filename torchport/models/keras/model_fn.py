@@ -12,12 +12,12 @@ from torchmetrics import Metric
 from torchport.data.batches import leaves
 from torchport.metrics import keep_logits
 from torchport.metrics.names import metric_name
-from torchport.models.objective import Objective, Tally, unique_name
+from torchport.models.keras.objective import Objective, Tally, unique_name
 from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport_compat.errors import ConfigError, TorchportError
 
 if TYPE_CHECKING:
-    from torchport.models.model import Model
+    from torchport.models.keras.model import Model
 
 
 class EstimatorSpec(NamedTuple):

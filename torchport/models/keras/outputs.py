@@ -17,12 +17,12 @@ from torchport.data.batches import leaves
 from torchport.metrics import Loss, get_loss, get_metric, keep_logits
 from torchport.metrics.logits import detached, has_logits
 from torchport.metrics.names import class_axis, feed_metric, metric_name, takes_probabilities
-from torchport.models.feeding import ForwardCall
-from torchport.models.objective import Objective, Tally, unique_name
+from torchport.models.keras.feeding import ForwardCall
+from torchport.models.keras.objective import Objective, Tally, unique_name
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 
 if TYPE_CHECKING:
-    from torchport.models.model import Model
+    from torchport.models.keras.model import Model
 
 
 @dataclass(frozen=True)

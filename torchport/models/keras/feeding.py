@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchport.data.arrays import ArrayInput
 from torchport.data.batches import leaves, map_arrays, take_examples
+from torchport.data.replay import Replay
 from torchport.data.sharding import InputFn
-from torchport.models.replay import Replay
 from torchport.runtime import array_input_fn
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError, suggest

@@ -1,0 +1,1 @@
+"""`Model`, the Keras-style class of tensorlib: `compile`, `fit`, `evaluate` and `predict`."""
