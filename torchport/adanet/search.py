@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchport.adanet import checks
 from torchport.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
     Ensembler,
@@ -15,7 +14,7 @@ from torchport.adanet.ensemble import (
 from torchport.adanet.reports import ReportMaterializer
 from torchport.adanet.selection import Evaluator
 from torchport.adanet.subnetwork import Generator
-from torchport.heads import Head
+from torchport.heads import Head, checks
 from torchport_compat.errors import ConfigError
 
 MetricFn = Callable[..., Mapping[str, Any]]
