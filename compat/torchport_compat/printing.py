@@ -1,6 +1,6 @@
 """Plain text tables and counts. They need no library, so commands start quickly."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from torchport_compat.errors import printable
 
@@ -13,6 +13,23 @@ def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     layout = "  ".join(f"{{:{'>' if i in right else '<'}{n}}}" for i, n in enumerate(widths))
     return "\n".join(layout.format(*row).rstrip() for row in cells)
+
+
+def listed(items: Iterable[object], most: int = 4, separator: str = ", ") -> str:
+    """The first few items, and how many more there are.
+
+    Example:
+        >>> listed("abcde", most=2)
+        'a, b and 3 more'
+    """
+    items = list(items)
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + more
+
+
+def first_lines(lines: Sequence[str], most: int, more: str = "... and {} more") -> list[str]:
+    """The first few lines, and then `more` with the number left out, if any are."""
+    return [*lines[:most], more.format(len(lines) - most)] if len(lines) > most else list(lines)
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,35 +1,16 @@
 """Batches: tensors, or any nesting of tuples, lists and dictionaries of them."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchport_compat.torch_utils.trees import leaves, map_arrays
+
 _FINGERPRINT_VALUES = 2**16
-
-
-def leaves(batch: Any) -> Iterator[Any]:
-    """Everything in the batch that is not itself a container."""
-    if isinstance(batch, Mapping | tuple | list):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from leaves(part)
-    else:
-        yield batch
-
-
-def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
-    """Apply `function` to every tensor and NumPy array, keeping the nesting."""
-    if isinstance(batch, Tensor | np.ndarray):
-        return function(batch)
-    if isinstance(batch, tuple | list):
-        parts = [map_arrays(function, part) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if isinstance(batch, Mapping):
-        return {key: map_arrays(function, part) for key, part in batch.items()}
-    return batch
 
 
 def to_tensors(batch: Any) -> Any:
@@ -56,7 +37,7 @@ def take_examples(batch: Any, rows: int | slice) -> Any:
 def fingerprint(batch: Any) -> int:
     """A checksum of the batch's contents, to tell one input from another."""
     checksum = 0
-    for leaf in leaves(batch):
+    for leaf in leaves(batch, is_dataclass):  # stored checksums leave dataclasses out
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
             leaf = _to_numpy(leaf.flatten()[:_FINGERPRINT_VALUES])
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
