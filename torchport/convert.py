@@ -16,9 +16,9 @@ from torchport.migrate.loading import load_tf_checkpoint
 from torchport.migrate.report import LoadReport
 from torchport.runtime.checkpointing.files import FORMAT_VERSION, write_checkpoint
 from torchport.runtime.checkpointing.module_state import take_snapshot
-from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.lightning_internals import automatic_steps, loop_states
 from torchport.runtime.module import StepModule
+from torchport.runtime.progress import RunProgress
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath, atomic_path
 
@@ -67,7 +67,7 @@ def write_resumable(
     epoch = step // steps_per_epoch if steps_per_epoch else None
     for scheduler, interval, frequency in schedulers:
         _advance(scheduler, step if interval == "step" else epoch, frequency)
-    loops = loop_states(Progress(step=step, epoch=epoch or 0), 1, None)
+    loops = loop_states(RunProgress(step=step, epoch=epoch or 0), 1, None)
     checkpoint = {
         "pytorch-lightning_version": lightning.__version__,
         "epoch": epoch or 0,

@@ -21,13 +21,13 @@ from tests.contract.entry import BATCH, CLASSES, FEATURES, assert_close, weights
 from tests.contract.xla_work import ROWS, Work
 from torchport.runtime import Engine, NanLossError, SPMDStrategy, StepCallback, XLAAccelerator
 from torchport.runtime.checkpointing.files import list_checkpoints
-from torchport.runtime.gradients import StepSum
-from torchport.runtime.xla import devices
-from torchport.runtime.xla.processes import (
+from torchport.runtime.distributed.tpu_launcher import (
     call_in_processes,
     evaluate_in_processes,
     train_in_processes,
 )
+from torchport.runtime.gradients import StepSum
+from torchport.runtime.xla import devices
 
 (ENTRY,) = ENTRIES
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from torchport.runtime import Engine, StepModule
 from torchport.runtime.checkpointing.files import checkpoint_path, is_native, read_checkpoint
-from torchport.runtime.checkpointing.run_state import Progress
+from torchport.runtime.progress import RunProgress
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
@@ -40,12 +40,12 @@ class Budget:
         return self.max_steps is not None and module.global_step >= self.max_steps
 
 
-def _start(engine: Engine) -> Progress:
+def _start(engine: Engine) -> RunProgress:
     """Where `engine.train` will begin. It restores only once all its ranks have started."""
     latest, own = engine.latest_checkpoint(), engine.module.run_progress
     if latest is None or latest == checkpoint_path(latest.parent, own.step):
         return own
     if is_native(latest):
-        return Progress.from_checkpoint(read_checkpoint(latest.parent))
+        return RunProgress.from_checkpoint(read_checkpoint(latest.parent))
     with open_checkpoint(latest) as checkpoint:
-        return Progress(step=checkpoint.step or 0, epoch=own.epoch)
+        return RunProgress(step=checkpoint.step or 0, epoch=own.epoch)

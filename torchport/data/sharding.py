@@ -1,4 +1,4 @@
-"""One pass over an input, dealt out to the ranks in rounds of one batch each.
+"""One epoch over an input, sharded among the ranks in rounds of one batch each.
 
 Rank `r` of `w` takes batches `r`, `r + w`, ... So the ranks of a round together hold the batch
 that one process would hold at `w` times the size, and no example is repeated.
@@ -22,23 +22,23 @@ from torchport_compat.torch_utils.rng import PrivateRng, derive_seed, seed_host
 InputFn = Callable[[], Iterable[Any]] | Iterable[Any]
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One rank's part of a round."""
 
     batch: Any
-    is_filler: bool  # the pass ran out before this rank; the batch is another's and must not count
+    is_filler: bool  # the epoch ran out before this rank; the batch is another's and must not count
     taken: int  # batches that all ranks have taken, this round's included
     is_last: bool
 
 
-class Pass(Protocol):
+class Epoch(Protocol):
     length: int | None
     can_seek: bool
 
     def fingerprint(self) -> int:
         """Tells this input from another, without reading more than its top."""
 
-    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]: ...
+    def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]: ...
 
 
 def call_input_fn(input_fn: InputFn) -> Iterable[Any]:
@@ -55,38 +55,38 @@ def call_input_fn(input_fn: InputFn) -> Iterable[Any]:
     return source
 
 
-def open_pass(source: Iterable[Any], epoch: int, random: PrivateRng) -> Pass:
-    """Fix the order of one pass. Whatever the input draws, it draws from `random`."""
+def open_epoch(source: Iterable[Any], epoch: int, random: PrivateRng) -> Epoch:
+    """Fix the order of one epoch. Whatever the input draws, it draws from `random`."""
     with random:
         if isinstance(source, ArrayInput):
-            return _IndexedPass(source.batches(epoch), len(source))
+            return _IndexedEpoch(source.batches(epoch), len(source))
         if isinstance(source, Sequence):
-            return _IndexedPass(lambda index: to_tensors(source[index]), len(source))
+            return _IndexedEpoch(lambda index: to_tensors(source[index]), len(source))
         for part in (source, getattr(source, "sampler", None), getattr(source, "dataset", None)):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         if type(source) is DataLoader and _has_plan(source):
-            return _LoaderPass(source, epoch, random)
-    return _StreamPass(source, random)
+            return _LoaderEpoch(source, epoch, random)
+    return _StreamEpoch(source, random)
 
 
 def each_batch_once(
     input_fn: InputFn, rank: int = 0, world: int = 1, steps: int | None = None
 ) -> Iterator[Any]:
-    """This rank's batches of one pass, for evaluation: the same at every call, and no filler."""
+    """This rank's batches of one epoch, for evaluation: the same at every call, and no filler."""
     if type(input_fn) is list:  # it draws nothing, and swapping the generators is slow
         yield from map(to_tensors, input_fn[rank::world][:steps])
         return
     random = PrivateRng(0)
     with random:
         source = call_input_fn(input_fn)
-    for share in islice(open_pass(source, 0, random).shares(0, rank, world), steps):
-        if not share.is_filler:
-            yield share.batch
+    for shard in islice(open_epoch(source, 0, random).shards(0, rank, world), steps):
+        if not shard.is_filler:
+            yield shard.batch
 
 
 def loader_generators(source: Any) -> list[torch.Generator]:
-    """The generators of a loader's own, whose state carries from one pass to the next."""
+    """The generators of a loader's own, whose state carries from one epoch to the next."""
     owners = [source, getattr(source, "sampler", None)]
     owners.append(getattr(getattr(source, "batch_sampler", None), "sampler", None))
     found = (getattr(owner, "generator", None) for owner in owners)
@@ -102,7 +102,7 @@ def preserved_generators(*sources: Any) -> Iterator[None]:
         generator.set_state(state)
 
 
-class _IndexedPass:
+class _IndexedEpoch:
     """Batches that can be fetched by number, so resuming and sharding cost nothing."""
 
     length: int | None
@@ -115,12 +115,12 @@ class _IndexedPass:
     def fingerprint(self) -> int:
         return derive_seed(self._length, fingerprint(self._batch_at(0))) if self._length else 0
 
-    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
+    def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]:
         for index, is_filler, taken, is_last in _rounds(start, self._length, rank, world):
-            yield Share(self._batch_at(index), is_filler, taken, is_last)
+            yield Shard(self._batch_at(index), is_filler, taken, is_last)
 
 
-class _LoaderPass:
+class _LoaderEpoch:
     """A DataLoader over a map-style dataset: each rank loads only its own batches."""
 
     length: int | None
@@ -142,9 +142,9 @@ class _LoaderPass:
         # An example that is augmented anew at each read says nothing of which input this is.
         return fingerprint([self.length, first, min(examples) if len(examples) == 1 else None])
 
-    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
+    def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]:
         loader = self._loader
-        # A worker's random state depends on all that it has loaded, so workers replay the pass.
+        # A worker's random state depends on all that it has loaded, so workers replay the epoch.
         rounds = list(
             _rounds(start % world if loader.num_workers else start, len(self._plan), rank, world)
         )
@@ -160,10 +160,10 @@ class _LoaderPass:
                 seed_host(derive_seed(self._seed, index))
                 batch = next(batches)
             if taken > start:
-                yield Share(to_tensors(batch), is_filler, taken, is_last)
+                yield Shard(to_tensors(batch), is_filler, taken, is_last)
 
 
-class _StreamPass:
+class _StreamEpoch:
     """Any other iterable: every rank reads all of it, one batch ahead, and keeps its own part."""
 
     can_seek = False
@@ -178,15 +178,15 @@ class _StreamPass:
     def fingerprint(self) -> int:
         return self._fingerprint
 
-    def shares(self, start: int, rank: int, world: int) -> Iterator[Share]:
+    def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]:
         taken = start
         ahead = list(islice(self._stream, start, start + 1))
         while ahead:
-            dealt = [*ahead, *islice(self._stream, world - 1)]
+            batches = [*ahead, *islice(self._stream, world - 1)]
             ahead = list(islice(self._stream, 1))
-            taken += len(dealt)
-            is_filler = rank >= len(dealt)
-            yield Share(to_tensors(dealt[0 if is_filler else rank]), is_filler, taken, not ahead)
+            taken += len(batches)
+            is_filler = rank >= len(batches)
+            yield Shard(to_tensors(batches[0 if is_filler else rank]), is_filler, taken, not ahead)
 
 
 _LOADER_SETTINGS = [

@@ -17,7 +17,7 @@ from torchport.recipes.pruning import Pruners
 from torchport.recipes.schedule import Schedule, check_steps_per_epoch
 from torchport.runtime import StepCallback, StepModule, lightning_internals
 from torchport.sparsity.names import NameMap, ParameterNames
-from torchport.sparsity.state import RunState
+from torchport.sparsity.state import MaskState
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe, RecipeSource, load_recipe
 from torchport_compat.recipes.modifiers import Side, Trainable
@@ -32,7 +32,7 @@ logger = logging.getLogger("torchport")
 class _Fit:
     """What lasts for one `fit` only: a move between devices may replace every parameter."""
 
-    state: RunState
+    state: MaskState
     pruners: Pruners
     settings: OptimizerSettings
     last_step: int | None
@@ -88,7 +88,7 @@ class RecipeCallback(StepCallback):
         self.sparse_transfer_learn = sparse_transfer_learn
         self._name_map = dict(name_map or {})
         self._start_from = None if start_from is None else start_from.carried()
-        self._state: RunState | None = None
+        self._state: MaskState | None = None
         self._module: weakref.ref[LightningModule] | None = None  # the one that the state is of
         self._thawed: list[str] = []
         self._fit: _Fit | None = None
@@ -115,7 +115,7 @@ class RecipeCallback(StepCallback):
         return self._state.to_dict() if self._state else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state, self._module = RunState.from_dict(state_dict), None
+        self._state, self._module = MaskState.from_dict(state_dict), None
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -135,9 +135,9 @@ class RecipeCallback(StepCallback):
         step, names = self._find_step(trainer, pl_module), self._read_names(pl_module)
         state, carried, is_imported = self._state, self._carried(pl_module), False
         if state is None and carried is not None:
-            state = RunState.from_tensorflow(carried, names, step)
+            state = MaskState.from_tensorflow(carried, names, step)
             is_imported = 0 < step == carried["global_step"]
-        state = state or RunState()
+        state = state or MaskState()
         state.step = step
         steps_per_epoch = self.steps_per_epoch or (
             module_adapter.find_steps_per_epoch(trainer, pl_module) if self.recipe.modifiers else 1
@@ -248,7 +248,7 @@ class RecipeCallback(StepCallback):
             module.global_step = tf_step
         if self._state is None or self._state.step != module.global_step:
             stored = module.run_progress.callback_states.get(self.state_key)
-            self._state = RunState.from_dict(stored) if stored else None
+            self._state = MaskState.from_dict(stored) if stored else None
         return module.global_step
 
     def _carried(self, module: LightningModule) -> Mapping[str, Any] | None:
@@ -270,7 +270,7 @@ class RecipeCallback(StepCallback):
                     self._undo.callback(_freeze, names, name)
 
     def _start_pruning(
-        self, trainer: Trainer, schedule: Schedule, names: ParameterNames, state: RunState
+        self, trainer: Trainer, schedule: Schedule, names: ParameterNames, state: MaskState
     ) -> Pruners:
         masks = state.masks
         transferred = names.prunable() if self.sparse_transfer_learn else []

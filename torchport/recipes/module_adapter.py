@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchport.runtime import StepModule
 from torchport.runtime.callbacks.resume import find_bookkeeper
-from torchport.runtime.resumable_loader import FeedLoader
+from torchport.runtime.resumable_loader import ResumableLoader
 from torchport_compat.errors import ConfigError
 
 
@@ -21,7 +21,7 @@ def network_of(module: nn.Module) -> nn.Module:
 def find_steps_per_epoch(trainer: Trainer, module: LightningModule) -> int:
     """Steps in one pass over this process's share of the data, with accumulation counted in."""
     # An Engine's loader has no true length. Under a stock Trainer the module has yet to learn it.
-    is_measured = not isinstance(trainer.train_dataloader, FeedLoader)
+    is_measured = not isinstance(trainer.train_dataloader, ResumableLoader)
     if is_measured and math.isfinite(batches := trainer.num_training_batches):
         bookkeeper = find_bookkeeper(trainer)
         accumulate = bookkeeper.rules.accumulate if bookkeeper else trainer.accumulate_grad_batches

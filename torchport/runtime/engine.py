@@ -29,10 +29,11 @@ from torchport.runtime.callbacks.defaults import (
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
 from torchport.runtime.config import RunConfig
 from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
+from torchport.runtime.distributed.tpu_launcher import evaluate_in_processes, train_in_processes
 from torchport.runtime.evaluation import evaluation_mode
 from torchport.runtime.event_files import EventFiles
 from torchport.runtime.module import StepModule
-from torchport.runtime.resumable_loader import Feed, FeedLoader
+from torchport.runtime.resumable_loader import ResumableInput, ResumableLoader
 from torchport.runtime.trainer_factory import (
     compiled,
     make_trainer,
@@ -40,9 +41,8 @@ from torchport.runtime.trainer_factory import (
     running_trainer,
 )
 from torchport.runtime.xla.devices import run_pending
-from torchport.runtime.xla.joining import count_shards, evaluation_batches
+from torchport.runtime.xla.joining import count_joined, evaluation_batches
 from torchport.runtime.xla.plugins import needs_processes
-from torchport.runtime.xla.processes import evaluate_in_processes, train_in_processes
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
@@ -142,7 +142,7 @@ class Engine:
         if needs_processes(self.config):
             limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
             return train_in_processes(self, input_fn, as_callbacks(hooks), **limits)
-        module, loader = self.module, FeedLoader()
+        module, loader = self.module, ResumableLoader()
 
         def prepare(trainer: Trainer) -> None:
             loader.start(self._prepare_training(trainer, input_fn), trainer)
@@ -295,26 +295,26 @@ class Engine:
         module.double()
         return lambda: DoublePrecision().convert_input(get_batch())
 
-    def _prepare_training(self, trainer: Trainer, input_fn: InputFn) -> Feed:
+    def _prepare_training(self, trainer: Trainer, input_fn: InputFn) -> ResumableInput:
         """Restore and open the input. This runs on every rank, once they have all started."""
         module, config = self.module, self.config
         self.files.folder = trainer.strategy.broadcast(self.files.folder)
         seed = config.seed if config.seed is not None else int(torch.randint(2**31, ()))
         seed = trainer.strategy.broadcast(seed)
-        feeds: list[Feed] = []
+        feeds: list[ResumableInput] = []
 
-        def open_feed() -> Feed:
+        def open_input() -> ResumableInput:
             progress = module.run_progress
             if not feeds:
                 progress.seed = seed if progress.seed is None else progress.seed
                 if not config.resume_input:
                     progress.rewind()
-                place = (trainer.global_rank, trainer.world_size, count_shards(trainer))
-                feeds.append(Feed.resume(input_fn, progress, *place))
+                place = (trainer.global_rank, trainer.world_size, count_joined(trainer))
+                feeds.append(ResumableInput.resume(input_fn, progress, *place))
             return feeds[0]
 
-        checkpoint = self.files.restore(self._widened(module, lambda: open_feed().peek().batch))
-        rounds = open_feed().rounds_per_pass()
+        checkpoint = self.files.restore(self._widened(module, lambda: open_input().peek().batch))
+        rounds = open_input().rounds_per_epoch()
         module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
         _warn_if_inputs_differ(trainer, module.run_progress.input_fingerprint)
         if config.sync_batchnorm:
@@ -323,7 +323,7 @@ class Engine:
             synchronize_batch_norm(module)
         add_monitors(trainer, config, self.model_dir)
         restore_callbacks(trainer, module.run_progress, checkpoint)
-        return open_feed()
+        return open_input()
 
 
 class _Deferred:

@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
 from torchport.data.sharding import preserved_generators
-from torchport.runtime.checkpointing.run_state import Progress
+from torchport.runtime.progress import RunProgress
 
 _BATCH_HOOKS = [
     "on_train_batch_start",
@@ -79,7 +79,7 @@ def set_epoch(trainer: Trainer, epoch: int) -> None:
     trainer.fit_loop.epoch_progress.load_state_dict(_tracker(epoch, epoch))
 
 
-def loop_states(progress: Progress, world: int, saved: dict[str, Any] | None) -> dict[str, Any]:
+def loop_states(progress: RunProgress, world: int, saved: dict[str, Any] | None) -> dict[str, Any]:
     """A checkpoint's "loops", standing just after the last complete step.
 
     Lightning's own depend on the hook that saved them, and some resume with an empty epoch or

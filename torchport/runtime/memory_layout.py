@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchport.runtime.checkpointing.run_state import Progress
+from torchport.runtime.progress import RunProgress
 from torchport_compat.torch_utils.rng import get_rng_state, set_rng_state
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 
 
 def with_channels_last(
-    compute: Callable[[Any], T], module: nn.Module, progress: Progress
+    compute: Callable[[Any], T], module: nn.Module, progress: RunProgress
 ) -> Callable[[Any], T]:
     """Wrap a forward pass so that the module's 2-D convolutions get channels-last inputs.
 

@@ -16,17 +16,17 @@ from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.callbacks.resume import Bookkeeper, find_bookkeeper
 from torchport.runtime.checkpointing.files import FORMAT_VERSION, check_format
-from torchport.runtime.checkpointing.optimizer_state import (
+from torchport.runtime.checkpointing.spawn_state import take_over_run
+from torchport.runtime.config import RunConfig
+from torchport.runtime.distributed.collectives import all_sum
+from torchport.runtime.evaluation import Evaluation
+from torchport.runtime.optimizer_state import (
     Settings,
     following,
     keep_edits,
     numeric_settings,
 )
-from torchport.runtime.checkpointing.run_state import Progress
-from torchport.runtime.config import RunConfig
-from torchport.runtime.distributed.collectives import all_sum
-from torchport.runtime.distributed.spawn_state import take_over_run
-from torchport.runtime.evaluation import Evaluation
+from torchport.runtime.progress import RunProgress
 from torchport.runtime.train_step import Stepper
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
@@ -58,7 +58,7 @@ class StepModule(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.run_progress = Progress()
+        self.run_progress = RunProgress()
         self.run_stepper: Stepper | None = None
         self.engine_settings: tuple[Path | None, RunConfig] | None = None
         self.steps_per_epoch: int | None = None
@@ -323,7 +323,7 @@ class StepModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_format(checkpoint, "The checkpoint")
-        self.run_progress = Progress.from_checkpoint(checkpoint)
+        self.run_progress = RunProgress.from_checkpoint(checkpoint)
         self._is_started = True
         then = checkpoint.get("torchport", {}).get("first_settings")
         if then and checkpoint.get("optimizer_states") and self.named_optimizers:

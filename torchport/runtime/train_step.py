@@ -24,7 +24,7 @@ from torchport.runtime.gradients import (
     trainable,
 )
 from torchport.runtime.memory_layout import with_channels_last
-from torchport.runtime.resumable_loader import FeedLoader
+from torchport.runtime.resumable_loader import ResumableLoader
 from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import ConfigError, TorchportError
 
@@ -79,7 +79,7 @@ class Stepper:
         self._after_backward = _hooks(callbacks, "on_after_backward", Callback)
 
         loader = trainer.train_dataloader
-        self._loader = loader if isinstance(loader, FeedLoader) else None
+        self._loader = loader if isinstance(loader, ResumableLoader) else None
         # An Engine has its own summaries, and `self.log` costs more than a small model's step.
         self.logs_to_lightning = (
             self._loader is None
@@ -116,16 +116,16 @@ class Stepper:
             self._train_on(batch, self._trainer.is_last_batch)
             return
         while True:
-            assert loader.share is not None
-            self._train_on(batch, loader.share.is_last)
-            if loader.share.is_last or time.monotonic() > self._deadline:
+            assert loader.shard is not None
+            self._train_on(batch, loader.shard.is_last)
+            if loader.shard.is_last or time.monotonic() > self._deadline:
                 return
             batch = next(loader)
 
     @property
     def is_filler(self) -> bool:
         """Whether the batch in hand is another rank's, lent because the pass ran out."""
-        share = None if self._loader is None else self._loader.share
+        share = None if self._loader is None else self._loader.shard
         return share is not None and share.is_filler
 
     def end_burst(self) -> None:

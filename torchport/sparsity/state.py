@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class RunState:
+class MaskState:
     """The step and the masks, and for a run that began in TensorFlow its names and layouts."""
 
     step: int = 0

@@ -10,7 +10,7 @@ from torchport.data.sharding import InputFn
 from torchport.models.base_model.examples import Deal, Examples
 from torchport.models.base_model.input_spec import Spec
 from torchport.runtime import StepModule, lightning_internals
-from torchport.runtime.xla.joining import count_shards
+from torchport.runtime.xla.joining import count_joined
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError, suggest
 
@@ -78,7 +78,7 @@ class Datasets:
     def _training_deal(self) -> Deal:
         settings = self._module.engine_settings
         accumulate = 1 if settings is None else settings[1].accumulate_grad_batches
-        towers = self._place()[1] * (1 if settings is None else count_shards(self._module.trainer))
+        towers = self._place()[1] * (1 if settings is None else count_joined(self._module.trainer))
         return Deal(self._sizes["batch_size"], towers, True, accumulate)
 
     def _place(self) -> tuple[int, int]:

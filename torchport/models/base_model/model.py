@@ -238,7 +238,7 @@ class BaseModel(StepModule, ABC):
 
     def close(self) -> None:
         """Let go of the open training input. The model remains usable."""
-        self.run_progress.open_feed = None
+        self.run_progress.open_input = None
 
     def __enter__(self) -> Self:
         return self

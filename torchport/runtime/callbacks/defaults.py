@@ -16,8 +16,8 @@ from torchport.runtime.callbacks.progress_bar import StepBar
 from torchport.runtime.callbacks.resume import Bookkeeper
 from torchport.runtime.callbacks.summaries import Summaries
 from torchport.runtime.checkpointing.files import PREFIX
-from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.config import RunConfig
+from torchport.runtime.progress import RunProgress
 from torchport_compat.errors import ConfigError
 
 _DEFAULT_CHECKPOINT_SECS = 600
@@ -62,7 +62,7 @@ def has_end(trainer: Trainer) -> bool:
 
 
 def restore_callbacks(
-    trainer: Trainer, progress: Progress, checkpoint: dict[str, Any] | None
+    trainer: Trainer, progress: RunProgress, checkpoint: dict[str, Any] | None
 ) -> None:
     """Give each callback the state that one of its kind last had in this run."""
     precision = trainer.precision_plugin

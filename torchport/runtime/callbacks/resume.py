@@ -13,10 +13,10 @@ from torchport.data.arrays import ArrayInput
 from torchport.data.sharding import loader_generators
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import StepCallback
-from torchport.runtime.checkpointing.run_state import Progress
+from torchport.runtime.checkpointing.spawn_state import hand_over_run
 from torchport.runtime.distributed.collectives import connect_metrics, gather_objects, share_buffers
-from torchport.runtime.distributed.spawn_state import hand_over_run
-from torchport.runtime.resumable_loader import FeedLoader
+from torchport.runtime.progress import RunProgress
+from torchport.runtime.resumable_loader import ResumableLoader
 from torchport.runtime.train_step import GradientRules, Stepper
 from torchport.runtime.xla.devices import restore_gru
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -97,7 +97,7 @@ class Bookkeeper(StepCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, progress = self._module, self._module.run_progress
         loader = trainer.train_dataloader
-        if isinstance(loader, FeedLoader):
+        if isinstance(loader, ResumableLoader):
             self._epoch_start = None
             self._restore(trainer, progress.random)
         else:
@@ -235,7 +235,7 @@ def _warn_if_unsharded(trainer: Trainer) -> None:
         )
 
 
-def _hold_masks(trainer: Trainer, progress: Progress) -> None:
+def _hold_masks(trainer: Trainer, progress: RunProgress) -> None:
     """Keep a pruned run pruned when it goes on without its recipe."""
     state = progress.callback_states.get("RecipeCallback")
     if not (state or (progress.tf_import or {}).get("masks")):

@@ -24,8 +24,8 @@ from torchport.runtime.checkpointing.module_state import (
     load_snapshot,
     take_snapshot,
 )
-from torchport.runtime.checkpointing.run_state import Progress
 from torchport.runtime.module import StepModule
+from torchport.runtime.progress import RunProgress
 from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
@@ -91,7 +91,7 @@ class ModelDir:
         found = read_newest(self.folder) if is_stale and self.folder else None
         if found:
             # The place in the input comes first, since building takes a batch from there.
-            before, progress = module.run_progress, Progress.from_checkpoint(found[1])
+            before, progress = module.run_progress, RunProgress.from_checkpoint(found[1])
             module.run_progress = progress
             try:
                 module.ensure_built(get_batch)
@@ -128,7 +128,7 @@ class ModelDir:
     def _import_tf_run(self, folder: Path, get_batch: Callable[[], Any]) -> None:
         module = self._module
         if module.last_loss is not None:  # what it has trained since was never saved here
-            module.run_progress = Progress()
+            module.run_progress = RunProgress()
             module.reset_optimizers()
         module.ensure_built(get_batch)
         self.tf_report = module.import_tf_checkpoint(folder, get_batch(), **self.tf_options)
@@ -158,7 +158,7 @@ class ModelDir:
     def distrust_module(self) -> None:
         """Make the next call load from the files again."""
         self._seen = _UNSEEN
-        self._module.run_progress.open_feed = None
+        self._module.run_progress.open_input = None
 
     def _newest_file(self) -> tuple[int, int] | None:
         found = list_checkpoints(self.folder) if self.folder else {}

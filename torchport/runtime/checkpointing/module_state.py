@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from torchport.nn import RNN
 from torchport.runtime.checkpointing.files import Checkpoint
-from torchport.runtime.checkpointing.optimizer_state import could_have_saved
 from torchport.runtime.module import StepModule
+from torchport.runtime.optimizer_state import could_have_saved
 from torchport.runtime.train_step import NanLossError
 from torchport_compat.errors import CheckpointError
 

@@ -9,29 +9,29 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from torchport.data.sharding import InputFn, Share, each_batch_once
+from torchport.data.sharding import InputFn, Shard, each_batch_once
 from torchport.runtime.xla.plugins import SPMDStrategy
 from torchport_compat.errors import ConfigError
 
 
-def count_shards(trainer: Trainer) -> int:
+def count_joined(trainer: Trainer) -> int:
     """How many devices this one process feeds."""
     return trainer.strategy.shards if isinstance(trainer.strategy, SPMDStrategy) else 1
 
 
-def join_shares(shares: Iterator[Share], shards: int) -> Iterator[Share]:
-    """Make each `shards` of a pass's shares into one. The last may have fewer."""
-    while group := list(islice(shares, shards)):
-        yield group[-1]._replace(batch=join_batches([share.batch for share in group]))
+def join_shards(shards: Iterator[Shard], devices: int) -> Iterator[Shard]:
+    """Make each `devices` of an epoch's shards into one. The last may have fewer."""
+    while group := list(islice(shards, devices)):
+        yield group[-1]._replace(batch=join_batches([shard.batch for shard in group]))
 
 
 def evaluation_batches(trainer: Trainer, input_fn: InputFn, steps: int | None) -> Iterator[Any]:
-    """What this process evaluates: one pass, or `steps` batches for each of its devices."""
-    shards = count_shards(trainer)
+    """What this process evaluates: one epoch, or `steps` batches for each of its devices."""
+    devices = count_joined(trainer)
     batches = each_batch_once(
-        input_fn, trainer.global_rank, trainer.world_size, steps and steps * shards
+        input_fn, trainer.global_rank, trainer.world_size, steps and steps * devices
     )
-    while group := list(islice(batches, shards)):
+    while group := list(islice(batches, devices)):
         yield join_batches(group)
 
 

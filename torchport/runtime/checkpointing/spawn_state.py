@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.checkpointing.run_state import Progress
+from torchport.runtime.progress import RunProgress
 
 if TYPE_CHECKING:
     from torchport.runtime.module import StepModule
@@ -40,7 +40,7 @@ def take_over_run(module: "StepModule", state_dict: dict[str, Any]) -> None:
     """Load the run that `hand_over_run` added, if it did."""
     if (run := state_dict.pop(_KEY, None)) is None:
         return
-    module.run_progress = Progress.from_checkpoint(run)
+    module.run_progress = RunProgress.from_checkpoint(run)
     optimizers = module.named_optimizers.values()
     for optimizer, state in zip(optimizers, run["optimizer_states"], strict=True):
         optimizer.load_state_dict(state)

@@ -9,7 +9,7 @@ from torchport_compat.torch_utils.rng import RandomState
 
 
 @dataclass
-class Progress:
+class RunProgress:
     """The step, the place in the input and the random state. Checkpoints store these fields."""
 
     step: int = 0
@@ -29,13 +29,13 @@ class Progress:
         self.loss: Tensor | None = None
         self.losses: dict[str, Tensor] = {}
         # An open input outlives one call of `train`, so that the next need not replay it.
-        self.open_feed: Any = None
+        self.open_input: Any = None
 
     def rewind(self) -> None:
         """Give up the rest of a pass that was begun, so that the input starts from its top."""
         self.epoch += self.batches > 0
         self.batches = 0
-        self.open_feed = None
+        self.open_input = None
 
     def to_dict(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}
@@ -50,4 +50,4 @@ class Progress:
         return progress
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "open_feed": None}
+        return {**vars(self), "open_input": None}

@@ -51,7 +51,7 @@ def train_in_processes(
                 write_checkpoint(take_snapshot(engine.module), final)
             return was_stopped
 
-        engine.module.run_progress.open_feed = None
+        engine.module.run_progress.open_input = None
         was_stopped = _call_with_hooks(train_and_save, hooks)
         engine.restore(input_fn, final)
     for hook in hooks:
