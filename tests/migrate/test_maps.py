@@ -10,6 +10,7 @@ from torchport import load_tf_checkpoint
 from torchport.migrate import MappingError
 from torchport_compat import open_checkpoint
 from torchport_compat.errors import ConfigError
+from torchport_compat.mapping.rules import read_rules
 
 
 def twins():
@@ -132,7 +133,7 @@ def rule(**extra):
         ({"left": "0", "right": "0"}, "both left and right to 0"),
         ({"left/kernel": "0.bias"}, "shapes differ"),
         ({"*/bias": "0.bias"}, "sends both"),
-        ({"re:(": "0"}, "not a regular expression"),
+        ({"re:(": "0"}, "not a valid regular expression"),
         ({"re:left": r"\2"}, "does not go with"),
         ({"left": 0.5}, "takes names"),
         ({"rules": [{"from": "left", "to": None}]}, "`to` is empty"),
@@ -159,3 +160,16 @@ def test_a_bad_map(name_map, message):
     with pytest.raises(ConfigError, match=message):
         load_tf_checkpoint(net, recording("twins"), name_map=name_map)
     assert_unchanged(net, before)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("re:(a|aa)+", "takes too long to match"),
+        ("re:(a{1000}){1000}", "multiply to over 100,000"),
+    ],
+)
+def test_a_pattern_cannot_hang(text, message, monkeypatch):
+    monkeypatch.setattr("torchport_compat.patterns.MAX_SECONDS", 0.2)
+    with pytest.raises(ConfigError, match=message):
+        read_rules({"ignore": [text]}).ignore[0].select({"a" * 60 + "/kernel": None})

@@ -5,7 +5,6 @@ from torch import nn
 import torchport
 from tests.recipes.helpers import Net, Plain, fit, modifier, pruner, recipe, zeros
 from torchport.recipes import RecipeCallback, load_recipe
-from torchport.sparsity import matching
 from torchport.sparsity.names import ParameterNames
 from torchport_compat.errors import ConfigError
 
@@ -100,9 +99,9 @@ def test_patterns_that_overlap_only_in_the_model_are_refused():
 
 
 def test_a_pattern_cannot_hang(monkeypatch):
-    monkeypatch.setattr(matching, "SECONDS_PER_PATTERN", 0.5)
-    with pytest.raises(ConfigError, match=r"<recipe>:3: 're:\(a\+\)\+b' takes too long"):
-        selected("['re:(a+)+b']", nn.ModuleDict({"a" * 60: Net()}))
+    monkeypatch.setattr("torchport_compat.patterns.MAX_SECONDS", 0.2)
+    with pytest.raises(ConfigError, match=r"<recipe>:3: 're:\(a\|aa\)\+\$' takes too long"):
+        selected("['re:(a|aa)+$']", nn.ModuleDict({"a" * 60: Net()}))
 
 
 def test_names_match_under_torch_compile():

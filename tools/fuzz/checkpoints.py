@@ -23,10 +23,10 @@ from pathlib import Path
 from tools.fuzz import tables
 from torchport_compat import CheckpointError, open_checkpoint
 from torchport_compat.checkpoint import protos
-from torchport_compat.checkpoint.base import OBJECT_GRAPH_KEY
 from torchport_compat.checkpoint.locate import TABLE_MAGIC
 from torchport_compat.checkpoint.roles import classify
 from torchport_compat.checkpoint.table import Table
+from torchport_compat.checkpoint.tensor_info import OBJECT_GRAPH_KEY
 
 FIXTURES = Path(__file__).parents[2] / "tests/fixtures/checkpoints"
 SEEDS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))

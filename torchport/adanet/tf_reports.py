@@ -6,24 +6,34 @@ from pathlib import Path
 from typing import Any
 
 import google_crc32c
-from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from torchport.adanet.reports import MaterializedReport, Scalar
 from torchport_compat.checkpoint.table import masked
 from torchport_compat.errors import CheckpointError
+from torchport_compat.messages import declare
 
-_HPARAMS, _ATTRIBUTES, _METRICS, _INCLUDED, _NAME = 1, 2, 3, 4, 5
+_IterationReport = declare(
+    {  # adanet/core/report.proto
+        "Value": {
+            1: "string text",
+            2: "float real",
+            3: "int32 whole",
+            4: "bool flag",
+            5: "bytes data",
+        },
+        "Entry": {1: "string key", 2: "Value value"},
+        "SubnetworkReport": {
+            1: "repeated Entry hparams",
+            2: "repeated Entry attributes",
+            3: "repeated Entry metrics",
+            4: "bool included_in_final_ensemble",
+            5: "string name",
+        },
+        "IterationReport": {1: "int32 iteration_number", 2: "repeated SubnetworkReport reports"},
+    }
+)["IterationReport"]
 _BINARY_METRIC = "architecture/adanet/ensembles"  # a serialized summary
-
-_DECODERS: dict[int, Any] = {
-    1: bytes.decode,
-    2: lambda bits: struct.unpack("<f", struct.pack("<I", bits))[0],
-    3: lambda bits: struct.unpack("<q", struct.pack("<Q", bits))[0],
-    4: bool,
-    5: lambda data: data.decode("utf-8", "backslashreplace"),
-}
 
 
 def read_tf_reports(folder: Path) -> dict[int, tuple[MaterializedReport, ...]]:
@@ -31,9 +41,9 @@ def read_tf_reports(folder: Path) -> dict[int, tuple[MaterializedReport, ...]]:
     path = folder / "iteration_reports.tfrecord"
     try:
         reports = {}
-        for record in map(_fields, _records(path.read_bytes())):
-            number = record.get(1, [0])[0]
-            reports[number] = tuple(_report(number, _fields(each)) for each in record.get(2, []))
+        for record in map(_IterationReport.FromString, _records(path.read_bytes())):
+            number = record.iteration_number
+            reports[number] = tuple(_report(number, each) for each in record.reports)
         return reports
     except (OSError, DecodeError, struct.error, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(
@@ -54,26 +64,16 @@ def _records(data: bytes) -> Iterator[bytes]:
         yield record
 
 
-def _fields(message: bytes) -> dict[int, list[Any]]:
-    fields: dict[int, list[Any]] = {}
-    unknown: Any = UnknownFieldSet(Empty.FromString(message))
-    for field in unknown:
-        fields.setdefault(field.field_number, []).append(field.data)
-    return fields
-
-
-def _report(number: int, fields: dict[int, list[Any]]) -> MaterializedReport:
+def _report(number: int, report: Any) -> MaterializedReport:
     hparams, attributes, metrics = (
-        _values(fields.get(part, [])) for part in (_HPARAMS, _ATTRIBUTES, _METRICS)
+        {entry.key: _scalar(entry.value) for entry in entries}
+        for entries in (report.hparams, report.attributes, report.metrics)
     )
     metrics.pop(_BINARY_METRIC, None)
-    name, included = fields[_NAME][0].decode(), bool(fields.get(_INCLUDED, [0])[0])
-    return MaterializedReport(number, name, hparams, attributes, metrics, included)
+    included = report.included_in_final_ensemble
+    return MaterializedReport(number, report.name, hparams, attributes, metrics, included)
 
 
-def _values(entries: list[bytes]) -> dict[str, Scalar]:
-    values = {}
-    for entry in map(_fields, entries):
-        ((kind, (data,)),) = _fields(entry[2][0]).items()
-        values[entry[1][0].decode()] = _DECODERS[kind](data)
-    return values
+def _scalar(message: Any) -> Scalar:
+    ((_, value),) = message.ListFields()
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else value

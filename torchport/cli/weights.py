@@ -57,7 +57,10 @@ def _read_safetensors(path: StrPath) -> tuple[dict[str, Any], int | None]:
     try:
         with safe_open(path, framework="pt") as file:
             step = (file.metadata() or {}).get("global_step", "")
-            return file.get_tensors(), int(step) if step.isdecimal() else None
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, int(
+                step
+            ) if step.isdecimal() else None
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Check the file.") from error
 

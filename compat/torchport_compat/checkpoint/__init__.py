@@ -3,8 +3,9 @@
 NumPy, protobuf and h5py load on first use, so importing this package costs almost nothing.
 """
 
-from torchport_compat.checkpoint.base import Checkpoint, TensorInfo
+from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.locate import holds_checkpoint, locate
+from torchport_compat.checkpoint.tensor_info import TensorInfo
 from torchport_compat.files import StrPath
 
 __all__ = ["Checkpoint", "TensorInfo", "holds_checkpoint", "open_checkpoint"]

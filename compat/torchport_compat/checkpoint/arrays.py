@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchport_compat.checkpoint.base import TensorInfo
 from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.dtypes import DTYPES
 from torchport_compat.checkpoint.slices import Region, check_volume
+from torchport_compat.checkpoint.tensor_info import TensorInfo
 
 
 @cache

@@ -1,58 +1,18 @@
 """What every format has in common: a lazy mapping from names to arrays."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from torchport_compat.checkpoint import dtypes
 from torchport_compat.checkpoint.damage import Damage, Unsupported, reading
-from torchport_compat.checkpoint.limits import MAX_ELEMENTS, MAX_RANK
 from torchport_compat.checkpoint.locate import Source
+from torchport_compat.checkpoint.step import find_step
+from torchport_compat.checkpoint.tensor_info import OBJECT_GRAPH_KEY, TensorInfo
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-
-
-class TensorInfo(NamedTuple):
-    """A tensor's shape, and TensorFlow's name for its type: "float32", "bfloat16", "string"..."""
-
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the data, or 0 where the elements have no fixed size."""
-        return math.prod(self.shape) * dtypes.describe(self.dtype).itemsize
-
-    @property
-    def readable(self) -> bool:
-        """Whether there is an array form. Variants and resources have none."""
-        return dtypes.describe(self.dtype).numpy is not None
-
-
-def tensor_name(key: bytes) -> str:
-    """A tensor's name as text. Bytes that are not UTF-8 are written as escapes."""
-    return key.decode("utf-8", "backslashreplace")
-
-
-def checked_shape(sizes: Iterable[int]) -> tuple[int, ...]:
-    """Return a shape from a file as a tuple, if an array can have it."""
-    shape = tuple(sizes)
-    if len(shape) > MAX_RANK:
-        raise Unsupported(f"its rank of {len(shape)} is over the limit of {MAX_RANK}")
-    if shape and (min(shape) < 0 or math.prod(filter(None, shape)) > MAX_ELEMENTS):
-        raise Damage(f"its shape {list(shape)} is impossible")
-    return shape
 
 
 class Checkpoint(Mapping[str, "NDArray[Any]"]):
@@ -81,8 +41,6 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
     @cached_property
     def step(self) -> int | None:
         """The training step: from a step variable, an optimizer's count or the prefix's number."""
-        from torchport_compat.checkpoint.step import find_step
-
         return find_step(self)
 
     def object_graph(self) -> Any:

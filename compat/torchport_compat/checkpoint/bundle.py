@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import google_crc32c
 
 from torchport_compat.checkpoint import protos, slices
-from torchport_compat.checkpoint.base import Checkpoint, TensorInfo, tensor_name
+from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, reading
 from torchport_compat.checkpoint.dtypes import describe
 from torchport_compat.checkpoint.locate import Source
 from torchport_compat.checkpoint.table import Table, masked, read_varint
+from torchport_compat.checkpoint.tensor_info import TensorInfo, tensor_name
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

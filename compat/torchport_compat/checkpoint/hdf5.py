@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchport_compat.checkpoint import arrays, limits
-from torchport_compat.checkpoint.base import TensorInfo, checked_shape, tensor_name
 from torchport_compat.checkpoint.damage import Damage, Unsupported
 from torchport_compat.checkpoint.dtypes import DTYPES
 from torchport_compat.checkpoint.isolation import isolated
+from torchport_compat.checkpoint.tensor_info import TensorInfo, checked_shape, tensor_name
 
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,

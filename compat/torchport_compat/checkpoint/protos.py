@@ -6,12 +6,12 @@ wire, so that NumPy can take them whole.
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from torchport_compat.checkpoint.base import TensorInfo, checked_shape
 from torchport_compat.checkpoint.damage import Damage, Unsupported
 from torchport_compat.checkpoint.dtypes import dtype_name
+from torchport_compat.checkpoint.tensor_info import TensorInfo, checked_shape
+from torchport_compat.messages import declare
 
 _FORMAT_VERSION = 1  # of both formats, since they began
 
@@ -56,30 +56,16 @@ _MESSAGES = {
     },
     "SavedSlice": {1: "bytes name", 3: "Values values"},
     "SavedRecord": {1: "SavedHeader header", 2: "SavedSlice data"},
+    # tensorflow/python/training/checkpoint_state.proto
+    "CheckpointState": {1: "bytes model_checkpoint_path"},
 }
 
 
-def _declare() -> dict[str, Any]:
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="checkpoint.proto")
-    for message_name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=message_name)
-        for number, declaration in fields.items():
-            *repeated, kind, name = declaration.split()
-            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            added = message.field.add(name=name, number=number, label=label)
-            if kind in _MESSAGES:
-                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
-            else:
-                added.type = field.Type.Value(f"TYPE_{kind.upper()}")
-    # A pool of our own cannot clash with TensorFlow's or TensorBoard's declarations.
-    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
-
-
-_CLASSES = _declare()
+_CLASSES = declare(_MESSAGES)
 BundleHeader = _CLASSES["BundleHeader"]
 BundleEntry = _CLASSES["BundleEntry"]
 SavedRecord = _CLASSES["SavedRecord"]
+CheckpointState = _CLASSES["CheckpointState"]
 
 
 def parse(message_class: Any, data: bytes) -> Any:

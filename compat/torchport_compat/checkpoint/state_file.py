@@ -1,6 +1,7 @@
 """The text file called `checkpoint`, in which TensorFlow names a run's newest checkpoint."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from torchport_compat.errors import ConfigError
@@ -8,17 +9,28 @@ from torchport_compat.files import read_text
 
 STATE_FILE = "checkpoint"
 
-_LATEST = re.compile(r"""^\s*model_checkpoint_path\s*:\s*(["'])(.+)\1""", re.MULTILINE)
-_ESCAPE = re.compile(rb"""\\([0-3][0-7]{2}|[\\'"])""")
+# TensorFlow's own escapes, or else a bare backslash, as in a Windows path that was typed in.
+_BACKSLASH = re.compile(r"""(\\[0-3][0-7]{2}|\\[\\'"])|\\""")
 
 
 def read_latest(file: Path) -> str | None:
     """The path that a state file names, or None if `file` is no state file."""
+    from google.protobuf import text_format
+
+    from torchport_compat.checkpoint.protos import CheckpointState
+
     try:
-        found = _LATEST.search(read_text(file))
+        lines = read_text(file).splitlines()
     except ConfigError:
         return None
-    return _ESCAPE.sub(_unescape, found[2].encode()).decode(errors="replace") if found else None
+    # Line by line, so that a fault in the list of older checkpoints does not hide the newest.
+    for line in (line for line in lines if "model_checkpoint_path" in line):
+        state = CheckpointState()
+        with suppress(text_format.ParseError):
+            text_format.Merge(_BACKSLASH.sub(lambda found: found[1] or r"\\", line), state)
+        if state.model_checkpoint_path:
+            return str(state.model_checkpoint_path, errors="replace")
+    return None
 
 
 def local_paths(named: str, folder: Path) -> list[Path]:
@@ -28,7 +40,3 @@ def local_paths(named: str, folder: Path) -> list[Path]:
     if not re.match(r"[/\\]|[A-Za-z]+:", named):
         tails.insert(0, parts)  # as written, a relative path starts from the state file
     return [folder.joinpath(*tail) for tail in tails if tail and ".." not in tail]
-
-
-def _unescape(match: re.Match[bytes]) -> bytes:
-    return bytes([int(match[1], 8)]) if len(match[1]) == 3 else match[1]

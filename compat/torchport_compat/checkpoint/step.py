@@ -2,9 +2,11 @@
 
 import re
 import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
 
-from torchport_compat.checkpoint.base import Checkpoint
-from torchport_compat.checkpoint.roles.role import VALUE_SUFFIX
+from torchport_compat.checkpoint.tensor_info import VALUE_SUFFIX, TensorInfo
 
 _NUMBER_FORMATS = {"int32": "<i", "int64": "<q", "uint32": "<I", "float32": "<f", "float64": "<d"}
 
@@ -17,7 +19,15 @@ _STEP_VARIABLES = [
 ]
 
 
-def find_step(checkpoint: Checkpoint) -> int | None:
+class _Tensors(Protocol):
+    path: Path
+
+    def __iter__(self) -> Iterator[str]: ...
+    def info(self, name: str) -> TensorInfo: ...
+    def stream(self, names: Iterable[str]) -> Iterator[bytes | memoryview]: ...
+
+
+def find_step(checkpoint: _Tensors) -> int | None:
     """The step from the checkpoint's variables, or else from the number that ends its prefix."""
     numbers = {}
     for name in checkpoint:
@@ -38,7 +48,7 @@ def find_step(checkpoint: Checkpoint) -> int | None:
     return int(suffix[1])
 
 
-def _count(checkpoint: Checkpoint, name: str) -> int | None:
+def _count(checkpoint: _Tensors, name: str) -> int | None:
     layout = _NUMBER_FORMATS.get(checkpoint.info(name).dtype)
     if layout is None:
         return None

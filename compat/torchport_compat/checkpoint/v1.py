@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchport_compat.checkpoint import arrays, protos, slices
-from torchport_compat.checkpoint.base import Checkpoint, TensorInfo, tensor_name
+from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, reading
 from torchport_compat.checkpoint.locate import Source
 from torchport_compat.checkpoint.table import Table
+from torchport_compat.checkpoint.tensor_info import TensorInfo, tensor_name
 
 _PACKED_FIELDS = {
     "float32": "float_val",

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchport_compat.checkpoint import arrays
-from torchport_compat.checkpoint.base import TensorInfo, checked_shape, tensor_name
 from torchport_compat.checkpoint.damage import Damage, Unsupported, reading
 from torchport_compat.checkpoint.dtypes import dtype_name
+from torchport_compat.checkpoint.tensor_info import TensorInfo, checked_shape, tensor_name
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.graph.limits import MAX_CONSTANT_BYTES
 from torchport_compat.graph.structure import FunctionRef, Shape

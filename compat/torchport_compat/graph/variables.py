@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torchport_compat.checkpoint import Checkpoint
-from torchport_compat.checkpoint.base import tensor_name
+from torchport_compat.checkpoint.tensor_info import tensor_name
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.graph.messages import GraphDamage
 from torchport_compat.graph.structure import Function, Graph, Node, Partition, Ref, Variable

@@ -8,20 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import empty_pb2, text_format
-from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
-from tensorboard.compat.proto.graph_pb2 import GraphDef
-from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
-
 from torchport_compat.checkpoint import Checkpoint
+from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.errors import TorchportWarning
+from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.mapping.graph import Graph
 
 Parts = tuple[str, ...]
 
-MAX_GRAPH_BYTES = 2**31  # protobuf's own limit
 MAX_TEXT_GRAPH_BYTES = 32 * 2**20  # text is parsed in Python, at about a megabyte a second
 
 # These reach the same variables as the layers do, but by paths that name no layer.
@@ -187,21 +182,12 @@ def _keras_aliases(variables: Iterable[str], config: Any) -> Iterator[tuple[str,
 
 def _read_graph(path: Path) -> Graph | None:
     """The graph only adds evidence, so one that cannot be read is passed over with a warning."""
-    is_text = path.suffix == ".pbtxt"
     try:
-        limit = MAX_TEXT_GRAPH_BYTES if is_text else MAX_GRAPH_BYTES
-        if path.stat().st_size > limit:
-            raise ValueError(f"it is over the limit of {limit:,} bytes")
-        data = path.read_bytes()
-        if is_text and path.stem == "saved_model":
-            raise ValueError("a SavedModel's graph is read only in its binary form")
-        if is_text:
-            graph = text_format.Parse(data, GraphDef(), allow_unknown_field=True)
-        else:
-            meta_graph = _first_meta_graph(data) if path.stem == "saved_model" else data
-            graph = MetaGraphDef.FromString(meta_graph).graph_def
-        return Graph(graph.node)
-    except (OSError, ValueError, RecursionError, DecodeError, text_format.ParseError) as error:
+        if path.suffix == ".pbtxt" and path.stat().st_size > MAX_TEXT_GRAPH_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_TEXT_GRAPH_BYTES:,} bytes")
+        _, graph_def, _ = read_meta_graph(path)
+        return Graph(graph_def.node)
+    except (OSError, ValueError, RecursionError, Damage) as error:
         warnings.warn(
             f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "
             "it, and the module's settings are not checked.",
@@ -209,9 +195,3 @@ def _read_graph(path: Path) -> Graph | None:
             stacklevel=2,
         )
         return None
-
-
-def _first_meta_graph(saved_model: bytes) -> bytes:
-    """Field 2 of a SavedModel, a message that tensorboard does not declare."""
-    fields: Any = UnknownFieldSet(empty_pb2.Empty.FromString(saved_model))
-    return next((f.data for f in fields if f.field_number == 2 and isinstance(f.data, bytes)), b"")

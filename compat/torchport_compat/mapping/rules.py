@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import regex
 import yaml
 
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
@@ -16,6 +17,7 @@ from torchport_compat.files import StrPath
 from torchport_compat.mapping.layers import Region
 from torchport_compat.mapping.plan import Plan
 from torchport_compat.mapping.transforms import STEP_NAMES, TRANSPOSE, Steps
+from torchport_compat.patterns import TimedRegex
 
 FORMAT_VERSION = 1
 
@@ -34,36 +36,35 @@ class Pattern:
         self._is_regex = text.startswith("re:")
         self.is_literal = not self._is_regex and "*" not in text
         source = text[3:] if self._is_regex else "(.*)".join(map(re.escape, text.split("*")))
-        try:
-            self._regex = None if self.is_literal else re.compile(source)
-        except re.error as error:
-            raise ConfigError(f"{text!r} is not a regular expression: {error}.") from error
+        self._regex = None if self.is_literal else TimedRegex(source, f"The pattern {text!r}")
 
     def select(self, names: Mapping[str, Any]) -> list[str]:
         """The names that match. An object checkpoint's may be given without their suffix."""
         if self._regex is None:
             return [name for name in (self.text, self.text + VALUE_SUFFIX) if name in names]
-        return [name for name in names if self._match(name)]
+        return list(self._matches(names))
 
     def substitute(self, name: str, template: str) -> str:
         """Fill `template` with what the wildcards or groups matched in `name`."""
-        found = self._match(name)
+        found = self._matches([name]).get(name)
         if found is None:
             return template
         if self._is_regex:
             try:
                 return found.expand(template)
-            except (re.error, IndexError) as error:
+            except (regex.error, IndexError) as error:
                 raise ConfigError(
                     f"{template!r} does not go with {self.text!r}: {error}."
                 ) from error
         groups = iter(found.groups())
         return re.sub(r"\*", lambda _: next(groups, "*").replace("/", "."), template)
 
-    def _match(self, name: str) -> re.Match[str] | None:
+    def _matches(self, names: Iterable[str]) -> dict[str, regex.Match[str]]:
         if self._regex is None:
-            return None
-        return self._regex.fullmatch(name.removesuffix(VALUE_SUFFIX)) or self._regex.fullmatch(name)
+            return {}
+        short = {name: name.removesuffix(VALUE_SUFFIX) for name in names}
+        found = self._regex.matches({*short, *short.values()}, whole=True)
+        return {name: m for name in short if (m := found.get(short[name]) or found.get(name))}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """The values that each key of a modifier may take. Both forms of recipe share these."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.patterns import TimedRegex
 from torchport_compat.recipes.document import Entry, abridged
 from torchport_compat.recipes.modifiers import (
     ALL,
@@ -127,12 +127,7 @@ def _pattern(text: str) -> Pattern:
     if len(text) > MAX_PATTERN_LENGTH:
         raise ConfigError(f"{where}: a name is over the limit of {MAX_PATTERN_LENGTH} characters.")
     if text.startswith(REGEX_PREFIX):
-        try:
-            re.compile(text.removeprefix(REGEX_PREFIX))
-        except (re.error, RecursionError, OverflowError) as error:
-            raise ConfigError(
-                f"{where}: {text!r} is not a valid regular expression: {error}. Correct it."
-            ) from None
+        TimedRegex(text.removeprefix(REGEX_PREFIX), f"{where}: {text!r}")
     return Pattern(text.upper() if text.upper() in (ALL, ALL_PRUNABLE) else str(text), where)
 
 

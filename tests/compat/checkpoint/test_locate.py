@@ -111,3 +111,17 @@ def test_paths_that_are_no_checkpoint(tmp_path, name, cause):
     (tmp_path / "frozen.pb").write_bytes(b"\n\0")
     with pytest.raises(CheckpointError, match=cause):
         open_checkpoint(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'model_checkpoint_path: "C:\Users\new\x\model.ckpt-2"',
+        "# model_checkpoint_path: \"model.ckpt-10\"\nmodel_checkpoint_path:'model.ckpt-2' # best",
+        'model_checkpoint_path: "model.ckpt-2"\nall_model_checkpoint_paths: "model.ck',
+        'all_model_checkpoint_paths: "model.ckpt-10"\nmodel_checkpoint_path: "é/model.ckpt-2"',
+    ],
+)
+def test_a_state_file_that_was_edited_by_hand(run, text):
+    (run / "checkpoint").write_text(text, encoding="utf-8")
+    assert open_checkpoint(run).step == 2

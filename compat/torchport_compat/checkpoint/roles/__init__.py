@@ -4,7 +4,8 @@ from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.roles.keras import classify_keras
 from torchport_compat.checkpoint.roles.names import NamedVariables
 from torchport_compat.checkpoint.roles.objects import ObjectVariables, is_object_key
-from torchport_compat.checkpoint.roles.role import VALUE_SUFFIX, WEIGHT, Kind, Role
+from torchport_compat.checkpoint.roles.role import WEIGHT, Kind, Role
+from torchport_compat.checkpoint.tensor_info import VALUE_SUFFIX
 
 __all__ = ["VALUE_SUFFIX", "Kind", "Role", "classify"]
 

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torchport_compat.checkpoint.base import TensorInfo
 from torchport_compat.checkpoint.roles.role import OTHER, Kind, Role, optimizer_scalar, plain_role
+from torchport_compat.checkpoint.tensor_info import TensorInfo
 
 # The slots of each optimizer, in the order in which they take the suffixes "", "_1", "_2".
 SLOTS = {

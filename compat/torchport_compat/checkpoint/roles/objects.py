@@ -13,12 +13,12 @@ from torchport_compat.checkpoint.roles.names import NamedVariables
 from torchport_compat.checkpoint.roles.role import (
     OPTIMIZER_ATTRIBUTE,
     OTHER,
-    VALUE_SUFFIX,
     Kind,
     Role,
     optimizer_scalar,
     plain_role,
 )
+from torchport_compat.checkpoint.tensor_info import VALUE_SUFFIX
 
 _COUNTS = {"iter", "iterations", "_iterations"}
 _RATES = {"learning_rate", "_learning_rate", "_current_learning_rate", "_variables", "decay"}

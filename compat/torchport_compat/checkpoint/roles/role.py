@@ -4,9 +4,8 @@ import re
 from enum import StrEnum
 from typing import NamedTuple
 
-from torchport_compat.checkpoint.base import TensorInfo
+from torchport_compat.checkpoint.tensor_info import TensorInfo
 
-VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"  # ends each variable's name in an object checkpoint
 OPTIMIZER_ATTRIBUTE = re.compile(r"(.*_)?(optimizer|optim|opt)(_.*|\d*)", re.IGNORECASE)
 
 
