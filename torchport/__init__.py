@@ -4,9 +4,9 @@ Names load on first use, because importing torch and Lightning takes seconds and
 checkpoint needs neither.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchport._imports import import_heavy
 from torchport._tpu import keep_torch_xla_offline
 
 if TYPE_CHECKING:
@@ -66,9 +66,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_heavy(_HOMES[name]), name)
+        return getattr(import_module(_HOMES[name]), name)
     if name in __all__:
-        return import_heavy(f"torchport.{name}")
+        return import_module(f"torchport.{name}")
     raise AttributeError(f"module 'torchport' has no attribute {name!r}")
 
 

@@ -15,8 +15,10 @@ def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     return "\n".join(layout.format(*row).rstrip() for row in cells)
 
 
-def listed(items: Iterable[object], most: int = 4, separator: str = ", ") -> str:
-    """The first few items, and how many more there are.
+def listed(
+    items: Iterable[object], most: int = 4, separator: str = ", ", *, from_end: bool = False
+) -> str:
+    """The first few items, or the last few, and how many more there are.
 
     Example:
         >>> listed("abcde", most=2)
@@ -24,7 +26,7 @@ def listed(items: Iterable[object], most: int = 4, separator: str = ", ") -> str
     """
     items = list(items)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return separator.join(map(str, items[:most])) + more
+    return separator.join(map(str, items[-most:] if from_end else items[:most])) + more
 
 
 def first_lines(lines: Sequence[str], most: int, more: str = "... and {} more") -> list[str]:

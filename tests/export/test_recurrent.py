@@ -156,3 +156,19 @@ def test_a_python_loop_over_time_is_refused_and_not_frozen(tmp_path):
     with pytest.raises(ExportError, match=r"axis 1 \('length'\) of the input 'x' at 3.*nn\.RNN"):
         export(PythonLoop(), tmp_path, torch.randn(2, 3, 2), {"x": [1]})
     assert not list(tmp_path.iterdir())
+
+
+class PackedWithState(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = torch.nn.GRU(2, 3, batch_first=True)
+
+    def forward(self, x, lengths, state):
+        return self.gru(pack_padded_sequence(x, lengths, True, False), state[None])[1][0]
+
+
+def test_an_initial_state_stays_with_its_packed_sequence(tmp_path):
+    net = PackedWithState()
+    examples = torch.randn(2, 4, 2), torch.tensor([2, 4]), torch.randn(2, 3)
+    model = export(net, tmp_path, examples, {"x": [1]})
+    model.assert_matches(net, torch.randn(3, 7, 2), torch.tensor([3, 7, 1]), torch.randn(3, 3))

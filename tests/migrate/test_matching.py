@@ -19,7 +19,7 @@ from torchport.migrate import MappingError
 from torchport_compat import CheckpointError, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.errors import ConfigError, TorchportWarning
-from torchport_compat.mapping.checkpoint_metadata import Evidence
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.trace import trace_module
@@ -65,7 +65,7 @@ def test_misleading_names_and_declared_order_do_not_decide(names, graph):
 def test_two_thousand_layers_keep_their_order():
     scopes = ["dense", *(f"dense_{n}" for n in range(1, 2000))]
     shapes = {f"{scope}/kernel": (2, 2) for scope in sorted(scopes)}
-    variables = Variables(shapes, dict.fromkeys(shapes, Role(Kind.WEIGHT)), Evidence())
+    variables = Variables(shapes, dict.fromkeys(shapes, Role(Kind.WEIGHT)), CheckpointMetadata())
     net = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in scopes))
     plan = make_plan(variables, net, trace_module(net, torch.ones(1, 2)), Rules())
     assert [match.variable for match in plan.matches] == [f"{scope}/kernel" for scope in scopes]

@@ -21,6 +21,7 @@ from tests.migrate.recordings import (
 from torchport import nn as tf
 from torchport.migrate import MappingError
 from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.mapping.trace import trace_module
 
 CHANNELS_FIRST = {
     "nn.Flatten": nn.Flatten(),
@@ -187,3 +188,20 @@ def test_wrappers_and_other_precisions():
     report = load(nn.DataParallel(net), "square_flatten", example_inputs=inputs)
     assert report.names["net/dense/kernel"] == "hidden.weight"
     assert difference(net.float(), "square_flatten") < 1e-5
+
+
+class Summing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.Linear(2, 2)
+
+    def forward(self, xs, training):
+        assert training is False
+        return self.dense(sum(xs))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("form", [lambda xs: (xs,), lambda xs: {"xs": xs}, list])
+def test_example_inputs_mean_what_they_mean_to_export(form, count):
+    trace = trace_module(Summing(), form([torch.ones(3, 2)] * count))
+    assert trace.forms == {"dense.weight": "dense"}

@@ -147,7 +147,7 @@ def test_penalties_of_all_layers_add_up_and_survive_copying():
         (lambda: nn.Dense(1, 1, kernel_initializer="glorot"), "Unknown initializer"),
         (lambda: nn.Dense(1, 1, kernel_regularizer=0.01), r"L2\(scale\)"),
         (lambda: nn.add_regularizers(nn.Dense(1, 1), weights=nn.L1()), "Did you mean 'weight'"),
-        (lambda: nn.L2(-1), "0 or more"),
+        (lambda: nn.L2(-1), "at least 0"),
         (lambda: nn.BatchNorm2d(1, momentum=99), "momentum"),
         (lambda: nn.Resize(), "size or scale_factor"),
         (lambda: nn.Resize(4, mode="bicubic"), "'bilinear' or 'nearest'"),

@@ -10,7 +10,7 @@ from harness import compare, time_calls
 from torch import nn
 
 from torchport_compat.checkpoint.roles import Kind, Role
-from torchport_compat.mapping.checkpoint_metadata import Evidence
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.trace import trace_module
@@ -22,7 +22,7 @@ def planner(scopes, layers, example):
     """A function that plans the load of dense layers under `scopes` into `layers`."""
     parts = {"kernel": (WIDTH, WIDTH), "bias": (WIDTH,)}
     shapes = {f"{scope}/{leaf}": shape for scope in scopes for leaf, shape in parts.items()}
-    variables = Variables(shapes, dict.fromkeys(shapes, Role(Kind.WEIGHT)), Evidence())
+    variables = Variables(shapes, dict.fromkeys(shapes, Role(Kind.WEIGHT)), CheckpointMetadata())
     module = nn.Sequential()
     for name in layers:
         module.add_module(name, nn.Linear(WIDTH, WIDTH))

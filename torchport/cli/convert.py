@@ -12,7 +12,7 @@ from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, classify
 from torchport_compat.checkpoint.safetensors_file import can_store, write_safetensors
 from torchport_compat.errors import ConfigError, printable
-from torchport_compat.printing import byte_size, counted
+from torchport_compat.printing import byte_size, counted, listed
 
 _MOST_NAMED = 5
 
@@ -56,9 +56,8 @@ def _write_as_stored(args: argparse.Namespace) -> None:
             write_safetensors(checkpoint, names, output, overwrite=args.force, on_progress=advance)
     print(printable(f"Wrote {counted(len(names), 'tensor')} ({byte_size(size)}) to {output}"))
     for reason, skipped in left_out.items():
-        more = f" and {len(skipped) - _MOST_NAMED:,} more" if len(skipped) > _MOST_NAMED else ""
-        listed = ", ".join(skipped[:_MOST_NAMED]) + more
-        print(printable(f"Left out {counted(len(skipped), 'tensor')} ({reason}): {listed}"))
+        shown = listed(skipped, _MOST_NAMED)
+        print(printable(f"Left out {counted(len(skipped), 'tensor')} ({reason}): {shown}"))
     if Kind.MASK in left_out:
         print("The weights are as stored, with no mask applied. --model applies the masks.")
 

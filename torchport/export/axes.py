@@ -93,7 +93,8 @@ def resolve_axes(
                 raise ExportError(
                     f"The module fixes {_describe(place, request.name)} at {size}, so it cannot "
                     "be dynamic. Look for a layer of a fixed size, a constant in a reshape, int() "
-                    "of a size, or a Python loop over the axis (use torchport.nn.RNN). "
+                    "of a size, len(x) where x.shape[0] would do, "
+                    "or a Python loop over the axis (use torchport.nn.RNN). "
                     + _how_to_fix(place, request.name)
                 )
             continue

@@ -49,7 +49,7 @@ class Checker:
             )
         self._compare(examples, first, "on the example inputs")
 
-    def check_axis(self, axis: Axis, others: Sequence[Axis], suspects: Collection[int]) -> None:
+    def check_axis(self, axis: Axis, others: Sequence[Axis], branch_sizes: Collection[int]) -> None:
         """Compare at a second size of `axis`, and at the edge cases that the module accepts."""
         name, position = axis.places[0]
         example = self._model.examples[name]
@@ -69,7 +69,7 @@ class Checker:
                     f"The module fails when {axis} is not {size}. {root_cause(failure)}. "
                     + fixed_remedy(axis)
                 ) from failure
-        for edge in sorted({1, *suspects} - {size}):
+        for edge in sorted({1, *branch_sizes} - {size}):
             if example.numel() // size * edge <= max(_MAX_PROBE_VALUES, example.numel()):
                 self._try({axis: edge})
 

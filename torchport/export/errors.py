@@ -1,5 +1,10 @@
 """The error of a failed export."""
 
+import traceback
+from pathlib import Path
+
+import torch
+
 from torchport_compat.errors import TorchportError
 
 
@@ -13,3 +18,22 @@ def root_cause(error: BaseException) -> str:
         error = error.__cause__
     first_line = next(iter(str(error).strip().splitlines()), "")[:400].rstrip(". ")
     return f"{type(error).__name__}: {first_line}"
+
+
+def untraceable(error: BaseException) -> ExportError:
+    """What to raise for an error that arose during a trace."""
+    return ExportError(
+        f"forward cannot be traced{_user_line(error)}. {root_cause(error)}. It must use only "
+        "torch operations, and not branch or loop on the values in a tensor."
+    )
+
+
+def _user_line(error: BaseException) -> str:
+    """Where in the user's own code the error arose."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(Path(frame.filename).is_relative_to(library) for library in libraries)
+    ]
+    return f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""

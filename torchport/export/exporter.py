@@ -1,5 +1,6 @@
 """`export_onnx`: trace, translate, label, check, and only then put the file in its place."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,17 +13,20 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from torchport.export.arguments import bind_examples
 from torchport.export.axes import DynamicAxes, Size, request_axes, resolve_axes
-from torchport.export.borrowing import borrowed
 from torchport.export.checking import Checker
+from torchport.export.errors import ExportError
 from torchport.export.flat_model import FlatModel
 from torchport.export.labelling import label, readable_shapes
 from torchport.export.naming import Names
 from torchport.export.opsets import lower_opset
 from torchport.export.tracing import EXPORTER_OPSET, trace, translate
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path
+from torchport_compat.torch_utils.binding import as_tensors, bind_inputs
+from torchport_compat.torch_utils.state import dry_run, on_cpu
+from torchport_compat.torch_utils.wrappers import unwrap
 
 OPSETS = range(11, 24)
 # Protobuf cannot write 2 GiB. The margin is for the graph.
@@ -112,11 +116,17 @@ def export_onnx(
     network, own_step = _prediction_path(module)
     step = own_step if step is None else int(step)
     target = Path(path)
-    with _staging(target, overwrite) as staged, borrowed(network):
+    _check_network(network)
+    with (
+        _staging(target, overwrite) as staged,
+        on_cpu(network),
+        dry_run(network, weights=False),
+        torch.autocast("cpu", enabled=False),
+    ):
         torch.default_generator.manual_seed(0)
         model = FlatModel(
             network,
-            bind_examples(network, example_inputs),
+            bind_inputs(network, as_tensors(example_inputs, network, "cpu")),
             channels_last=channels_last,
             input_names=input_names,
             output_names=output_names,
@@ -138,7 +148,7 @@ def export_onnx(
         checker = Checker(staged, model, shapes, tolerance)
         checker.check_example()
         for axis in axes:
-            checker.check_axis(axis, axes, traced.assumptions.suspects(axis.symbols))
+            checker.check_axis(axis, axes, traced.guards.failing_sizes(axis.symbols))
     if is_large:
         warnings.warn(
             f"The model is over 2 GB, so its weights are in {_data_path(target)}. "
@@ -162,17 +172,24 @@ def _check_options(module: object, opset: int, tolerance: float) -> None:
         raise ConfigError(f"export_onnx takes an nn.Module, not a {type(module).__name__}.")
     if not isinstance(opset, int) or opset not in OPSETS:
         raise ConfigError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}.")
-    if not tolerance >= 0:
-        raise ConfigError(f"tolerance must be 0 or more, not {tolerance}.")
+    if tolerance != math.inf:
+        checks.number("tolerance", tolerance, least=0)
+
+
+def _check_network(network: nn.Module) -> None:
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
+        raise ExportError("TorchScript cannot be exported. Give the module it was made from.")
+    for name, tensor in (*network.named_parameters(), *network.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ExportError(
+                f"The lazy parameter {name!r} has no values yet. Train or load the module first."
+            )
 
 
 def _prediction_path(module: Any) -> tuple[nn.Module, int | None]:
     """The plain module to export, and the step that it has been trained to, if it knows."""
+    module = unwrap(module)
     step = getattr(module, "global_step", None)
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _prediction_path(module.module)
-    if "_orig_mod" in module._modules:  # torch.compile
-        return _prediction_path(module._orig_mod)
     if hasattr(module, "prediction_module"):
         network = module.prediction_module()
         module = module if network is module else _prediction_path(network)[0]

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torchport.export.errors import ExportError, root_cause
 from torchport.export.naming import (
     Names,
-    Trail,
     check_known,
-    map_leaves,
     named_tensors,
+    path_name,
     renamed,
     unused_name,
 )
 from torchport.nn import RNN
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.trees import KeyPath, leaves_with_paths, map_leaves
 
 
 class FlatModel(nn.Module):
@@ -43,7 +43,7 @@ class FlatModel(nn.Module):
         self.module = module
         self._signature = arguments.signature
         self._template = map_leaves(
-            lambda _, leaf: Tensor if isinstance(leaf, Tensor) else leaf, arguments.arguments
+            lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, arguments.arguments
         )
         inputs = named_tensors(arguments.arguments)
         if not inputs:
@@ -94,7 +94,7 @@ class FlatModel(nn.Module):
     def _call(self, tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)
         values = map_leaves(
-            lambda _, leaf: next(remaining) if leaf is Tensor else leaf, self._template
+            lambda leaf: next(remaining) if leaf is Tensor else leaf, self._template
         )
         bound = inspect.BoundArguments(self._signature, values)
         return self.module(*bound.args, **bound.kwargs)
@@ -109,7 +109,8 @@ class FlatModel(nn.Module):
                 f"The module fails on the example inputs, of the shapes "
                 f"{[list(tensor.shape) for tensor in tensors]}. {root_cause(error)}."
             ) from error
-        map_leaves(_check_output, result, ("output",))
+        for path, leaf in leaves_with_paths(result, ("output",)):
+            _check_output(path, leaf)
         if outputs := named_tensors(result, ("output",)):
             return outputs
         raise ExportError("forward returns no tensor, so there is nothing to export.")
@@ -128,10 +129,10 @@ class FlatModel(nn.Module):
         return torch.movedim(tensor, source, target).contiguous()
 
 
-def _check_output(trail: Trail, leaf: Any) -> None:
+def _check_output(path: KeyPath, leaf: Any) -> None:
     if leaf is not None and not isinstance(leaf, Tensor):
         raise ExportError(
-            f"The output {'.'.join(map(str, trail))!r} is of type {type(leaf).__name__}, but ONNX "
+            f"The output {path_name(path, '.')!r} is of type {type(leaf).__name__}, but ONNX "
             "gives only tensors. Return tensors, or dictionaries and tuples of them."
         )
 

@@ -1,56 +1,31 @@
 """Finding the tensors in nested arguments and results, and giving each a name."""
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.trees import KeyPath, leaves_with_paths
 
-# The way to a value: a root name, then keys and field names as text and positions as numbers.
-Trail = tuple[str | int, ...]
 Names = Sequence[str] | Mapping[str, str]
 
 
-def map_leaves(function: Callable[[Trail, Any], Any], value: Any, trail: Trail = ()) -> Any:
-    """Rebuild nested dictionaries, lists, tuples and dataclasses with each leaf replaced."""
-
-    def visit(step: str | int, child: Any) -> Any:
-        return map_leaves(function, child, (*trail, step))
-
-    if isinstance(value, Mapping):
-        return {key: visit(str(key), child) for key, child in value.items()}
-    if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
-        return type(value)(*map(visit, fields, value))
-    if isinstance(value, tuple | list):
-        children = [visit(position, child) for position, child in enumerate(value, 1)]
-        return tuple(children) if isinstance(value, tuple) else children
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        rebuilt = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(rebuilt, field.name, visit(field.name, getattr(value, field.name)))
-        return rebuilt
-    return function(trail, value)
-
-
-def named_tensors(value: Any, trail: Trail = ()) -> dict[str, Tensor]:
+def named_tensors(value: Any, root: KeyPath = ()) -> dict[str, Tensor]:
     """The tensors in `value`, in order, under the shortest names that tell them apart.
 
     Example:
+        >>> a = b = c = torch.zeros(1)
         >>> list(named_tensors({"x": [a, b], "features": {"image": c}}))
         ['x_1', 'x_2', 'image']
     """
-    leaves: list[tuple[Trail, Any]] = []
-    map_leaves(lambda *leaf: leaves.append(leaf), value, trail)
-    found = [(trail, leaf) for trail, leaf in leaves if isinstance(leaf, Tensor)]
-    short = [_join(_from_first_key(trail)) for trail, _ in found]
+    found = [(path, x) for path, x in leaves_with_paths(value, root) if isinstance(x, Tensor)]
+    short = [path_name(_from_first_key(path)) for path, _ in found]
     uses = Counter(short)
     tensors: dict[str, Tensor] = {}
-    for name, (trail, tensor) in zip(short, found, strict=True):
-        tensors[unused_name(name if uses[name] == 1 else _join(trail), tensors)] = tensor
+    for name, (path, tensor) in zip(short, found, strict=True):
+        tensors[unused_name(name if uses[name] == 1 else path_name(path), tensors)] = tensor
     return tensors
 
 
@@ -86,10 +61,11 @@ def check_known(given: Names | Mapping[str, object], known: Sequence[str], argum
             )
 
 
-def _from_first_key(trail: Trail) -> Trail:
-    keys = [index for index, step in enumerate(trail) if index and isinstance(step, str)]
-    return trail[keys[0] :] if keys else trail
+def _from_first_key(path: KeyPath) -> KeyPath:
+    keys = [index for index, step in enumerate(path) if index and isinstance(step, str)]
+    return path[keys[0] :] if keys else path
 
 
-def _join(trail: Trail) -> str:
-    return "_".join(map(str, trail))
+def path_name(path: KeyPath, separator: str = "_") -> str:
+    """A key path as text, with positions counted from 1."""
+    return separator.join(str(step + 1) if isinstance(step, int) else step for step in path)

@@ -9,21 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
-from torchport.export.borrowing import restored
-from torchport.export.packed_sequences import run_stock_layer
+from torchport.export.errors import untraceable
+from torchport.export.packed_sequences import pack, pad, run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
-from torchport.export.trace_patches import traceable_functions
+from torchport.export.symbolic_len import use_symbolic_len
 from torchport.nn import RNN, Resize
 from torchport.nn.conv import Conv
 from torchport.nn.padding import Margins, is_symmetric, per_axis
 from torchport.nn.pooling import MaxPool, Pool
-from torchport.nn.replacing import Replacing
+from torchport.nn.replacing import Replacements, Replacing
+from torchport_compat.torch_utils.state import preserve_state
+from torchport_compat.torch_utils.torch_internals import pack_kernel, pad_kernel
 
 
 @contextmanager
 def onnx_operators(module: nn.Module) -> Iterator[None]:
     """Make the layers of `module` emit ONNX operators, which compute nothing outside a trace."""
-    with restored(module), traceable_functions(module):
+    with preserve_state(module, weights=False):
+        use_symbolic_len(module)
         for layer in module.modules():
             if isinstance(layer, Conv) and layer.padding == "same":
                 vars(layer)["_convolve_same"] = partial(_convolve, layer)
@@ -41,11 +44,20 @@ def onnx_operators(module: nn.Module) -> Iterator[None]:
 
 def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Replace the torch functions that the stock exporter gets wrong at other sizes."""
-    replacements = {kernel: partial(run_stock_kernel, kernel) for kernel in STOCK_KERNELS}
+    replacements: Replacements = {
+        **{kernel: partial(run_stock_kernel, kernel) for kernel in STOCK_KERNELS},
+        torch.squeeze: _squeeze,
+        Tensor.squeeze: _squeeze,
+        pack_kernel: pack,
+        pad_kernel: pad,
+    }
 
     def replaced(*tensors: Tensor) -> Any:
-        with Replacing({**replacements, torch.squeeze: _squeeze, Tensor.squeeze: _squeeze}):
-            return forward(*tensors)
+        try:
+            with Replacing(replacements):
+                return forward(*tensors)
+        except RuntimeError as error:  # if torch saw it, it would print the graph so far
+            raise untraceable(error) from error
 
     return replaced
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._higher_order_ops.scan import scan_op
-from torch.nn.utils.stateless import _reparametrize_module
+from torch.func import functional_call
 
 from torchport.nn.cells import Step, call_cell
 from torchport.nn.replacing import Replacing
 from torchport.nn.sequences import hold_finished, running_mask
+from torchport_compat.torch_utils import torch_internals
+from torchport_compat.torch_utils.state import own_tensors
 
 
 def scan_cell(
@@ -21,17 +22,19 @@ def scan_cell(
     tensors: dict[str, Tensor] = {
         f"{path}.{name}".lstrip("."): value
         for path, layer in cell.named_modules()
-        for name, value in (layer._parameters | layer._buffers | vars(layer)).items()
+        for name, value in (own_tensors(layer) | vars(layer)).items()
         if isinstance(value, Tensor)
     }
 
     def step(state: list[Tensor], features: list[Tensor], own: list[Tensor]) -> Step:
         # The body of a scan sees only the tensors that are passed to it.
-        with (
-            _reparametrize_module(cell, dict(zip(tensors, own, strict=True))),
-            Replacing({torch.tensor: _literal, torch.as_tensor: _literal}),
-        ):
-            result = call_cell(cell, features[0], state)
+        swapped = dict(zip(tensors, own, strict=True))
+        with Replacing({torch.tensor: _literal, torch.as_tensor: _literal}):
+            result = call_cell(
+                lambda *args: functional_call(cell, swapped, args, tie_weights=False),
+                features[0],
+                state,
+            )
         return result if lengths is None else hold_finished(result, state, features[1])
 
     sequences = [inputs] if lengths is None else [inputs, running_mask(inputs, lengths)]
@@ -56,7 +59,7 @@ def scan(
         output, new_states = step([*tensors[:first]], [*tensors[first:second]], [*tensors[second:]])
         return unaliased([*new_states, output])
 
-    *final, outputs = scan_op(body, unaliased(states), sequences, tuple(unaliased(constants)))
+    *final, outputs = torch_internals.scan(body, unaliased(states), sequences, unaliased(constants))
     return outputs, final
 
 

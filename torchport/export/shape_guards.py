@@ -9,12 +9,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-_MOST_SUSPECTS = 8
+from torchport_compat.torch_utils.torch_internals import size_formula, size_guards
+
+_MOST_SIZES = 8
 
 
-class Assumptions:
+class ShapeGuards:
     """The conditions under which a trace holds.
 
     Args:
@@ -22,9 +23,9 @@ class Assumptions:
     """
 
     def __init__(self, sizes: Sequence[int | torch.SymInt]) -> None:
-        nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
-        self._example = {node.expr: sympy.Integer(node.hint) for node in nodes}
-        self._conditions = _conditions(nodes[0].shape_env) if nodes else []
+        symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+        self._example = {name: sympy.Integer(n) for name, n in map(size_formula, symbolic)}
+        self._conditions = _conditions(*size_guards(symbolic[0])) if symbolic else []
         self._pinned = {
             each.lhs: each.rhs
             for each in self._conditions
@@ -35,23 +36,23 @@ class Assumptions:
         """A size as a number if it can be only one, or else as a formula."""
         if isinstance(size, int):
             return size
-        formula = size.node.expr.xreplace(self._pinned)
+        formula = size_formula(size)[0].xreplace(self._pinned)
         return int(formula) if formula.is_number else str(formula)
 
-    def suspects(self, symbols: Collection[str]) -> set[int]:
+    def failing_sizes(self, symbols: Collection[str]) -> set[int]:
         """A few sizes of one axis at which `forward` would take another branch."""
         own = {symbol for symbol in self._example if str(symbol) in symbols}
         found: set[int] = set()
         for condition in self._conditions:
             if own.isdisjoint(condition.free_symbols):
                 continue
-            landmarks = condition.atoms(sympy.Integer) | {
+            constants = condition.atoms(sympy.Integer) | {
                 self._example[symbol] for symbol in condition.free_symbols & set(self._example)
             }
             # Size 1 is always checked, and nearly every layer has a condition on it.
-            nearby = {abs(int(mark)) + step for mark in landmarks for step in (-1, 0, 1)}
+            nearby = {abs(int(value)) + step for value in constants for step in (-1, 0, 1)}
             failing = (n for n in sorted(nearby) if n > 1 and self._fails(condition, own, n))
-            if (size := next(failing, None)) and len(found) < _MOST_SUSPECTS:
+            if (size := next(failing, None)) and len(found) < _MOST_SIZES:
                 found.add(size)
         return found
 
@@ -63,15 +64,12 @@ class Assumptions:
             return False
 
 
-def _conditions(shapes: ShapeEnv) -> list[Any]:
+def _conditions(ranges: dict[Any, Any], guards: list[Any]) -> list[Any]:
     conditions: list[Any] = []
-    for symbol, bounds in shapes.var_to_range.items():
+    for symbol, bounds in ranges.items():
         if bounds.is_singleton():
             conditions.append(sympy.Eq(symbol, bounds.lower))
         else:
             conditions += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
             conditions += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
-    conditions += [shapes.replace(guard.expr) for guard in shapes.guards]
-    for checks in shapes.deferred_runtime_asserts.values():
-        conditions += [shapes.replace(check.expr) for check in checks]
-    return conditions
+    return conditions + guards

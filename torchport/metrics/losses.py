@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchport.metrics import functional
 from torchport.metrics.shapes import spread
-from torchport_compat.errors import ConfigError
+from torchport_compat import checks
 
 
 class Loss:
@@ -113,9 +113,7 @@ class Huber(Loss):
 
     def __init__(self, delta: float = 1.0, name: str | None = None) -> None:
         super().__init__(name)
-        if not delta > 0:
-            raise ConfigError(f"Huber's delta must be above 0, but is {delta!r}.")
-        self.delta = delta
+        self.delta = checks.number("Huber's delta", delta, above=0)
 
     def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return functional.huber(y_true, y_pred, self.delta)
@@ -202,9 +200,7 @@ class BinaryCrossEntropy(Loss):
 
 
 def _checked_smoothing(label_smoothing: float) -> float:
-    if not 0 <= label_smoothing <= 1:
-        raise ConfigError(f"label_smoothing must be from 0 to 1, but is {label_smoothing!r}.")
-    return label_smoothing
+    return checks.number("label_smoothing", label_smoothing, least=0, most=1)
 
 
 # Keras's spellings.

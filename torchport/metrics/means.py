@@ -9,7 +9,8 @@ from torchmetrics import Metric
 
 from torchport.metrics import functional
 from torchport.metrics.shapes import spread
-from torchport_compat.errors import ConfigError
+from torchport.metrics.torchmetrics_internals import UPDATE_BOOKKEEPING
+from torchport_compat import checks
 
 
 class KerasNames:
@@ -45,8 +46,7 @@ class _RunningMean(Metric):
         self.add_state("count", torch.zeros(()), dist_reduce_fx="sum")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Each update sets these two, and a Module's checks would cost more than the update.
-        if name in ("_computed", "_update_count"):
+        if name in UPDATE_BOOKKEEPING:
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
@@ -128,6 +128,5 @@ class TopKCategoricalAccuracy(MeanMetricWrapper):
     """How often the true class is among the `k` highest. Targets are one-hot or indices."""
 
     def __init__(self, k: int = 5, name: str | None = None) -> None:
-        if k < 1:
-            raise ConfigError(f"k must be 1 or more, but is {k!r}.")
+        k = checks.count("k", k)
         super().__init__(functional.top_k_categorical_accuracy, name, k=k)

@@ -1,6 +1,5 @@
 """Loading a TensorFlow checkpoint into a module and its optimizers."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,19 +10,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
-from torchport.migrate.setting_checks.layers import disagreements
+from torchport.migrate.setting_checks.layers import setting_problems
 from torchport.migrate.slots import SlotReader
+from torchport_compat import checks
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import ConfigError, TorchportWarning, printable
 from torchport_compat.files import StrPath
-from torchport_compat.mapping.checkpoint_metadata import gather_evidence
-from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.checkpoint_metadata import read_metadata
 from torchport_compat.mapping.plan import Plan
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import NameMap, draft_map, read_rules
 from torchport_compat.mapping.trace import module_tensors, trace_module
 from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+from torchport_compat.printing import listed
+from torchport_compat.torch_utils.wrappers import unwrap
 
 
 def load_tf_checkpoint(
@@ -48,8 +49,9 @@ def load_tf_checkpoint(
     Args:
         module: The port, made of any layers and under any names.
         path: A model directory, a checkpoint, a SavedModel or a Keras file.
-        example_inputs: A tuple of `forward`'s arguments. One run on them shows the order of the
-            layers and of each flatten. Without them, neither can be checked.
+        example_inputs: A tuple of `forward`'s arguments, a dictionary of them by name, or the
+            only one. One run on them shows the order of the layers and of each flatten. Without
+            them, neither can be checked.
         optimizer: The optimizer that takes the slots, or several in the order TensorFlow made them.
         name_map: A YAML map's path, the same as a dict, or just `{TensorFlow's name: yours}`.
         strict: If false, load what fits and list the rest in the report, as for fine-tuning.
@@ -63,17 +65,19 @@ def load_tf_checkpoint(
         CheckpointError: If the checkpoint is missing or damaged.
         MappingError: If a variable or a parameter is left over, ambiguous or of the wrong shape.
     """
-    optimizers = _checked(module, optimizer, forget_bias, updates)
-    module = _unwrapped(module)
+    optimizers = _checked(module, optimizer)
+    forget_bias = None if forget_bias is None else checks.number("forget_bias", forget_bias)
+    updates = checks.optional_count("updates", updates, least=0)
+    module = unwrap(module)  # DDP and the compiler must not take part in the trial run
     rules = read_rules(name_map)
     with open_checkpoint(path) as checkpoint:
-        roles, evidence = classify(checkpoint), gather_evidence(checkpoint)
+        roles, metadata = classify(checkpoint), read_metadata(checkpoint)
         shapes = {name: checkpoint.info(name).shape for name in checkpoint}
         if example_inputs is None:
             example_inputs = getattr(module, "example_input_array", None)
         trace = None if example_inputs is None else trace_module(module, example_inputs)
         tensors = _materialized(module)
-        variables = Variables(shapes, roles, evidence)
+        variables = Variables(shapes, roles, metadata)
         plan = make_plan(variables, module, trace, rules, scope=scope, forget_bias=forget_bias)
         if not plan.is_complete and (strict or not plan.matches):
             headline = f"Cannot load {checkpoint.path} into {type(module).__name__}:"
@@ -83,43 +87,36 @@ def load_tf_checkpoint(
         averages = _averages(roles, plan, report, chosen=moving_averages)
         values = _read_values(checkpoint, plan, tensors, averages, report)
         step = report.global_step
-        slots = SlotReader(checkpoint, roles, plan.matches, tensors, step, evidence.graph)
-        carried = slots.read(optimizers, updates)
+        slots = SlotReader(checkpoint, roles, plan.matches, tensors, step, metadata.graph)
+        pending = slots.read(optimizers, updates)
 
-    report.slots = carried.slots
-    listed_already = {*report.names, *plan.unused, *plan.ignored, *carried.slots}
+    report.slots = pending.slots
+    listed_already = {*report.names, *plan.unused, *plan.ignored, *pending.slots}
     listed_already.update(mismatch.variable for mismatch in plan.mismatched)
     report.other = {n: str(role.kind) for n, role in roles.items() if n not in listed_already}
     if trace is None:
         report.notes.append("Without example_inputs, order and flattens could not be checked.")
     report.warnings += ambiguities(plan)
-    report.warnings += carried.warnings + disagreements(plan, module, trace, evidence, optimizers)
+    report.warnings += pending.warnings + setting_problems(
+        plan, module, trace, metadata, optimizers
+    )
     for warning in report.warnings:  # first, since a filter may turn one into an error
         warnings.warn(printable(warning), TorchportWarning, stacklevel=2)
     with torch.no_grad():
         for name, value in values.items():
             tensors[name].copy_(value)
-    carried.write()
+    pending.write()
     return report
 
 
-def _checked(module: object, optimizer: Any, forget_bias: Any, updates: Any) -> list[Optimizer]:
+def _checked(module: object, optimizer: Any) -> list[Optimizer]:
     if not isinstance(module, nn.Module):
         raise ConfigError(
             f"The first argument must be an nn.Module, not a {type(module).__name__}. "
             "Call load_tf_checkpoint(module, path)."
         )
-    if forget_bias is not None and not (
-        isinstance(forget_bias, int | float) and math.isfinite(forget_bias)
-    ):
-        raise ConfigError(f"forget_bias must be a number, not {forget_bias!r}.")
-    if updates is not None and not (isinstance(updates, int) and updates >= 0):
-        raise ConfigError(f"updates must be a whole number from 0, not {updates!r}.")
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    # Lightning wraps the optimizers that it hands out.
-    optimizers: list[Any] = [
-        getattr(item, "_optimizer", item) for item in given if item is not None
-    ]
+    optimizers: list[Any] = [_unwrap_optimizer(item) for item in given if item is not None]
     ours = {id(parameter) for parameter in module.parameters()}
     for item in optimizers:
         if not isinstance(item, Optimizer):
@@ -136,15 +133,10 @@ def _checked(module: object, optimizer: Any, forget_bias: Any, updates: Any) -> 
     return optimizers
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside DDP or `torch.compile`, which must not take part in the trial run."""
-    while True:
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            module = module.module
-        elif (inner := module._modules.get("_orig_mod")) is not None:
-            module = inner
-        else:
-            return module
+def _unwrap_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside a wrapper, such as those that Lightning hands out."""
+    inner = getattr(optimizer, "optimizer", None)
+    return inner if isinstance(inner, Optimizer) else optimizer
 
 
 def _materialized(module: nn.Module) -> dict[str, Tensor]:

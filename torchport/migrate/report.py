@@ -11,12 +11,11 @@ from torch import Tensor
 
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.errors import ConfigError, printable
-from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.pairing import Basis
 from torchport_compat.mapping.plan import Match, Mismatch, Plan
 from torchport_compat.mapping.transforms import Shape, describe
 from torchport_compat.mapping.values import by_parameter
-from torchport_compat.printing import counted, table
+from torchport_compat.printing import counted, first_lines, listed, table
 
 _MOST_LINES = 12
 
@@ -173,16 +172,14 @@ def ambiguities(plan: Plan) -> list[str]:
 
 
 def mapping_error(headline: str, problems: Sequence[str], draft: str) -> MappingError:
-    shown = [f"  - {line}" for line in _first(problems, _MOST_LINES, "problems")]
-    offer = [f"    {line}" for line in _first(draft.splitlines(), 3 * _MOST_LINES, "lines")]
+    shown = [
+        f"  - {line}" for line in first_lines(problems, _MOST_LINES, "... and {} more problems")
+    ]
+    drafted = first_lines(draft.splitlines(), 3 * _MOST_LINES, "# ... and {} more lines")
+    offer = [f"    {line}" for line in drafted]
     remedy = (
         "Correct the module, load only what fits with strict=False (--lenient), or edit this map "
         "and pass it as name_map (--map). It is also in the error's `draft` (--write-map)."
     )
     lines = map(printable, [headline, *shown, remedy, "", *offer])
     return MappingError("\n".join(lines), draft)
-
-
-def _first(lines: Sequence[str], most: int, what: str) -> list[str]:
-    rest = len(lines) - most
-    return [*lines[:most], f"# ... and {rest} more {what}"] if rest > 0 else list(lines)

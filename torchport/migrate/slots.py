@@ -14,10 +14,10 @@ from torchport.migrate.update_counts import UpdateCounts
 from torchport.optim import TFOptimizer
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
-from torchport_compat.mapping.graph import Graph
-from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.plan import Match
 from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+from torchport_compat.printing import listed
 
 Group = Mapping[str, Any]
 
@@ -29,7 +29,7 @@ _KERAS_SLOT_NAMES = {
 }
 
 
-class Needs(NamedTuple):
+class SlotLayout(NamedTuple):
     """The state that an optimizer keeps for a parameter.
 
     Attributes:
@@ -44,31 +44,33 @@ class Needs(NamedTuple):
     caveat: str | None = None
 
 
-def needs_of(optimizer: Optimizer, group: Group) -> Needs:
+def slot_layout(optimizer: Optimizer, group: Group) -> SlotLayout:
     """What corresponds to `optimizer` in TensorFlow."""
     if isinstance(optimizer, TFOptimizer):
         ours = next(
             c for c in type(optimizer).__mro__ if c.__module__.startswith("torchport.optim")
         )
-        return Needs(ours.__name__.removesuffix("Optimizer"), optimizer.slot_names)
+        return SlotLayout(ours.__name__.removesuffix("Optimizer"), optimizer.slot_names)
     if isinstance(optimizer, torch.optim.SGD) and not group["dampening"]:
         if not group["momentum"]:
-            return Needs("GradientDescent")
-        return Needs("Momentum", ("momentum_buffer",))
+            return SlotLayout("GradientDescent")
+        return SlotLayout("Momentum", ("momentum_buffer",))
     if isinstance(optimizer, torch.optim.Adam) and not group["amsgrad"]:
-        return Needs("Adam", ("exp_avg", "exp_avg_sq"), "adds epsilon after the bias correction")
+        return SlotLayout(
+            "Adam", ("exp_avg", "exp_avg_sq"), "adds epsilon after the bias correction"
+        )
     if isinstance(optimizer, torch.optim.Adagrad):
-        return Needs("Adagrad", ("sum",))
+        return SlotLayout("Adagrad", ("sum",))
     if isinstance(optimizer, torch.optim.Adadelta):
-        return Needs("Adadelta", ("square_avg", "acc_delta"))
+        return SlotLayout("Adadelta", ("square_avg", "acc_delta"))
     if isinstance(optimizer, torch.optim.RMSprop) and not group["momentum"]:
         keys = ("square_avg", "grad_avg", None) if group["centered"] else ("square_avg", None)
-        return Needs("RMSProp", keys, "adds epsilon outside the square root")
-    return Needs(None)
+        return SlotLayout("RMSProp", keys, "adds epsilon outside the square root")
+    return SlotLayout(None)
 
 
 @dataclass
-class Carried:
+class PendingState:
     """State that has been read, but not yet given to the optimizers.
 
     Attributes:
@@ -96,7 +98,7 @@ class SlotReader:
         matches: Sequence[Match],
         tensors: Mapping[str, Tensor],
         step: int,
-        graph: Graph | None,
+        graph: ForwardGraph | None,
     ) -> None:
         self._checkpoint, self._roles, self._step = checkpoint, roles, step
         self._counts = UpdateCounts(checkpoint, roles, step, graph)
@@ -107,11 +109,11 @@ class SlotReader:
         for name in sorted(slots, key=lambda n: (roles[n].optimizer, roles[n].position or 0)):
             self._slots[roles[name].owner or ""].append(name)
         self._taken: set[tuple[str, str]] = set()  # a slot, and a parameter that has it
-        self._carried = Carried()
+        self._carried = PendingState()
 
-    def read(self, optimizers: Sequence[Optimizer], updates: int | None) -> Carried:
+    def read(self, optimizers: Sequence[Optimizer], updates: int | None) -> PendingState:
         """Read the state of each optimizer. `updates` overrides what the checkpoint says."""
-        families = [needs_of(item, item.param_groups[0]).family for item in optimizers]
+        families = [slot_layout(item, item.param_groups[0]).family for item in optimizers]
         for index, (optimizer, family) in enumerate(zip(optimizers, families, strict=True)):
             self._read_one(
                 optimizer, (families[:index].count(family), families.count(family)), updates
@@ -132,9 +134,9 @@ class SlotReader:
 
     def _read_one(self, optimizer: Optimizer, place: tuple[int, int], updates: int | None) -> None:
         label, before = type(optimizer).__name__, len(self._carried.slots)
-        needs, is_stateful = Needs(None), False
+        needs, is_stateful = SlotLayout(None), False
         for group in optimizer.param_groups:
-            needs = needs_of(optimizer, group)
+            needs = slot_layout(optimizer, group)
             is_stateful |= bool(needs.keys) or needs.family is None
             found = [(p, self._take(p, needs, optimizer)) for p in group["params"]]
             if updates is None and any(state for _, state in found):
@@ -156,7 +158,9 @@ class SlotReader:
                 f'from TensorFlow\'s. Use torchport.optim.create("{needs.family}Optimizer", ...).'
             )
 
-    def _take(self, parameter: Tensor, needs: Needs, optimizer: Optimizer) -> dict[str, Tensor]:
+    def _take(
+        self, parameter: Tensor, needs: SlotLayout, optimizer: Optimizer
+    ) -> dict[str, Tensor]:
         """A parameter's state, or nothing if a slot is absent, as where it had no gradient."""
         name = self._names.get(id(parameter), "")
         matches = [match for match in self._matches.get(name, ()) if not match.adds]
@@ -175,7 +179,7 @@ class SlotReader:
         return read_tensor(self._checkpoint, slots[variable])
 
     def _next_slots(
-        self, variable: str, parameter: str, needs: Needs, optimizer: Optimizer
+        self, variable: str, parameter: str, needs: SlotLayout, optimizer: Optimizer
     ) -> list[str]:
         """The first set of a variable's slots that no earlier optimizer took for `parameter`."""
         shape = self._checkpoint.info(variable).shape

@@ -8,8 +8,9 @@ import numpy as np
 
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
-from torchport_compat.mapping.graph import Graph
-from torchport_compat.mapping.names import listed, natural_key
+from torchport_compat.mapping.forward_graph import ForwardGraph
+from torchport_compat.mapping.names import token_order
+from torchport_compat.printing import listed
 
 _SMALLEST_POWER = 1e-36  # below this, float32 no longer keeps enough digits to count by
 
@@ -20,12 +21,16 @@ class UpdateCounts:
     """Finds each optimizer's count. `warnings` says where it had to guess."""
 
     def __init__(
-        self, checkpoint: Checkpoint, roles: Mapping[str, Role], step: int, graph: Graph | None
+        self,
+        checkpoint: Checkpoint,
+        roles: Mapping[str, Role],
+        step: int,
+        graph: ForwardGraph | None,
     ) -> None:
         self._checkpoint, self._step, self._graph = checkpoint, step, graph
         self._counters = {n: role for n, role in roles.items() if role.kind is Kind.COUNTER}
         firsts = [name for name, role in self._counters.items() if role.slot == "beta1_power"]
-        firsts.sort(key=lambda name: (roles[name].optimizer, natural_key(name)))
+        firsts.sort(key=lambda name: (roles[name].optimizer, token_order(name)))
         pairs = [(name, re.sub("(?s)(.*)beta1_", r"\1beta2_", name)) for name in firsts]
         self._powers = [pair for pair in pairs if pair[1] in checkpoint]
         self.warnings: list[str] = []

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchport.nn.batch_statistics import has_peers, normalize_batch
 from torchport.nn.regularizers import Regularizer, add_regularizers
-from torchport_compat.errors import ConfigError
+from torchport_compat import checks
+from torchport_compat.torch_utils.torch_internals import BatchNormBase
 
 # TensorFlow raises a smaller epsilon to this one for its fused kernel, as cuDNN once required.
 _MIN_FUSED_EPSILON = 1.001e-5
 
 
-class BatchNorm(_BatchNorm):
+class BatchNorm(BatchNormBase):
     """What `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d` share."""
 
     momentum: float
@@ -35,10 +35,8 @@ class BatchNorm(_BatchNorm):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if not 0 <= momentum <= 1:
-            raise ConfigError(f"momentum must lie in [0, 1], as 0.99 does, but is {momentum}.")
-        if not epsilon > 0:
-            raise ConfigError(f"epsilon must be above 0, but is {epsilon}.")
+        momentum = checks.number("momentum", momentum, least=0, most=1)
+        epsilon = checks.number("epsilon", epsilon, above=0)
         self.fused = isinstance(self, nn.BatchNorm2d) if fused is None else fused
         self.synchronized = False
         epsilon = max(epsilon, _MIN_FUSED_EPSILON) if self.fused else epsilon

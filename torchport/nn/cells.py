@@ -4,7 +4,7 @@ A cell is any module with a `state_size` whose `forward(inputs, states)` returns
 `(output, new_states)`, for one time step.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, ClassVar, TypeGuard
 
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torchport.nn.activations import Activation, find_activation
 from torchport.nn.initializers import Initializer, initialize
 from torchport.nn.regularizers import Regularizer, add_regularizers
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.torch_internals import has_forward_hooks
 
 Step = tuple[Tensor, list[Tensor]]
 
@@ -40,8 +42,7 @@ class Cell(nn.Module):
         bias_regularizer: Regularizer | None = None,
     ) -> None:
         super().__init__()
-        if input_size < 1 or units < 1:
-            raise ConfigError(f"input_size and units must be positive, not {input_size}, {units}.")
+        input_size, units = checks.count("input_size", input_size), checks.count("units", units)
         self.input_size, self.units = input_size, units
         self.activation = find_activation(activation)
         self.kernel_initializer = kernel_initializer
@@ -252,7 +253,7 @@ def state_shapes(cell: nn.Module) -> list[tuple[int, ...]]:
     return [tuple(size) if isinstance(size, Sequence) else (size,) for size in sizes]
 
 
-def call_cell(cell: nn.Module, inputs: Tensor, states: Sequence[Tensor]) -> Step:
+def call_cell(cell: Callable[..., Any], inputs: Tensor, states: Sequence[Tensor]) -> Step:
     """Take one step with any cell, and check what it returns."""
     result = cell(inputs, list(states))
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
@@ -267,7 +268,7 @@ def call_cell(cell: nn.Module, inputs: Tensor, states: Sequence[Tensor]) -> Step
 
 def is_unmodified(cell: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether `cell` computes just what one of `kinds` does, so that a shortcut may bypass it."""
-    if cell._forward_hooks or cell._forward_pre_hooks or "forward" in vars(cell):
+    if has_forward_hooks(cell) or "forward" in vars(cell):
         return False
     return type(cell) in kinds or any(
         isinstance(cell, kind)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.conv import _ConvNd
 
 from torchport.nn.initializers import Initializer, initialize
 from torchport.nn.padding import (
@@ -19,6 +18,7 @@ from torchport.nn.padding import (
 )
 from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.torch_internals import ConvBase
 
 _CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Callable[..., Tensor]] = {
@@ -28,7 +28,7 @@ _TRANSPOSE: dict[int, Callable[..., Tensor]] = {
 }
 
 
-class _TensorFlowConv(_ConvNd):
+class _TensorFlowConv(ConvBase):
     """The constructor of all six layers. Arguments after `padding` go to torch's."""
 
     def __init__(

@@ -1,13 +1,12 @@
 """Penalties on weights, which every front end adds to the loss."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError, suggest
 
 Regularizer = Callable[[Tensor], Tensor]
@@ -22,7 +21,7 @@ class L1:
     scale: float = 0.01
 
     def __post_init__(self) -> None:
-        _check_scale(self.scale)
+        checks.number("A regularizer's scale", self.scale, least=0)
 
     def __call__(self, weight: Tensor) -> Tensor:
         return self.scale * weight.abs().sum()
@@ -41,7 +40,7 @@ class L2:
     halved: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_scale(self.scale)
+        checks.number("A regularizer's scale", self.scale, least=0)
 
     def __call__(self, weight: Tensor) -> Tensor:
         return (self.scale / 2 if self.halved else self.scale) * weight.square().sum()
@@ -79,8 +78,3 @@ def regularization_loss(module: nn.Module) -> Tensor | None:
         if (weight := getattr(layer, name)) is not None and not nn.parameter.is_lazy(weight)
     ]
     return torch.stack(penalties).sum() if penalties else None
-
-
-def _check_scale(scale: object) -> None:
-    if not isinstance(scale, Real) or not 0 <= float(scale) < math.inf:
-        raise ConfigError(f"A regularizer's scale must be a number, 0 or more, not {scale!r}.")

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchport.nn.batch_norm import BatchNorm
 from torchport.nn.batch_statistics import has_peers, normalize_batch
 from torchport.nn.replacing import Replacing
+from torchport_compat.torch_utils.torch_internals import BatchNormBase
 
 
 def synchronize_batch_norm(module: nn.Module) -> nn.Module:
@@ -26,7 +26,7 @@ def synchronize_batch_norm(module: nn.Module) -> nn.Module:
     for layer in module.modules():
         if isinstance(layer, BatchNorm):
             layer.synchronized = True
-        elif isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+        elif isinstance(layer, BatchNormBase) and not isinstance(layer, nn.SyncBatchNorm):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
     return module
 

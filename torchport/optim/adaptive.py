@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from torchport.optim.base import Group, TFOptimizer
 from torchport.optim.bucket import Bucket, add_ratio, add_scaled, average_squares, padded_roots
 from torchport.optim.clock import LearningRate
+from torchport_compat.torch_utils.torch_internals import fused_adagrad, fused_adam
 
 
 class AdamOptimizer(TFOptimizer):
@@ -42,7 +43,7 @@ class AdamOptimizer(TFOptimizer):
         beta1, beta2 = bucket.rounded(group["beta1"]), bucket.rounded(group["beta2"])
         rate = group["lr"] * math.sqrt(1 - beta2**bucket.updates) / (1 - beta1**bucket.updates)
         if bucket.fusable:
-            torch._fused_adam_(
+            fused_adam(
                 bucket.params,
                 bucket.grads,
                 means,
@@ -138,7 +139,7 @@ class AdagradOptimizer(TFOptimizer):
     def _update(self, bucket: Bucket, group: Group) -> None:
         (sums,) = bucket.slots
         if bucket.fusable and bucket.params[0].is_cpu:
-            torch._fused_adagrad_(
+            fused_adagrad(
                 bucket.params,
                 bucket.grads,
                 sums,

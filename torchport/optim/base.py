@@ -2,22 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from functools import wraps
-from inspect import unwrap
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    Optimizer,
-    ParamsT,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from torchport.optim.bucket import Bucket
 from torchport.optim.clock import Clock, LearningRate, rate_at
 from torchport.optim.settings import check_setting
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.torch_internals import has_step_observers
 
 Group = dict[str, Any]
 
@@ -92,11 +87,9 @@ class TFOptimizer(Optimizer):
 
         @wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return (observed if _is_observed(self) else func)(self, *args, **kwargs)
+            return (observed if has_step_observers(self) else func)(self, *args, **kwargs)
 
         return step
-
-    # torch wraps the next four in a guard whose first call spends seconds importing its compiler.
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with settings of their own. `learning_rate` and `lr` mean the same."""
@@ -112,21 +105,18 @@ class TFOptimizer(Optimizer):
         group |= self._checked({key: group[key] for key in self.defaults if key in group})
         step = self.param_groups[0]["global_step"] if self.param_groups else 0
         group |= {"lr": rate_at(learning_rate, step), "global_step": step}
-        unwrap(Optimizer.add_param_group)(self, group)
+        super().add_param_group(group)
         if callable(learning_rate):
             self._clock.schedules[len(self.param_groups) - 1] = learning_rate
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """torch's tells the profiler first, which costs far more than the clearing."""
         if not set_to_none:
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
         return None
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = unwrap(Optimizer.state_dict)(self)
-        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
@@ -139,7 +129,7 @@ class TFOptimizer(Optimizer):
                 if state := state_dict["state"].get(index):
                     slots = {name: slot for name, slot in state.items() if name != "step"}
                     self._check_slots(saved, parameter, slots)
-        unwrap(Optimizer.load_state_dict)(self, state_dict)
+        super().load_state_dict(state_dict)
         self.set_global_step(self.param_groups[0]["global_step"])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -148,9 +138,7 @@ class TFOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        del self.defaults[
-            "differentiable"
-        ]  # torch adds it here, though it is not a setting of ours
+        del self.defaults["differentiable"]  # torch adds it here; it is no setting of ours
 
     def _update(self, bucket: Bucket, group: Group) -> None:
         """Apply the rule in place, leaving the gradients as they are."""
@@ -244,16 +232,6 @@ class TFOptimizer(Optimizer):
                     f"The slot {name!r} has the shape {list(slot.shape)}, but its parameter has "
                     f"{list(parameter.shape)}. Check that the state belongs to this model."
                 )
-
-
-def _is_observed(optimizer: Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
-    )
 
 
 def _is_fusable(parameter: Tensor) -> bool:

@@ -6,6 +6,7 @@ from torch.optim.optimizer import ParamsT
 from torchport.optim.base import Group, TFOptimizer
 from torchport.optim.bucket import Bucket, add_scaled
 from torchport.optim.clock import LearningRate
+from torchport_compat.torch_utils.torch_internals import fused_sgd
 
 
 class GradientDescentOptimizer(TFOptimizer):
@@ -52,7 +53,7 @@ class MomentumOptimizer(TFOptimizer):
         (velocities,) = bucket.slots
         rate, momentum = group["lr"], group["momentum"]
         if bucket.fusable and momentum:
-            torch._fused_sgd_(
+            fused_sgd(
                 bucket.params,
                 bucket.grads,
                 velocities,

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torchport_compat.mapping.transforms import Transform, shape_after, to_tensorflow, to_torch
 from torchport_compat.recipes.modifiers import Side
+from torchport_compat.torch_utils.torch_internals import ConvBase
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Layout:
             return cls(shape)
         if side == "pytorch":
             return cls(shape, torch_axes=shape)
-        if isinstance(layer, nn.modules.conv._ConvNd):
+        if isinstance(layer, ConvBase):
             if not layer.transposed and layer.groups == layer.in_channels > 1:
                 axes = (layer.groups, shape[0] // layer.groups, *shape[2:])
                 return cls(shape, torch_axes=axes, is_depthwise=True)

@@ -17,6 +17,7 @@ from torchport_compat.recipes.modifiers import (
     Selection,
     Trainable,
 )
+from torchport_compat.torch_utils.torch_internals import ConvBase
 
 NameMap = Mapping[str, str | Sequence[str]]
 Spellings = dict[str, list[str]]  # a name that a recipe may use -> the parameters that it means
@@ -174,7 +175,7 @@ def _look_up(names: Sequence[str], spellings: Spellings) -> list[str]:
 
 
 def _is_prunable(layer: nn.Module, attribute: str) -> bool:
-    if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+    if isinstance(layer, nn.Linear | ConvBase):
         return attribute == "weight"
     return _MATMUL_WEIGHT.match(attribute) is not None
 

@@ -11,6 +11,7 @@ from torchport_compat.checkpoint.damage import Damage, head, is_lfs_pointer, rea
 from torchport_compat.checkpoint.state_file import STATE_FILE, local_paths, read_latest
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.files import StrPath
+from torchport_compat.printing import listed
 
 TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
@@ -212,9 +213,7 @@ def _present(folder: Path) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names, key=natural_key)
-    earlier = len(ordered) - _MOST_LISTED
-    return ", ".join(ordered[-_MOST_LISTED:]) + (f" and {earlier} more" if earlier > 0 else "")
+    return listed(sorted(names, key=natural_key), _MOST_LISTED, from_end=True)
 
 
 def _error(message: str) -> CheckpointError:

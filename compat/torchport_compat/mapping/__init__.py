@@ -2,12 +2,13 @@
 
 Both sides are described as `layers`, paired, and then joined tensor by tensor:
 
-1. `sources` describes the checkpoint, from its `names` and from the `evidence` of its `graph`.
+1. `sources` describes the checkpoint, from its `names`, its `checkpoint_metadata` and its
+   `forward_graph`.
 2. `targets` describes the module. A `trace` of it shows the order of its layers, and an `observer`
    follows the `axes` of its activations to see how it flattens.
-3. The user's `rules` become `overrides`; `pairing` decides the rest by `namesakes`, by the `flow`
-   of data and by `ordering`.
-4. `binding` works out the `transforms` of each pair.
+3. The user's `rules` become `overrides`; `pairing` decides the rest with `match_by_name`, the
+   `flow` of data and `ordering`.
+4. `match_tensors` works out the `transforms` of each pair.
 
 `planner` runs these steps and returns a `plan`, which is only data. `values` carries it out.
 """

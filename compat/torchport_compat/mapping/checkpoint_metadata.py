@@ -13,9 +13,8 @@ from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.errors import TorchportWarning
 from torchport_compat.graph.messages import read_meta_graph
-from torchport_compat.mapping.graph import Graph
-
-Parts = tuple[str, ...]
+from torchport_compat.mapping.forward_graph import ForwardGraph
+from torchport_compat.mapping.names import NameParts
 
 MAX_TEXT_GRAPH_BYTES = 32 * 2**20  # text is parsed in Python, at about a megabyte a second
 
@@ -26,7 +25,7 @@ _LISTS = re.compile(
 
 
 @dataclass
-class Evidence:
+class CheckpointMetadata:
     """Names, order and settings, from whichever records the checkpoint has.
 
     Attributes:
@@ -39,15 +38,15 @@ class Evidence:
         keras_version: The version of Keras that wrote an HDF5 file.
     """
 
-    graph: Graph | None = None
-    paths: dict[str, Parts] = field(default_factory=dict)
-    aliases: dict[str, Parts] = field(default_factory=dict)
+    graph: ForwardGraph | None = None
+    paths: dict[str, NameParts] = field(default_factory=dict)
+    aliases: dict[str, NameParts] = field(default_factory=dict)
     order: dict[str, int] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_tf1: bool = False
     keras_version: str | None = None
 
-    def path(self, variable: str) -> Parts:
+    def path(self, variable: str) -> NameParts:
         return self.paths.get(variable) or split_name(variable)
 
     def config(self, variable: str) -> dict[str, Any]:
@@ -66,31 +65,31 @@ class Evidence:
         return bool(first) and all(config["class_name"] != "Flatten" for config in first)
 
 
-def gather_evidence(checkpoint: Checkpoint) -> Evidence:
-    evidence = Evidence()
+def read_metadata(checkpoint: Checkpoint) -> CheckpointMetadata:
+    metadata = CheckpointMetadata()
     if (objects := checkpoint.object_graph()) is not None:
         found = list(_walk_objects(objects.nodes))
         # Keras 3 does not track a list of layers. Only its optimizer then has them all in order.
         unnamed = {key for key, path, _ in found if not path}
         trained = _trained_variables(objects.nodes)
         keys = [*(() if unnamed.isdisjoint(trained) else trained), *(key for key, _, _ in found)]
-        evidence.order = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        metadata.order = {key: place for place, key in enumerate(dict.fromkeys(keys))}
         for key, path, full_name in found:
-            evidence.paths[key] = path or split_name(full_name or key)
-            evidence.aliases[key] = split_name(full_name or key)
+            metadata.paths[key] = path or split_name(full_name or key)
+            metadata.aliases[key] = split_name(full_name or key)
     else:
-        evidence.is_tf1 = checkpoint.format not in ("hdf5", "keras")
-        evidence.graph = _read_graph(checkpoint.graph_path) if checkpoint.graph_path else None
+        metadata.is_tf1 = checkpoint.format not in ("hdf5", "keras")
+        metadata.graph = _read_graph(checkpoint.graph_path) if checkpoint.graph_path else None
     names = (name for layer in checkpoint.keras_layers().values() for name in layer)
-    evidence.order |= {name: place for place, name in enumerate(names)}
+    metadata.order |= {name: place for place, name in enumerate(names)}
     config = checkpoint.keras_config()
-    evidence.configs = dict(_layer_configs(config))
-    evidence.keras_version = checkpoint.keras_version()
-    evidence.aliases.update(_keras_aliases(checkpoint if config else (), config))
-    return evidence
+    metadata.configs = dict(_layer_configs(config))
+    metadata.keras_version = checkpoint.keras_version()
+    metadata.aliases.update(_keras_aliases(checkpoint if config else (), config))
+    return metadata
 
 
-def split_name(variable: str) -> Parts:
+def split_name(variable: str) -> NameParts:
     """A variable's name in parts, less what only says how it was stored."""
     name = variable.removesuffix(VALUE_SUFFIX).removesuffix("/ExponentialMovingAverage")
     parts = [part for part in name.removesuffix(":0").replace("\\", "/").split("/") if part] or [
@@ -103,10 +102,10 @@ def split_name(variable: str) -> Parts:
     return tuple(parts)
 
 
-def _walk_objects(nodes: Any) -> Iterator[tuple[str, Parts, str]]:
+def _walk_objects(nodes: Any) -> Iterator[tuple[str, NameParts, str]]:
     """Each variable's key, path and own name, in the order in which attributes were set."""
     seen = set()
-    pending: list[tuple[int, Parts]] = [(0, ())] if nodes else []
+    pending: list[tuple[int, NameParts]] = [(0, ())] if nodes else []
     postponed: list[int] = []
     while pending or postponed:
         is_named = bool(pending)
@@ -156,9 +155,9 @@ def _settings(layer: Any) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def _given_names(model: Any) -> Iterator[tuple[Parts, Parts]]:
+def _given_names(model: Any) -> Iterator[tuple[NameParts, NameParts]]:
     """Each layer's path in a `.keras` file, which numbers each class afresh, and its own names."""
-    pending: list[tuple[Any, Parts, Parts]] = [(model, (), ())]
+    pending: list[tuple[Any, NameParts, NameParts]] = [(model, (), ())]
     while pending:
         model, stored, names = pending.pop()
         layers, counts = _settings(model).get("layers"), Counter[str]()
@@ -170,7 +169,7 @@ def _given_names(model: Any) -> Iterator[tuple[Parts, Parts]]:
             yield pending[-1][1:]
 
 
-def _keras_aliases(variables: Iterable[str], config: Any) -> Iterator[tuple[str, Parts]]:
+def _keras_aliases(variables: Iterable[str], config: Any) -> Iterator[tuple[str, NameParts]]:
     given = dict(_given_names(config))
     for variable in variables:
         path = split_name(variable)
@@ -180,13 +179,13 @@ def _keras_aliases(variables: Iterable[str], config: Any) -> Iterator[tuple[str,
             yield variable, (*given[scope], *path[len(scope) : -2], path[-1])
 
 
-def _read_graph(path: Path) -> Graph | None:
+def _read_graph(path: Path) -> ForwardGraph | None:
     """The graph only adds evidence, so one that cannot be read is passed over with a warning."""
     try:
         if path.suffix == ".pbtxt" and path.stat().st_size > MAX_TEXT_GRAPH_BYTES:
             raise ValueError(f"it is over the limit of {MAX_TEXT_GRAPH_BYTES:,} bytes")
         _, graph_def, _ = read_meta_graph(path)
-        return Graph(graph_def.node)
+        return ForwardGraph(graph_def.node)
     except (OSError, ValueError, RecursionError, Damage) as error:
         warnings.warn(
             f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
 from torchport_compat.mapping.axes import Features, Flat
-from torchport_compat.mapping.layers import Kind, Layer
+from torchport_compat.mapping.layers import Layer, LayerKind
 from torchport_compat.mapping.observer import Trace
+from torchport_compat.torch_utils.torch_internals import ConvBase
 
 
 def declared_flattens(module: nn.Module) -> Trace:
@@ -20,7 +20,7 @@ def declared_flattens(module: nn.Module) -> Trace:
         channels, is_flat = 0, False
         for layer in _unrolled(sequence):
             weight = getattr(layer, "weight", None)
-            if isinstance(layer, _ConvNd):
+            if isinstance(layer, ConvBase):
                 channels, is_flat = layer.out_channels, False
             elif type(layer) is nn.Flatten and layer.start_dim == 1:
                 is_flat = True
@@ -39,7 +39,7 @@ def declared_flattens(module: nn.Module) -> Trace:
 
 def beside_flattens(targets: Sequence[Layer]) -> list[Layer]:
     """The layers whose sizes allow that they read a flattened map, or are reshaped into one."""
-    kernels = [layer for layer in targets if layer.kind in (Kind.KERNEL, Kind.RECURRENT)]
+    kernels = [layer for layer in targets if layer.kind in (LayerKind.KERNEL, LayerKind.RECURRENT)]
     maps = [layer for layer in kernels if len(layer.ports[0].shape) > 2]
     channels = {size for layer in maps for size in layer.ports[0].shape[-2:] if size > 1}
     dense = {

@@ -7,7 +7,7 @@ from itertools import pairwise
 from operator import or_
 from typing import NamedTuple
 
-from torchport_compat.mapping.layers import Kind, Layer
+from torchport_compat.mapping.layers import Layer, LayerKind
 
 
 class Value(NamedTuple):
@@ -82,7 +82,7 @@ class Flow:
         for layer in layers:
             uses = [self.first_use[p.name] for p in layer.ports if p.name in self.first_use]
             layer.position = min(uses, default=None)
-            for port in layer.ports if layer.kind is not Kind.TENSOR else ():
+            for port in layer.ports if layer.kind is not LayerKind.TENSOR else ():
                 owners[port.name].append(layer)
 
         # Where paths meet, only the longest counts. That holds in whichever order they were run,
@@ -93,7 +93,7 @@ class Flow:
             upstream = _deepest([layer for node in nodes for layer in nearest[node]], depths)
             used = [layer for name in weights for layer in owners.get(name, ())]
             for layer in used:
-                if layer.kind is Kind.KERNEL:
+                if layer.kind is LayerKind.KERNEL:
                     layer.activation = self._activations.get(index)
                 if layer not in depths:
                     layer.parents = upstream

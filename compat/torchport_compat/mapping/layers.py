@@ -12,7 +12,7 @@ from torchport_compat.mapping.transforms import Shape, Steps
 Region = tuple[int, int, int]  # axis, start, stop
 
 
-class Kind(StrEnum):
+class LayerKind(StrEnum):
     KERNEL = "kernel"  # dense, convolution, embedding
     NORM = "norm"
     RECURRENT = "recurrent"
@@ -39,7 +39,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellSpec:
     """The arithmetic of a recurrent layer.
 
     Attributes:
@@ -73,10 +73,10 @@ class Layer:
 
     name: str
     path: tuple[str, ...]
-    kind: Kind
+    kind: LayerKind
     ports: list[Port]
     form: str | None = None
-    cell: Cell | None = None
+    cell: CellSpec | None = None
     traits: frozenset[str] = frozenset()
     aliases: tuple[tuple[str, ...], ...] = ()
     position: int | None = None

@@ -18,7 +18,7 @@ class Candidates(NamedTuple):
     named: bool = False
 
 
-def namesakes(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[tuple[Layer, Layer]]:
+def same_named(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[tuple[Layer, Layer]]:
     """The pairs whose paths end alike, where no other layer's does. Longer endings come first.
 
     Numbers count only where both sides number alike: the module's `dense_1` is not TensorFlow's

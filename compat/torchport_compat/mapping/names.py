@@ -1,9 +1,10 @@
 """What a name says: its words, the role of its tensor, and which of two layers came first."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 
+NameParts = tuple[str, ...]  # a name, split at its scopes
 Token = str | int
 
 _TOKEN = re.compile(r"[A-Z]?[a-z]+(?:[123][dD](?![a-z]))?|[A-Z]+(?![a-z])|[0-9]{1,18}|[^\W\d_]+")
@@ -56,7 +57,7 @@ def tokens(text: str) -> tuple[Token, ...]:
     return tuple(int(t) if t[0] in "0123456789" else t.lower() for t in _TOKEN.findall(text))
 
 
-def natural_key(name: str) -> list[tuple[int, str]]:
+def token_order(name: str) -> list[tuple[int, str]]:
     """A sort key under which `dense_2` comes before `dense_10`."""
     return [(token, "") if isinstance(token, int) else (2**63, token) for token in tokens(name)]
 
@@ -120,11 +121,6 @@ def compare_parts(first: str, second: str) -> int:
             return -1 if sequence.index(str(x)) < sequence.index(str(y)) else 1
     early, late = _stage(a[shared:]), _stage(b[shared:])
     return (early > late) - (early < late)
-
-
-def listed(names: Sequence[str], most: int = 4) -> str:
-    """The first few names, and how many more there are."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _stage(words: tuple[Token, ...]) -> int:

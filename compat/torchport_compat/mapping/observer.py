@@ -1,12 +1,11 @@
 """Watching a module's operations, to see when and how each of its parameters is used."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchport_compat.mapping import axes
 from torchport_compat.mapping.axes import Features, Flat, Label, Labels, Mark, WeightAxis
@@ -18,6 +17,8 @@ from torchport_compat.mapping.windows import (
     padding_of,
     pool_window,
 )
+from torchport_compat.torch_utils import trees
+from torchport_compat.torch_utils.torch_internals import DispatchMode, view_base
 
 _FAMILIES = {
     "reshape": "view _unsafe_view _reshape_alias squeeze unsqueeze",
@@ -67,7 +68,7 @@ class _Known(NamedTuple):
     padding: Padding = ()
 
 
-class Observer(TorchDispatchMode):
+class Observer(DispatchMode):
     """Fills a `Trace`. It sees torch's primitive operations, however the module spells them."""
 
     def __init__(self, weights: Mapping[str, Tensor], inputs: Iterable[Tensor]) -> None:
@@ -80,16 +81,12 @@ class Observer(TorchDispatchMode):
             labels = tuple(WeightAxis(name, axis) for axis in range(weight.ndim))
             self._known[id(weight)] = _Known(weight, Value(weights=(name,)), labels)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
-
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        operands = [self._look(x) for x in tensors_in([*args, *(kwargs or {}).values()])]
+        operands = [self._look(x) for x in trees.tensors((args, kwargs))]
         result = func(*args, **(kwargs or {}))
-        outputs = list(tensors_in([result]))
+        outputs = list(trees.tensors(result))
         name, family = _identify(func)
         if not outputs or not operands or name.startswith("new_") or name.endswith("_like"):
             return result
@@ -105,8 +102,8 @@ class Observer(TorchDispatchMode):
             except (IndexError, TypeError, ValueError):  # an overload with other arguments
                 labels = (Mark.LOST,) * output.ndim
             self._known[id(output)] = _Known(output, value, labels, padding)
-        if name == "copy_" and result._base is not None:
-            self._fill(result._base, operands[1])
+        if name == "copy_" and (whole := view_base(result)) is not None:
+            self._fill(whole, operands[1])
         return result
 
     def _fill(self, whole: Tensor, part: _Known) -> None:
@@ -318,17 +315,6 @@ class Observer(TorchDispatchMode):
             if isinstance(label, WeightAxis) and label.name.rpartition(".")[2] in reads_input:
                 self._meet(label, source.labels[-1])
         return (None,) * output.ndim
-
-
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    """The tensors among `values`, looking inside lists, tuples and dicts."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
-        elif isinstance(value, dict):
-            yield from tensors_in(value.values())
 
 
 @cache

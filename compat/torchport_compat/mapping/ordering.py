@@ -8,9 +8,8 @@ from itertools import pairwise
 
 from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Layer
-from torchport_compat.mapping.names import compare_parts
+from torchport_compat.mapping.names import NameParts, compare_parts
 
-Path = tuple[str, ...]
 Span = tuple[float, float]
 
 _DEFAULT_NAME = (
@@ -28,7 +27,7 @@ class Ordering:
         """`targets` come in declared order. `partners` is a live view of the pairs, both ways."""
         self._declared = {target: place for place, target in enumerate(targets)}
         self._partners, self._flow = partners, flow
-        self._spans: dict[Path, Span] = {}  # when each scope's known layers run
+        self._spans: dict[NameParts, Span] = {}  # when each scope's known layers run
 
     def note(self, source: Layer, target: Layer) -> None:
         """Learn from a pair when the source's scopes run."""
@@ -84,7 +83,7 @@ class Ordering:
 
         This outranks numbers, since a decoder may number its scopes downwards.
         """
-        scopes = _parting_scopes(a, b)
+        scopes = _first_distinct_scopes(a, b)
         if scopes is None or a.position is not None or b.position is not None:
             return None
         first, second = map(self._spans.get, scopes)
@@ -146,13 +145,13 @@ def compare_as_made(a: Layer, b: Layer) -> int:
         return -1 if a.position < b.position else 1
     if (a.parents is None) != (b.parents is None):
         return -1 if b.parents is None else 1  # the graph does not use one of them
-    scopes = _parting_scopes(a, b)
+    scopes = _first_distinct_scopes(a, b)
     if scopes is None:
         return (len(a.path) > len(b.path)) - (len(a.path) < len(b.path))
     return compare_parts(scopes[0][-1], scopes[1][-1])
 
 
-def _parting_scopes(a: Layer, b: Layer) -> tuple[Path, Path] | None:
+def _first_distinct_scopes(a: Layer, b: Layer) -> tuple[NameParts, NameParts] | None:
     """The two paths up to the first part in which they differ."""
     for length, (x, y) in enumerate(zip(a.path, b.path, strict=False), 1):
         if x != y:

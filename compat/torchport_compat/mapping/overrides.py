@@ -7,15 +7,16 @@ from dataclasses import replace
 import torch
 
 from torchport_compat.errors import ConfigError, suggest
-from torchport_compat.mapping.binding import Binder
 from torchport_compat.mapping.layers import Layer
+from torchport_compat.mapping.match_tensors import TensorMatcher
 from torchport_compat.mapping.pairing import Basis
 from torchport_compat.mapping.plan import Match
-from torchport_compat.mapping.rules import Pattern, Rule
+from torchport_compat.mapping.rules import NamePattern, Rule
 from torchport_compat.mapping.transforms import Shape, describe, shape_after
+from torchport_compat.printing import listed
 
 
-def select(patterns: Sequence[Pattern], names: Mapping[str, object], what: str) -> list[str]:
+def select(patterns: Sequence[NamePattern], names: Mapping[str, object], what: str) -> list[str]:
     """The names that match a pattern or lie under one. A pattern that finds none is an error."""
     selected: dict[str, None] = {}
     for pattern in patterns:
@@ -40,11 +41,13 @@ class Overrides:
         stated: The parameters whose transform they give.
     """
 
-    def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer], binder: Binder) -> None:
+    def __init__(
+        self, sources: Sequence[Layer], targets: Sequence[Layer], matcher: TensorMatcher
+    ) -> None:
         self.pairs: dict[Layer, Layer] = {}  # by target
         self.matches: list[Match] = []
         self.stated: set[str] = set()
-        self._binder = binder
+        self._matcher = matcher
         self._sources, self._targets = _by_name(sources, "/"), _by_name(targets, ".")
         self._holders = [_by_tensor(sources), _by_tensor(targets)]
         self._filled: dict[str, list[Match]] = defaultdict(list)
@@ -86,7 +89,7 @@ class Overrides:
                 "parameter, not layers."
             )
         if len(sources) != 1 or len(targets) != 1:
-            names = ", ".join(x.name for x in (sources if len(sources) > 1 else targets)[:6])
+            names = listed((x.name for x in (sources if len(sources) > 1 else targets)), 6)
             raise ConfigError(
                 f"The rule from {source} to {target} covers several layers ({names}). Give each a "
                 "rule of its own, or use `*`."
@@ -108,7 +111,7 @@ class Overrides:
         ) and not rule.region:
             self._pair(source, target)
         if rule.steps is not None:
-            shape = self._binder.variables[variable]
+            shape = self._matcher.variables[variable]
             match = Match(variable, parameter, shape, rule.steps, Basis.RULE, rule.region)
             self._check_shape(match)
             self.stated.add(parameter)
@@ -124,10 +127,10 @@ class Overrides:
         want = next(port for port in target.ports if port.name == parameter)
         found = [
             outcome
-            for outcome in self._binder.bind(source, target, Basis.RULE)
+            for outcome in self._matcher.bind(source, target, Basis.RULE)
             if outcome.variable == variable and outcome.parameter == parameter
         ] or list(
-            self._binder.bind(
+            self._matcher.bind(
                 replace(source, ports=[replace(offer, role=want.role)], cell=None),
                 replace(target, ports=[want], cell=None),
                 Basis.RULE,
@@ -142,7 +145,7 @@ class Overrides:
         return [outcome for outcome in found if isinstance(outcome, Match)]
 
     def _check_shape(self, match: Match) -> None:
-        wanted: Shape = self._binder.parameters[match.parameter]
+        wanted: Shape = self._matcher.parameters[match.parameter]
         start = f"The map sends {match.variable} {list(match.shape)} to {match.parameter}"
         try:
             shape = shape_after(match.shape, match.steps)

@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
 
 from torchport_compat.mapping.flow import Flow
-from torchport_compat.mapping.layers import Kind, Layer, squeeze
-from torchport_compat.mapping.match_by_name import Candidates, by_roles, namesakes, narrow
+from torchport_compat.mapping.layers import Layer, LayerKind, squeeze
+from torchport_compat.mapping.match_by_name import Candidates, by_roles, narrow, same_named
 from torchport_compat.mapping.ordering import Ordering
 
 
@@ -28,12 +28,12 @@ class Basis(StrEnum):
 def shape_keys(layer: Layer) -> tuple[Hashable, Hashable, Hashable]:
     """What two layers must have in common to be paired: strictly, loosely, and at least."""
     shape = layer.ports[0].shape
-    if layer.kind is Kind.RECURRENT:
+    if layer.kind is LayerKind.RECURRENT:
         recurrent = layer.port("recurrent") or layer.ports[0]
         rows = shape[0] + recurrent.shape[0]
-        fused = (Kind.KERNEL, squeeze((rows, shape[-1])))
+        fused = (LayerKind.KERNEL, squeeze((rows, shape[-1])))
         return (layer.kind, shape, recurrent.shape), fused, layer
-    if layer.kind is Kind.KERNEL:
+    if layer.kind is LayerKind.KERNEL:
         return (layer.kind, shape), (layer.kind, squeeze(shape)), tuple(sorted(squeeze(shape)))
     loose = (layer.kind, squeeze(shape))
     return (*loose, layer.port("mean") is not None), loose, layer
@@ -59,7 +59,7 @@ class Pairing:
         self.partners: dict[Layer, Layer] = {}
         self.bases: dict[Layer, Basis] = {}
         self.ambiguous: list[Candidates] = []
-        self.misfits: list[tuple[Layer, Layer]] = []
+        self.mismatched_layers: list[tuple[Layer, Layer]] = []
         self._ordering = Ordering(targets, self.partners, self._flow)
         self._groups: dict[Layer, int] = {}
         self._children: list[dict[Layer | None, list[Layer]]] = [
@@ -79,12 +79,12 @@ class Pairing:
         self._ordering.note(source, target)
 
     def pair_by_name(self) -> None:
-        for source, target in namesakes(self._sources, self._targets):
+        for source, target in same_named(self._sources, self._targets):
             keys = zip(shape_keys(source), shape_keys(target), strict=True)
             if any(a == b for a, b in list(keys)[: 2 + target.free_layout]):
                 self.pair(source, target, Basis.NAME)
             elif source.kind is target.kind:
-                self.misfits.append((source, target))
+                self.mismatched_layers.append((source, target))
 
     def pair_by_shape(self, *, use_order: bool = True) -> None:
         for level in range(3):
@@ -133,7 +133,7 @@ class Pairing:
             groups = left if len(left) < len(groups) else []
 
     def _priority(self, group: Candidates) -> tuple[bool, float]:
-        return group.targets[0].kind is Kind.NORM, min(map(self._ordering.when, group.targets))
+        return group.targets[0].kind is LayerKind.NORM, min(map(self._ordering.when, group.targets))
 
     def _settle(self, group: Candidates, use_order: bool) -> bool:
         """Pair what is left of a group by elimination or by order. Says whether it could."""
@@ -146,7 +146,7 @@ class Pairing:
             lines, basis = (sources, targets), Basis.SHAPE if is_sure else Basis.ORDER
         elif found := use_order and self._ordering.line_up(sources, targets):
             lines = found
-            if targets[0].kind is not Kind.NORM and not self._follow_parents(targets):
+            if targets[0].kind is not LayerKind.NORM and not self._follow_parents(targets):
                 self.branches += [x for xs in self._flow.side_by_side(lines[1]) for x in xs]
         else:
             return False
@@ -205,7 +205,7 @@ class Pairing:
             if targets[0] in uneven and self.line_up(sources, targets)
             for layer in (*sources, *targets)
         }
-        for kind in Kind if rivals else ():
+        for kind in LayerKind if rivals else ():
             sources = [source for source in self._sources if source.kind is kind]
             sources.sort(key=lambda s: math.inf if s.position is None else s.position)
             following = {

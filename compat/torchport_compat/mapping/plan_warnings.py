@@ -4,19 +4,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from itertools import pairwise
 
-from torchport_compat.mapping.binding import Binder
 from torchport_compat.mapping.flatten import beside_flattens
 from torchport_compat.mapping.flow import Flow
-from torchport_compat.mapping.layers import Cell, Layer
-from torchport_compat.mapping.names import listed
+from torchport_compat.mapping.layers import CellSpec, Layer
+from torchport_compat.mapping.match_tensors import TensorMatcher
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.ordering import compare_as_made
 from torchport_compat.mapping.pairing import Basis, Pairing, shape_keys
 from torchport_compat.mapping.plan import Plan
+from torchport_compat.printing import listed
 
 
-def layout_doubts(
-    plan: Plan, targets: Sequence[Layer], trace: Trace | None, binder: Binder, stated: Set[str]
+def layout_warnings(
+    plan: Plan,
+    targets: Sequence[Layer],
+    trace: Trace | None,
+    matcher: TensorMatcher,
+    stated: Set[str],
 ) -> Iterator[str]:
     """What only a run of the module can show, and did not.
 
@@ -34,7 +38,7 @@ def layout_doubts(
                 "torchport.verify, and give the parameter a rule with a transform if they differ."
             )
         yield from dict.fromkeys(trace.shuffles.values())
-        if unknown := sorted(binder.unknown_layout & inferred):
+        if unknown := sorted(matcher.unknown_layout & inferred):
             yield (
                 f"It could not be checked whether {listed(unknown)} should be transposed, so "
                 "values stay as stored. Give a rule with the transform none or transpose."
@@ -50,7 +54,7 @@ def layout_doubts(
         )
     if any(match.evidence is Basis.ORDER for match in plan.matches):
         guesses.append("whether layers run in the order they were declared")
-    if unknown := sorted(binder.unknown_layout & inferred):
+    if unknown := sorted(matcher.unknown_layout & inferred):
         guesses.append(f"whether {listed(unknown)} should be transposed")
     if guesses:
         yield (
@@ -59,7 +63,7 @@ def layout_doubts(
         )
 
 
-def order_doubts(pairing: Pairing, flow: Flow) -> Iterator[str]:
+def order_warnings(pairing: Pairing, flow: Flow) -> Iterator[str]:
     """Where the order of layers of one shape settles nothing, or speaks against their names."""
     if branches := list(dict.fromkeys(layer.name for layer in pairing.branches)):
         yield (
@@ -88,7 +92,9 @@ def order_doubts(pairing: Pairing, flow: Flow) -> Iterator[str]:
             )
 
 
-def matching_doubts(plan: Plan, targets: Sequence[Layer], binder: Binder) -> Iterator[str]:
+def matching_warnings(
+    plan: Plan, targets: Sequence[Layer], matcher: TensorMatcher
+) -> Iterator[str]:
     """Where the evidence conflicts, or TensorFlow's files leave something out."""
     if swapped := _declared_otherwise(plan, targets):
         yield (
@@ -106,12 +112,12 @@ def matching_doubts(plan: Plan, targets: Sequence[Layer], binder: Binder) -> Ite
             f"The kernels of {listed(theano)} are in Theano's layout. If Theano also trained them, "
             "they must be flipped: give each a rule with the transform [{flip: [2, 3]}]."
         )
-    if unsure := [s.name for s, _ in plan.pairs if s.cell == Cell(3, reset_after=None)]:
+    if unsure := [s.name for s, _ in plan.pairs if s.cell == CellSpec(3, reset_after=None)]:
         yield (
             f"The GRU {listed(unsure)} has no bias, so nothing says whether it applied its reset "
             "gate before or after the recurrent product. Compare the outputs with torchport.verify."
         )
-    if cells := sorted(binder.assumed_forget_bias):
+    if cells := sorted(matcher.assumed_forget_bias):
         yield (
             f"TensorFlow 1 never stores an LSTM's forget bias, and no graph gives that of "
             f"{listed(cells)}. Its default of 1 is assumed. Pass forget_bias= to settle it."

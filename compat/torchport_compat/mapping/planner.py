@@ -6,20 +6,23 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from torchport_compat.checkpoint.roles import Kind as RoleKind
-from torchport_compat.checkpoint.roles import Role
+from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.mapping import unmatched
-from torchport_compat.mapping.binding import Binder
-from torchport_compat.mapping.checkpoint_metadata import Evidence
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.flatten import declared_flattens
 from torchport_compat.mapping.flow import Flow
-from torchport_compat.mapping.layers import Kind, Layer
+from torchport_compat.mapping.layers import Layer, LayerKind
+from torchport_compat.mapping.match_tensors import TensorMatcher
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.overrides import Overrides, select
 from torchport_compat.mapping.pairing import Basis, Pairing
 from torchport_compat.mapping.plan import Ambiguity, Match, Mismatch, Plan
-from torchport_compat.mapping.plan_warnings import layout_doubts, matching_doubts, order_doubts
+from torchport_compat.mapping.plan_warnings import (
+    layout_warnings,
+    matching_warnings,
+    order_warnings,
+)
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.sources import source_layers
 from torchport_compat.mapping.targets import target_layers
@@ -33,7 +36,7 @@ class Variables:
 
     shapes: Mapping[str, Shape]
     roles: Mapping[str, Role]
-    evidence: Evidence
+    metadata: CheckpointMetadata
 
 
 def make_plan(
@@ -60,43 +63,43 @@ def make_plan(
     plan.ignored = select(rules.ignore, variables.shapes, "variable")
     weights = _weights(variables, scope, plan)
     kept = set(plan.kept)
-    sources = source_layers(weights, variables.evidence)
+    sources = source_layers(weights, variables.metadata)
     targets = whole_targets = _without(target_layers(module, tensors, trace), kept)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in kept}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     seen = trace or declared_flattens(module)
-    binder = Binder(variables.shapes, shapes, seen, variables.evidence.graph, forget_bias)
+    matcher = TensorMatcher(variables.shapes, shapes, seen, variables.metadata.graph, forget_bias)
 
     # Counters and other buffers take part only if a rule or a name calls for them.
     spare_sources = unmatched.spare_variables(variables.shapes, variables.roles, plan.ignored)
     spare_targets = unmatched.spare_buffers(shapes, targets)
-    overrides = Overrides([*sources, *spare_sources], [*targets, *spare_targets], binder)
+    overrides = Overrides([*sources, *spare_sources], [*targets, *spare_targets], matcher)
     for rule in rules.rules:
         overrides.apply(rule)
-    ledger = _Ledger(plan, binder, overrides.matches)
+    usage = _Usage(plan, matcher, overrides.matches)
 
-    sources, targets = _without(sources, ledger.ruled), _without(targets, ledger.ruled)
+    sources, targets = _without(sources, usage.ruled), _without(targets, usage.ruled)
     for target, source in overrides.pairs.items():
-        ledger.bind(source, target, Basis.RULE)
-    pairing = _pair_layers(sources, targets, seen.flow, ledger)
-    _pair_lone_tensors(sources, targets, spare_targets, pairing, ledger)
+        usage.bind(source, target, Basis.RULE)
+    pairing = _pair_layers(sources, targets, seen.flow, usage)
+    _pair_lone_tensors(sources, targets, spare_targets, pairing, usage)
 
-    plan.unused = [name for name in weights if name not in ledger.settled]
-    _account_for_parameters(targets, tensors, plan, ledger.settled)
+    plan.unused = [name for name in weights if name not in usage.settled]
+    _account_for_parameters(targets, tensors, plan, usage.settled)
     _attach_masks(variables, weights, rules, plan)
-    plan.warnings += layout_doubts(plan, whole_targets, trace, binder, overrides.stated)
-    plan.warnings += order_doubts(pairing, seen.flow)
-    plan.warnings += matching_doubts(plan, targets, binder)
+    plan.warnings += layout_warnings(plan, whole_targets, trace, matcher, overrides.stated)
+    plan.warnings += order_warnings(pairing, seen.flow)
+    plan.warnings += matching_warnings(plan, targets, matcher)
     place = {name: index for index, name in enumerate(tensors)}
     plan.matches.sort(key=lambda match: place[match.parameter])
     return plan
 
 
-class _Ledger:
+class _Usage:
     """Enters outcomes in the plan, and never over what a rule has said."""
 
-    def __init__(self, plan: Plan, binder: Binder, ruled: Sequence[Match]) -> None:
-        self.plan, self._binder = plan, binder
+    def __init__(self, plan: Plan, matcher: TensorMatcher, ruled: Sequence[Match]) -> None:
+        self.plan, self._matcher = plan, matcher
         plan.matches += ruled
         self._parameters = {match.parameter for match in ruled}
         self.ruled = self._parameters | {match.variable for match in ruled}
@@ -104,7 +107,7 @@ class _Ledger:
 
     def bind(self, source: Layer, target: Layer, basis: Basis) -> None:
         self.plan.pairs.append((source, target))
-        for outcome in self._binder.bind(source, target, basis):
+        for outcome in self._matcher.bind(source, target, basis):
             is_shared = source.cell is not None  # a fused kernel also feeds other parameters
             if outcome.parameter in self._parameters:
                 continue
@@ -118,7 +121,7 @@ class _Ledger:
 
 
 def _weights(variables: Variables, scope: str | None, plan: Plan) -> dict[str, Shape]:
-    names = [name for name, role in variables.roles.items() if role.kind is RoleKind.WEIGHT]
+    names = [name for name, role in variables.roles.items() if role.kind is Kind.WEIGHT]
     if scope and (scope := scope.strip("/")):
         inside = {name for name in names if f"{name}/".replace("\\", "/").startswith(f"{scope}/")}
         if not inside:
@@ -134,7 +137,7 @@ def _without(layers: Iterable[Layer], names: Collection[str]) -> list[Layer]:
     left = []
     for layer in layers:
         ports = [port for port in layer.ports if port.name not in names]
-        if ports and layer.kind is not Kind.NORM and ports[0] is not layer.ports[0]:
+        if ports and layer.kind is not LayerKind.NORM and ports[0] is not layer.ports[0]:
             left += [unmatched.alone(layer, port) for port in ports]
         elif ports:
             left.append(layer if len(ports) == len(layer.ports) else replace(layer, ports=ports))
@@ -142,23 +145,23 @@ def _without(layers: Iterable[Layer], names: Collection[str]) -> list[Layer]:
 
 
 def _pair_layers(
-    sources: Sequence[Layer], targets: Sequence[Layer], flow: Flow, ledger: _Ledger
+    sources: Sequence[Layer], targets: Sequence[Layer], flow: Flow, usage: _Usage
 ) -> Pairing:
     def is_open(layer: Layer) -> bool:
-        return layer.kind is not Kind.TENSOR and layer.ports[0].name not in ledger.settled
+        return layer.kind is not LayerKind.TENSOR and layer.ports[0].name not in usage.settled
 
-    ruled = {layer for pair in ledger.plan.pairs for layer in pair}
+    ruled = {layer for pair in usage.plan.pairs for layer in pair}
     sources, targets = ([x for x in xs if x in ruled or is_open(x)] for xs in (sources, targets))
     pairing = Pairing(sources, targets, flow)
-    for source, target in ledger.plan.pairs:
+    for source, target in usage.plan.pairs:
         pairing.take_as_given(source, target)
     pairing.pair_by_name()
     pairing.pair_by_shape()
     for target, basis in pairing.bases.items():
         if basis is not Basis.RULE:
-            ledger.bind(pairing.partners[target], target, basis)
+            usage.bind(pairing.partners[target], target, basis)
     for theirs, ours, _ in pairing.ambiguous:
-        ledger.plan.ambiguous.append(Ambiguity(theirs, pairing.in_run_order(ours)))
+        usage.plan.ambiguous.append(Ambiguity(theirs, pairing.in_run_order(ours)))
     return pairing
 
 
@@ -167,16 +170,18 @@ def _pair_lone_tensors(
     targets: Sequence[Layer],
     buffers: Sequence[Layer],
     layers: Pairing,
-    ledger: _Ledger,
+    usage: _Usage,
 ) -> None:
     """Pair the vectors and scalars that are left, then explain the layers that are."""
     undecided = {p.name for a, b, _ in layers.ambiguous for x in (*a, *b) for p in x.ports}
-    pairs, ambiguous = unmatched.pair_tensors(sources, targets, buffers, ledger.settled | undecided)
+    pairs, ambiguous = unmatched.pair_tensors(sources, targets, buffers, usage.settled | undecided)
     for source, target, basis in pairs:
-        ledger.bind(source, target, basis)
-    ledger.plan.ambiguous += ambiguous
-    for source, target, basis in unmatched.misfits(sources, targets, layers, ledger.settled):
-        ledger.bind(source, target, basis)
+        usage.bind(source, target, basis)
+    usage.plan.ambiguous += ambiguous
+    for source, target, basis in unmatched.mismatched_layers(
+        sources, targets, layers, usage.settled
+    ):
+        usage.bind(source, target, basis)
 
 
 def _account_for_parameters(
@@ -212,16 +217,15 @@ def _attach_masks(
         if name not in variables.shapes:
             hint = suggest(name, variables.shapes)
             raise ConfigError(f"The map's `masks` names {name!r}, which is no variable.{hint}")
-    masks = [name for name, role in variables.roles.items() if role.kind is RoleKind.MASK]
-    graph, ignored = variables.evidence.graph, set(plan.ignored)
+    masks = [name for name, role in variables.roles.items() if role.kind is Kind.MASK]
+    graph, ignored = variables.metadata.graph, set(plan.ignored)
     for mask in (name for name in dict.fromkeys([*masks, *rules.masks]) if name not in ignored):
         owner, shape = rules.masks.get(mask) or variables.roles[mask].owner, variables.shapes[mask]
         near = graph.uses[mask].partners if graph and mask in graph.uses else variables.roles
         fitting = [
             name
             for name in ([owner] if owner else near)
-            if variables.roles.get(name) == Role(RoleKind.WEIGHT)
-            and variables.shapes[name] == shape
+            if variables.roles.get(name) == Role(Kind.WEIGHT) and variables.shapes[name] == shape
         ]
         if len(fitting) == 1:
             plan.masks.setdefault(fitting[0], []).append(mask)

@@ -7,9 +7,9 @@ biases, with an LSTM's gates in the order i, f, g, o and a GRU's in the order z,
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torchport_compat.mapping.checkpoint_metadata import Evidence
-from torchport_compat.mapping.grouping import Group
-from torchport_compat.mapping.layers import Cell, Kind, Layer, Port
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
+from torchport_compat.mapping.grouping import TensorGroup
+from torchport_compat.mapping.layers import CellSpec, Layer, LayerKind, Port
 from torchport_compat.mapping.names import tokens
 from torchport_compat.mapping.transforms import TRANSPOSE, Shape, Steps, reshape
 
@@ -17,15 +17,15 @@ TF1_FORGET_BIAS = 1.0
 
 
 def recurrent_layers(
-    groups: list[Group], shapes: Mapping[str, Shape], evidence: Evidence
-) -> tuple[list[Layer], list[Group]]:
+    groups: list[TensorGroup], shapes: Mapping[str, Shape], metadata: CheckpointMetadata
+) -> tuple[list[Layer], list[TensorGroup]]:
     """Pick out the groups that are cells. Returns their layers, and the other groups."""
     by_path = {_cell_path(group): group for group in groups if "kernel" in group.tensors}
     layers, taken = [], set()
     for group in groups:
         path, layer = _cell_path(group), None
-        if group.kind is Kind.RECURRENT:
-            layer = _keras_cell(group, shapes, evidence)
+        if group.kind is LayerKind.RECURRENT:
+            layer = _keras_cell(group, shapes, metadata)
         elif path[-1:] == ("gates",) and (candidate := by_path.get((*path[:-1], "candidate"))):
             if layer := _fused_gru(path[:-1], group, candidate, shapes):
                 taken.add(id(candidate))
@@ -33,7 +33,7 @@ def recurrent_layers(
             projection = by_path.get((*path, "projection"))
             state = shapes[projection.tensors["kernel"]][-1] if projection else None
             ports = [Port(name, role, shapes[name]) for role, name in group.tensors.items()]
-            layer = fused_cell(Layer("/".join(path), path, Kind.KERNEL, ports), gates, state)
+            layer = fused_cell(Layer("/".join(path), path, LayerKind.KERNEL, ports), gates, state)
         if layer:
             layers.append(layer)
             taken.add(id(group))
@@ -56,11 +56,11 @@ def fused_cell(dense: Layer, gates: int, state: int | None = None) -> Layer | No
         return None
     order = [0, 2, 1, 3] if gates == 4 else None  # it holds the gates as i, g, f, o
     ports = _cut(kernel, state, order) + ([_reordered(bias, order)] if bias else [])
-    cell = Cell(gates, forget_bias=None if gates == 4 else 0.0)
-    return replace(dense, kind=Kind.RECURRENT, ports=ports, cell=cell, form=None)
+    cell = CellSpec(gates, forget_bias=None if gates == 4 else 0.0)
+    return replace(dense, kind=LayerKind.RECURRENT, ports=ports, cell=cell, form=None)
 
 
-def refusal(source: Cell, target: Cell) -> str | None:
+def refusal(source: CellSpec, target: CellSpec) -> str | None:
     """Why the two cells cannot compute the same, if they cannot."""
     if source.gates != 3 or None in (source.reset_after, target.reset_after):
         return None
@@ -78,7 +78,7 @@ def refusal(source: Cell, target: Cell) -> str | None:
     return None
 
 
-def _cell_path(group: Group) -> tuple[str, ...]:
+def _cell_path(group: TensorGroup) -> tuple[str, ...]:
     """Before version 1.0, a cell's variables lay in a scope of their own."""
     path = tuple(part.lower() if part in ("Gates", "Candidate") else part for part in group.path)
     return path[:-1] if path[-1:] == ("Linear",) else path
@@ -108,7 +108,7 @@ def _reordered(port: Port, order: list[int] | None) -> Port:
 
 
 def _fused_gru(
-    path: tuple[str, ...], gates: Group, candidate: Group, shapes: Mapping[str, Shape]
+    path: tuple[str, ...], gates: TensorGroup, candidate: TensorGroup, shapes: Mapping[str, Shape]
 ) -> Layer | None:
     """TensorFlow 1's GRU has one kernel for the gates r and z, and one for the candidate."""
     shape = shapes[candidate.tensors["kernel"]]
@@ -126,10 +126,14 @@ def _fused_gru(
                     replace(part, shape=size, region=region)
                     for part, size in zip(parts, whole, strict=True)
                 ]
-    return Layer("/".join(path), path, Kind.RECURRENT, ports, cell=Cell(3, reset_after=False))
+    return Layer(
+        "/".join(path), path, LayerKind.RECURRENT, ports, cell=CellSpec(3, reset_after=False)
+    )
 
 
-def _keras_cell(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -> Layer | None:
+def _keras_cell(
+    group: TensorGroup, shapes: Mapping[str, Shape], metadata: CheckpointMetadata
+) -> Layer | None:
     kernel, recurrent, bias = (group.tensors.get(r, "") for r in ("kernel", "recurrent", "bias"))
     if len(shapes[recurrent]) != 2 or len(shapes[kernel]) != 2 or not shapes[recurrent][0]:
         return None
@@ -140,7 +144,7 @@ def _keras_cell(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -
         Port(name, role, shapes[name], _from_cudnn(shapes[name], gates) if is_cudnn else ())
         for name, role in ((kernel, "kernel"), (recurrent, "recurrent"))
     ]
-    reset_after = evidence.config(kernel).get("reset_after")
+    reset_after = metadata.config(kernel).get("reset_after")
     if is_cudnn or shapes.get(bias) == (2, width):
         reset_after = True
         for index, role in enumerate(("bias", "recurrent_bias")):
@@ -149,8 +153,8 @@ def _keras_cell(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -
     elif bias:
         reset_after = False
         ports.append(Port(bias, "bias", shapes[bias]))
-    cell = Cell(gates, reset_after)
-    return Layer("/".join(group.path), group.path, Kind.RECURRENT, ports, cell=cell)
+    cell = CellSpec(gates, reset_after)
+    return Layer("/".join(group.path), group.path, LayerKind.RECURRENT, ports, cell=cell)
 
 
 def _from_cudnn(shape: Shape, gates: int) -> Steps:

@@ -28,7 +28,7 @@ _RULE_KEYS = ("from", "to", "transform", "into")
 _TRANSFORMS: dict[str, Steps] = {"none": (), "transpose": (TRANSPOSE,)}
 
 
-class Pattern:
+class NamePattern:
     """A whole name, in which `*` stands for any text; or `re:` and a regular expression."""
 
     def __init__(self, text: str) -> None:
@@ -71,7 +71,7 @@ class Pattern:
 class Rule:
     """Sends variables or layers to parameters or layers. With no `steps`, they are worked out."""
 
-    source: Pattern
+    source: NamePattern
     target: str
     steps: Steps | None = None
     region: Region | None = None
@@ -82,8 +82,8 @@ class Rules:
     """A map: its rules, the variables to ignore, the parameters to keep, and masks' variables."""
 
     rules: tuple[Rule, ...] = ()
-    ignore: tuple[Pattern, ...] = ()
-    keep: tuple[Pattern, ...] = ()
+    ignore: tuple[NamePattern, ...] = ()
+    keep: tuple[NamePattern, ...] = ()
     masks: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -165,8 +165,8 @@ def _parse(document: Mapping[str, Any]) -> Rules:
         raise ConfigError("masks must map each mask's name to its variable's.")
     return Rules(
         tuple(_rule(entry) for entry in _items(document, "rules")),
-        tuple(Pattern(_name(text, "ignore")) for text in _items(document, "ignore")),
-        tuple(Pattern(_name(text, "keep")) for text in _items(document, "keep")),
+        tuple(NamePattern(_name(text, "ignore")) for text in _items(document, "ignore")),
+        tuple(NamePattern(_name(text, "keep")) for text in _items(document, "keep")),
         {_name(mask, "masks"): _name(variable, "masks") for mask, variable in masks.items()},
     )
 
@@ -205,7 +205,7 @@ def _rule(entry: object) -> Rule:
     if into is not None and transform is None:
         raise ConfigError("a rule with `into` needs a `transform` too, if only `none`.")
     return Rule(
-        Pattern(_name(entry["from"], "from")),
+        NamePattern(_name(entry["from"], "from")),
         _name(entry["to"], "to"),
         None if transform is None else _steps(transform),
         None if into is None else (into[0], into[1], into[2]),

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchport_compat.mapping.checkpoint_metadata import Evidence, Parts
-from torchport_compat.mapping.graph import FORMS
-from torchport_compat.mapping.grouping import Group, group_tensors
-from torchport_compat.mapping.layers import Kind, Layer, Port
-from torchport_compat.mapping.names import natural_key, split_role, tokens
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
+from torchport_compat.mapping.forward_graph import FORMS
+from torchport_compat.mapping.grouping import TensorGroup, group_tensors
+from torchport_compat.mapping.layers import Layer, LayerKind, Port
+from torchport_compat.mapping.names import NameParts, split_role, token_order, tokens
 from torchport_compat.mapping.recurrent import recurrent_layers
 from torchport_compat.mapping.transforms import TRANSPOSE, Shape, permute, reshape
 
 _NORM_ROLES = ("scale", "bias", "mean", "variance")
 _NORM_LEAVES = ("gamma", "beta", "moving_mean", "moving_variance")
 _BATCH_NORM_OPERANDS = dict(zip(("mul", "sub", "mul_2", "add"), _NORM_LEAVES, strict=True))
-_MOMENTS: dict[Parts, str] = {
+_MOMENTS: dict[NameParts, str] = {
     ("moments", "Squeeze"): "moving_mean",
     ("moments", "Squeeze_1"): "moving_variance",
 }
@@ -28,62 +28,64 @@ _TRAITS = {
 }
 
 
-def source_layers(shapes: Mapping[str, Shape], evidence: Evidence) -> list[Layer]:
+def source_layers(shapes: Mapping[str, Shape], metadata: CheckpointMetadata) -> list[Layer]:
     """Describe the variables in `shapes` as layers, in the natural order of their names."""
-    paths = {name: evidence.path(name) for name in shapes}
+    paths = {name: metadata.path(name) for name in shapes}
     paths |= {  # Sonnet keeps each statistic in an object of its own
         name: path[:-1]
         for name, path in paths.items()
         if path[-2:] in (("moving_mean", "average"), ("moving_variance", "average"))
     }
-    paths |= _name_positional(paths, shapes, evidence) | _name_averaged_moments(paths)
-    paths |= _name_by_use(paths, evidence)
-    used = evidence.graph.flow.first_use if evidence.graph else evidence.order
+    paths |= _name_positional(paths, shapes, metadata) | _name_averaged_moments(paths)
+    paths |= _name_by_use(paths, metadata)
+    used = metadata.graph.flow.first_use if metadata.graph else metadata.order
 
     def order(name: str) -> tuple[float, Any]:
-        return used.get(name, math.inf), natural_key(paths[name][-1])
+        return used.get(name, math.inf), token_order(paths[name][-1])
 
-    layers, groups = recurrent_layers(group_tensors(paths, shapes, order), shapes, evidence)
+    layers, groups = recurrent_layers(group_tensors(paths, shapes, order), shapes, metadata)
     for group in groups:
-        layers += _layers_of(group, shapes, evidence)
-    channels_first = evidence.channels_first or any(layer.channels_first for layer in layers)
+        layers += _layers_of(group, shapes, metadata)
+    channels_first = metadata.channels_first or any(layer.channels_first for layer in layers)
     for layer in layers:
         first = layer.ports[0].name
         if not layer.path or layer.path != paths[first][:-1][: len(layer.path)]:
             layer.name = first  # it has no scope to itself
-        if first in evidence.aliases:
-            layer.aliases = (evidence.aliases[first][:-1],)
-        words = set(tokens("/".join([*paths[first], *evidence.aliases.get(first, ())])))
+        if first in metadata.aliases:
+            layer.aliases = (metadata.aliases[first][:-1],)
+        words = set(tokens("/".join([*paths[first], *metadata.aliases.get(first, ())])))
         if not {"bw", "backward", "reverse"}.isdisjoint(words):
             layer.traits |= {"backward"}
         hints = {trait for trait, clues in _TRAITS.items() if clues & words}
         layer.traits |= {layer.form} if layer.form else hints
-        use = evidence.graph.uses.get(first) if evidence.graph else None
+        use = metadata.graph.uses.get(first) if metadata.graph else None
         is_known = use is not None and use.channels_first is not None
         layer.channels_first = bool(use and use.channels_first) if is_known else channels_first
-        layer.position = evidence.order.get(first)
-    if evidence.graph:
-        evidence.graph.flow.place(layers)
-    return sorted(layers, key=lambda layer: natural_key("/".join(layer.path)))
+        layer.position = metadata.order.get(first)
+    if metadata.graph:
+        metadata.graph.flow.place(layers)
+    return sorted(layers, key=lambda layer: token_order("/".join(layer.path)))
 
 
 def _name_positional(
-    paths: Mapping[str, Parts], shapes: Mapping[str, Shape], evidence: Evidence
-) -> dict[str, Parts]:
+    paths: Mapping[str, NameParts], shapes: Mapping[str, Shape], metadata: CheckpointMetadata
+) -> dict[str, NameParts]:
     """Name the variables that a `.keras` file only numbers: `dense/vars/0`, `dense/vars/1`."""
     layers = defaultdict(list)
     for name, path in paths.items():
         if len(path) > 1 and path[-2] == "vars" and re.fullmatch("[0-9]+", path[-1]):
             layers[path[:-2]].append(name)
-    named: dict[str, Parts] = {}
+    named: dict[str, NameParts] = {}
     for scope, names in layers.items():
-        names.sort(key=natural_key)
-        leaves = _positional_leaves(scope, [shapes[n] for n in names], evidence.config(names[0]))
+        names.sort(key=token_order)
+        leaves = _positional_leaves(scope, [shapes[n] for n in names], metadata.config(names[0]))
         named |= {name: (*scope, leaf) for name, leaf in zip(names, leaves, strict=False)}
     return named
 
 
-def _positional_leaves(scope: Parts, shapes: list[Shape], config: Mapping[str, Any]) -> list[str]:
+def _positional_leaves(
+    scope: NameParts, shapes: list[Shape], config: Mapping[str, Any]
+) -> list[str]:
     first, second = shapes[0], shapes[1] if len(shapes) > 1 else ()
     words = tokens(scope[-1]) if scope else ()
     if len(first) == 1:
@@ -102,12 +104,14 @@ def _positional_leaves(scope: Parts, shapes: list[Shape], config: Mapping[str, A
     return ["depthwise_kernel" if "depthwise" in words else "kernel", "bias"]
 
 
-def _name_by_use(paths: Mapping[str, Parts], evidence: Evidence) -> dict[str, Parts]:
+def _name_by_use(
+    paths: Mapping[str, NameParts], metadata: CheckpointMetadata
+) -> dict[str, NameParts]:
     """Name the variables of a batch norm that was put together by hand, after its operation."""
     norms: dict[str, dict[str, str]] = defaultdict(dict)
     unnamed = {name for name, path in paths.items() if split_role(path[-1])[0] is None}
     for name in paths if unnamed else ():
-        for node, index in evidence.graph.readers(name) if evidence.graph else ():
+        for node, index in metadata.graph.readers(name) if metadata.graph else ():
             scope, _, operation = node.name.rpartition("/")
             if node.op.startswith("FusedBatchNorm") and 1 <= index <= 4:
                 norms[node.name][name] = _NORM_LEAVES[index - 1]
@@ -122,7 +126,7 @@ def _name_by_use(paths: Mapping[str, Parts], evidence: Evidence) -> dict[str, Pa
     }
 
 
-def _name_averaged_moments(paths: Mapping[str, Parts]) -> dict[str, Parts]:
+def _name_averaged_moments(paths: Mapping[str, NameParts]) -> dict[str, NameParts]:
     """Name the moving averages of `tf.nn.moments`, and put them beside their gamma and beta.
 
     Their names repeat the scope: `bn/bn_1/moments/Squeeze` belongs to `bn_1/beta`.
@@ -137,9 +141,11 @@ def _name_averaged_moments(paths: Mapping[str, Parts]) -> dict[str, Parts]:
     return named
 
 
-def _layers_of(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) -> Iterator[Layer]:
+def _layers_of(
+    group: TensorGroup, shapes: Mapping[str, Shape], metadata: CheckpointMetadata
+) -> Iterator[Layer]:
     tensors, name = dict(group.tensors), "/".join(group.path)
-    if group.kind in (Kind.NORM, Kind.TENSOR):
+    if group.kind in (LayerKind.NORM, LayerKind.TENSOR):
         roles = sorted(tensors, key=lambda role: (*_NORM_ROLES, "").index(role))
         ports = [Port(tensors[role], role, shapes[tensors[role]]) for role in roles]
         yield Layer(name, group.path, group.kind, ports)
@@ -149,22 +155,26 @@ def _layers_of(group: Group, shapes: Mapping[str, Shape], evidence: Evidence) ->
     for role in kernels:
         path = (*group.path, role) if len(kernels) > 1 else group.path
         bias = tensors.get("bias") if role == kernels[-1] else None
-        layer = Layer("/".join(path), path, Kind.KERNEL, [])
-        _add_kernel(layer, tensors[role], bias, shapes, evidence)
+        layer = Layer("/".join(path), path, LayerKind.KERNEL, [])
+        _add_kernel(layer, tensors[role], bias, shapes, metadata)
         layer.form = "depthwise" if role == "depthwise" else layer.form
         yield layer
 
 
 def _add_kernel(
-    layer: Layer, kernel: str, bias: str | None, shapes: Mapping[str, Shape], evidence: Evidence
+    layer: Layer,
+    kernel: str,
+    bias: str | None,
+    shapes: Mapping[str, Shape],
+    metadata: CheckpointMetadata,
 ) -> None:
     shape, bias_shape = shapes[kernel], shapes[bias] if bias else ()
-    use = evidence.graph.uses.get(kernel) if evidence.graph else None
+    use = metadata.graph.uses.get(kernel) if metadata.graph else None
     layer.form = FORMS.get(use.node.op) if use else None
-    names = "/".join([*layer.path[-1:], *evidence.aliases.get(kernel, ())[-2:]])
+    names = "/".join([*layer.path[-1:], *metadata.aliases.get(kernel, ())[-2:]])
     if re.search(r"conv\dd_transpose", names, re.IGNORECASE) and len(shape) > 2:
         layer.form = layer.form or "transposed"
-    leaf = evidence.path(kernel)[-1]
+    leaf = metadata.path(kernel)[-1]
     port = Port(kernel, "kernel", shape)
     if len(shape) == 2:
         fits_rows = bias_shape == shape[:1] and (shape[0] != shape[1] or leaf == "output_weights")
@@ -184,7 +194,7 @@ def _add_kernel(
         layer.ports.append(Port(bias, "bias", flat_bias, reshape(bias_shape, flat_bias)))
 
 
-def _is_attention(path: Parts) -> bool:
+def _is_attention(path: NameParts) -> bool:
     pattern = "_?(query|key|value|output)_dense|query|key|value|attention_output"
     return bool(path) and re.fullmatch(pattern, path[-1]) is not None
 

@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from torchport_compat.mapping.axes import Mark
-from torchport_compat.mapping.grouping import Group, group_tensors
-from torchport_compat.mapping.layers import Cell, Kind, Layer, Port
+from torchport_compat.mapping.grouping import TensorGroup, group_tensors
+from torchport_compat.mapping.layers import CellSpec, Layer, LayerKind, Port
 from torchport_compat.mapping.names import tokens
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.transforms import TRANSPOSE, Shape, Steps, permute, reshape
+from torchport_compat.torch_utils.state import own_tensors
+from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
+from torchport_compat.torch_utils.wrappers import uncompiled_name
 
 _NORM_ROLES = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "variance"}
 
@@ -25,7 +26,7 @@ def target_layers(
     names = {id(tensor): name for name, tensor in tensors.items()}
     layers: list[Layer] = []
     for path, child in module.named_modules():
-        own = _own_tensors(path, child, names)
+        own = _own_ports(path, child, names)
         if own:
             layers += _known_layers(path, child, own, trace)
     claimed = {port.name for layer in layers for port in layer.ports}
@@ -48,15 +49,15 @@ def target_layers(
 
 
 def _path(name: str) -> tuple[str, ...]:
-    return tuple(part for part in name.split(".") if part and part != "_orig_mod")
+    return tuple(part for part in uncompiled_name(name).split(".") if part)
 
 
-def _own_tensors(path: str, module: nn.Module, names: Mapping[int, str]) -> dict[str, Port]:
+def _own_ports(path: str, module: nn.Module, names: Mapping[int, str]) -> dict[str, Port]:
     """The module's own tensors by attribute, less those it shares with an earlier module."""
     own = {}
-    for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
+    for leaf, tensor in own_tensors(module).items():
         name = f"{path}.{leaf}" if path else leaf
-        if tensor is not None and names.get(id(tensor)) == name:
+        if names.get(id(tensor)) == name:
             # torch.nn.utils.prune and spectral_norm keep the trained values as `weight_orig`.
             own[leaf.removesuffix("_orig")] = Port(name, "", tuple(tensor.shape))
     return own
@@ -65,17 +66,17 @@ def _own_tensors(path: str, module: nn.Module, names: Mapping[int, str]) -> dict
 def _known_layers(
     path: str, module: nn.Module, own: Mapping[str, Port], trace: Trace | None
 ) -> Iterator[Layer]:
-    if isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag | _ConvNd):
+    if isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag | ConvBase):
         if "weight" in own:
             yield _kernel_layer(path, module, own)
-    elif isinstance(module, _NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
+    elif isinstance(module, NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
         ports = [
             _elementwise_port(own[leaf].name, role, own[leaf].shape, trace)
             for leaf, role in _NORM_ROLES.items()
             if leaf in own
         ]
         if ports:
-            yield Layer(path, _path(path), Kind.NORM, ports)
+            yield Layer(path, _path(path), LayerKind.NORM, ports)
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
         yield from _torch_cells(path, module, own)
     elif isinstance(module, nn.MultiheadAttention):
@@ -87,7 +88,7 @@ def _known_layers(
 def _kernel_layer(path: str, module: nn.Module, own: Mapping[str, Port]) -> Layer:
     weight = own["weight"]
     steps: Steps
-    if isinstance(module, _ConvNd):
+    if isinstance(module, ConvBase):
         first, second, *window = weight.shape
         shape, rank = (*window, second, first), len(weight.shape)
         steps = permute([rank - 1, rank - 2, *range(rank - 2)])
@@ -102,7 +103,7 @@ def _kernel_layer(path: str, module: nn.Module, own: Mapping[str, Port]) -> Laye
     ports = [Port(weight.name, "kernel", shape, steps)]
     if "bias" in own:
         ports.append(Port(own["bias"].name, "bias", own["bias"].shape))
-    return Layer(path, _path(path), Kind.KERNEL, ports, form, traits=frozenset({form}))
+    return Layer(path, _path(path), LayerKind.KERNEL, ports, form, traits=frozenset({form}))
 
 
 def _torch_cells(
@@ -126,10 +127,12 @@ def _torch_cells(
             for leaf, role in roles.items()
             if (port := own.get(leaf + suffix))
         ]
-        yield Layer(name, _path(name), Kind.RECURRENT, ports, cell=Cell(gates, reset_after=True))
+        yield Layer(
+            name, _path(name), LayerKind.RECURRENT, ports, cell=CellSpec(gates, reset_after=True)
+        )
         if port := own.get(f"weight_hr{suffix}"):
             ports = [Port(port.name, "kernel", port.shape[::-1], (TRANSPOSE,))]
-            yield Layer(f"{name}.projection", (*_path(name), "projection"), Kind.KERNEL, ports)
+            yield Layer(f"{name}.projection", (*_path(name), "projection"), LayerKind.KERNEL, ports)
 
 
 def _keras_cell(path: str, module: nn.Module, own: Mapping[str, Port]) -> Layer:
@@ -145,12 +148,12 @@ def _keras_cell(path: str, module: nn.Module, own: Mapping[str, Port]) -> Layer:
             ports.append(Port(bias.name, role, row, reshape(row, (1, *row)), (0, index, index + 1)))
     elif bias:
         ports.append(Port(bias.name, "bias", bias.shape))
-    cell = Cell(
+    cell = CellSpec(
         recurrent.shape[-1] // recurrent.shape[0],
         getattr(module, "reset_after", len(ports) == 4 if bias else None),
         getattr(module, "forget_bias", 0.0),
     )
-    return Layer(path, _path(path), Kind.RECURRENT, ports, cell=cell)
+    return Layer(path, _path(path), LayerKind.RECURRENT, ports, cell=cell)
 
 
 def _attention_inputs(path: str, own: Mapping[str, Port]) -> Iterator[Layer]:
@@ -165,10 +168,12 @@ def _attention_inputs(path: str, own: Mapping[str, Port]) -> Iterator[Layer]:
         if "in_proj_bias" in own:
             ports.append(Port(own["in_proj_bias"].name, "bias", (width,), region=rows))
         name = f"{path}.{part}".lstrip(".")
-        yield Layer(name, _path(name), Kind.KERNEL, ports, "dense", traits=frozenset({"dense"}))
+        yield Layer(
+            name, _path(name), LayerKind.KERNEL, ports, "dense", traits=frozenset({"dense"})
+        )
 
 
-def _bare_layer(group: Group, shapes: Mapping[str, Shape], trace: Trace | None) -> Layer:
+def _bare_layer(group: TensorGroup, shapes: Mapping[str, Shape], trace: Trace | None) -> Layer:
     """Bare parameters have whatever layout the module's own code gives them."""
     layer = Layer(".".join(group.path), group.path, group.kind, [])
     for role, name in group.tensors.items():
@@ -180,9 +185,9 @@ def _bare_layer(group: Group, shapes: Mapping[str, Shape], trace: Trace | None) 
             port = _elementwise_port(name, role, shape, trace)
             layer.free_layout |= role == "kernel" and not port.steps
         layer.ports.insert(0 if role == "kernel" else len(layer.ports), port)
-    if layer.kind is Kind.RECURRENT:
+    if layer.kind is LayerKind.RECURRENT:
         recurrent = shapes[group.tensors["recurrent"]]
-        layer.cell = Cell(max(recurrent) // min(recurrent))
+        layer.cell = CellSpec(max(recurrent) // min(recurrent))
     if not group.path or group.path != group.scope:
         layer.name = layer.ports[0].name
     return layer

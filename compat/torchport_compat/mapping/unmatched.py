@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from torchport_compat.checkpoint.roles import Kind as RoleKind
-from torchport_compat.checkpoint.roles import Role
+from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.mapping.checkpoint_metadata import split_name
-from torchport_compat.mapping.layers import Kind, Layer, Port, squeeze
-from torchport_compat.mapping.match_by_name import namesakes
+from torchport_compat.mapping.layers import Layer, LayerKind, Port, squeeze
+from torchport_compat.mapping.match_by_name import same_named
 from torchport_compat.mapping.pairing import Basis, Pairing
 from torchport_compat.mapping.plan import Ambiguity
 from torchport_compat.mapping.transforms import Shape
@@ -17,14 +16,16 @@ Pair = tuple[Layer, Layer, Basis]
 
 def alone(layer: Layer, port: Port) -> Layer:
     """One of a layer's tensors, as a layer of its own."""
-    return replace(layer, name=port.name, kind=Kind.TENSOR, ports=[port], cell=None, parents=None)
+    return replace(
+        layer, name=port.name, kind=LayerKind.TENSOR, ports=[port], cell=None, parents=None
+    )
 
 
 def spare_variables(
     shapes: Mapping[str, Shape], roles: Mapping[str, Role], ignored: Collection[str]
 ) -> list[Layer]:
     """The counters and other variables that are not weights, but that a rule may ask for."""
-    names = [n for n, role in roles.items() if role.kind in (RoleKind.COUNTER, RoleKind.OTHER)]
+    names = [n for n, role in roles.items() if role.kind in (Kind.COUNTER, Kind.OTHER)]
     return [_lone(name, split_name(name), shapes[name]) for name in names if name not in ignored]
 
 
@@ -68,21 +69,21 @@ def pair_tensors(
     taken = {source for source, _, _ in pairs}
     left = [source for source, is_lone in theirs.items() if is_lone and source not in taken]
     spare = [buffer for buffer in buffers if buffer.name not in settled]
-    pairs += [(source, buffer, Basis.NAME) for source, buffer in namesakes(left, spare)]
+    pairs += [(source, buffer, Basis.NAME) for source, buffer in same_named(left, spare)]
     return pairs, ambiguous
 
 
-def misfits(
+def mismatched_layers(
     sources: Sequence[Layer], targets: Sequence[Layer], pairing: Pairing, settled: Collection[str]
 ) -> Iterator[Pair]:
     """Layers that are evidently meant for each other, so that the error can name both shapes."""
     taken = {x for group in pairing.ambiguous for x in (*group.sources, *group.targets)}
     taken |= {x for x in (*sources, *targets) if any(port.name in settled for port in x.ports)}
-    for source, target in pairing.misfits:
+    for source, target in pairing.mismatched_layers:
         if source not in taken and target not in taken:
             taken |= {source, target}
             yield source, target, Basis.NAME
-    for kind in Kind:
+    for kind in LayerKind:
         theirs, ours = (
             [x for x in side if x.kind is kind and x not in taken] for side in (sources, targets)
         )
@@ -91,7 +92,7 @@ def misfits(
 
 
 def _lone(name: str, path: tuple[str, ...], shape: Shape) -> Layer:
-    return Layer(name, path, Kind.TENSOR, [Port(name, "", shape)])
+    return Layer(name, path, LayerKind.TENSOR, [Port(name, "", shape)])
 
 
 def _unsettled(layers: Sequence[Layer], settled: Collection[str]) -> dict[Layer, bool]:

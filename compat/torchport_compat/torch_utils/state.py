@@ -37,7 +37,7 @@ def preserve_state(module: nn.Module, *, weights: bool = True) -> Iterator[None]
     device = device_of(module)
     rng_state = get_rng_state(device)
     layers = [_LayerState(layer) for layer in module.modules()]
-    parameters = [(p, p.grad, p.requires_grad) for p in module.parameters() if not is_lazy(p)]
+    parameters = [(p, p.grad, p.requires_grad) for p in module.parameters() if _is_built(p)]
     tensors = [tensor for layer in layers for tensor in layer.tensors]
     if weights:
         tensors += [x for p, grad, _ in parameters for x in (p, grad) if x is not None]
@@ -83,6 +83,30 @@ def dry_run(module: nn.Module, *, weights: bool = True) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def on_cpu(module: nn.Module) -> Iterator[None]:
+    """`preserve_state`, with detached copies on the CPU in place of the module's tensors.
+
+    A deep copy of the module would fail on anything that cannot be pickled, and miss the layers
+    that closures refer to.
+    """
+    with torch.inference_mode(False), preserve_state(module, weights=False):
+        copies = {x: x.detach().to("cpu", copy=True) for x in module.buffers()}
+        for parameter in module.parameters():
+            values = parameter.detach().to("cpu", copy=True)
+            copies[parameter] = nn.Parameter(values, requires_grad=False)
+        for layer in module.modules():
+            for name, tensor in own_tensors(layer).items():
+                setattr(layer, name, copies[tensor])
+        yield
+
+
+def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    """A layer's parameters and buffers under all their names, without its children's."""
+    tables = (layer.named_parameters, layer.named_buffers)
+    return {n: x for table in tables for n, x in table(recurse=False, remove_duplicate=False)}
+
+
 def device_of(module: nn.Module) -> torch.device:
     """Where the module's first tensor is, or the CPU if it has none."""
     first = next(chain(module.parameters(), module.buffers()), None)
@@ -100,8 +124,9 @@ class _LayerState:
         # torch's own tables of parameters, buffers and children are among these.
         self._contents = [(x, x.copy()) for x in held if type(x) in (dict, list, set)]
         self._members = self._built_members()
-        self._buffers = {n: x for n, x in layer.named_buffers(recurse=False) if not is_lazy(x)}
-        self.tensors = [*self._buffers.values(), *(x for x in held if type(x) is Tensor)]
+        self._named = {name: x for name, x in own_tensors(layer).items() if _is_built(x)}
+        buffers = [x for x in layer.buffers(recurse=False) if _is_built(x)]
+        self.tensors = [*buffers, *(x for x in held if type(x) is Tensor)]
 
     def has_grown(self) -> bool:
         return self._built_members() > self._members
@@ -109,8 +134,8 @@ class _LayerState:
     def restore(self, *, keep_attributes: bool) -> None:
         attributes = vars(self.layer)
         if keep_attributes:
-            for name, buffer in self._buffers.items():
-                setattr(self.layer, name, buffer)
+            for name, tensor in self._named.items():
+                setattr(self.layer, name, tensor)
             if self._attributes.get("stateful"):  # an RNN's state is no part of building it
                 attributes["states"] = self._attributes.get("states")
         else:
@@ -124,9 +149,13 @@ class _LayerState:
     def _built_members(self) -> int:
         """A buffer that first appears in the block is a cache, unless it was declared lazy."""
         layer = self.layer
-        built = sum(not is_lazy(x) for x in layer.parameters(recurse=False))
+        built = sum(map(_is_built, layer.parameters(recurse=False)))
         unbuilt = sum(map(is_lazy, layer.buffers(recurse=False)))
         return built - unbuilt + len(list(layer.children()))
+
+
+def _is_built(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and tensor.numel() > 0
 
 
 def _refill(container: Any, contents: Any) -> None:

@@ -95,7 +95,7 @@ def concatenate(batches: Sequence[Any], *, remedy: str, stack_scalars: bool = Fa
         if keys[0] is not None:
             columns = zip(*(_children(part) or () for part in parts), strict=True)
             return _rebuild(first, [join(column) for column in columns])
-        if first is None or not (stack_scalars or getattr(first, "ndim", 0)):
+        if first is None or not (stack_scalars or np.ndim(first)):
             if any(part is not first and part != first for part in parts):
                 raise refuse(f"the single values {list(parts)}")
             return first

@@ -2,14 +2,14 @@
 
 from torch import nn
 
-_COMPILED = "_orig_mod"  # torch.compile offers no public way to the module that it wraps
+from torchport_compat.torch_utils.torch_internals import COMPILED_CHILD, all_children
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any number of wrappers, or `module` itself."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
-    inner = dict(module.named_children()).get(_COMPILED)
+    inner = all_children(module).get(COMPILED_CHILD)
     return module if inner is None else unwrap(inner)
 
 
@@ -20,4 +20,4 @@ def uncompiled_name(name: str) -> str:
         >>> uncompiled_name("encoder._orig_mod.dense.weight")
         'encoder.dense.weight'
     """
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)

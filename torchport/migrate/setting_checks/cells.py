@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from torchport_compat.mapping.checkpoint_metadata import Evidence
-from torchport_compat.mapping.graph import Node
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
+from torchport_compat.mapping.forward_graph import NodeDef
 from torchport_compat.mapping.layers import Layer
 
 _ACTIVATIONS = ("tanh", "relu", "sigmoid", "linear")
@@ -18,13 +18,13 @@ _GATES = {
 
 
 def cell_problems(
-    source: Layer, layer: nn.Module, node: Node | None, evidence: Evidence
+    source: Layer, layer: nn.Module, node: NodeDef | None, metadata: CheckpointMetadata
 ) -> Iterator[str]:
     """`node` is the operation that uses the cell's kernel, if there is a graph."""
-    settings = evidence.config(source.ports[0].name)
+    settings = metadata.config(source.ports[0].name)
     activation, gates = settings.get("activation"), settings.get("recurrent_activation")
-    if evidence.graph and node:
-        ops = {other.op for other in evidence.graph.in_scope(node.name.rpartition("/")[0])}
+    if metadata.graph and node:
+        ops = {other.op for other in metadata.graph.in_scope(node.name.rpartition("/")[0])}
         activation = "tanh" if "Tanh" in ops else "relu" if "Relu" in ops else None
         gates = "sigmoid" if "Sigmoid" in ops else "hard_sigmoid" if "Minimum" in ops else None
     elif gates == "hard_sigmoid" and "seed" in settings:  # only Keras 3's cells have a seed
@@ -44,7 +44,7 @@ def cell_problems(
                 f"TensorFlow's gates use {gates}, and the module's {ours}. Use a cell of "
                 f"torchport.nn with recurrent_activation={_GATES[str(gates)]}."
             )
-        elif ours == "sigmoid" and not gates and (writer := _with_hard_gates(evidence)):
+        elif ours == "sigmoid" and not gates and (writer := _with_hard_gates(metadata)):
             yield (
                 f"{writer} has hard_sigmoid gates by default, the module's are sigmoid, and "
                 "nothing says which these were. Compare the outputs with torchport.verify, and use "
@@ -58,8 +58,8 @@ def _function(layer: nn.Module, attribute: str, in_torch: str) -> str | None:
     return getattr(getattr(layer, attribute, None), "__name__", None)
 
 
-def _with_hard_gates(evidence: Evidence) -> str | None:
+def _with_hard_gates(metadata: CheckpointMetadata) -> str | None:
     """What wrote the checkpoint, if it may be from before Keras 2.3."""
-    if re.match(r"[01]\.|2\.[012]\.", evidence.keras_version or ""):
-        return f"Keras {evidence.keras_version}"
-    return "Keras in TensorFlow 1" if evidence.is_tf1 else None
+    if re.match(r"[01]\.|2\.[012]\.", metadata.keras_version or ""):
+        return f"Keras {metadata.keras_version}"
+    return "Keras in TensorFlow 1" if metadata.is_tf1 else None

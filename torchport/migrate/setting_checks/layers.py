@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
 from torchport.migrate.setting_checks.cells import cell_problems
@@ -16,15 +14,16 @@ from torchport.migrate.setting_checks.padding import (
     pool_problems,
     window_settings,
 )
-from torchport.migrate.slots import needs_of
+from torchport.migrate.slots import slot_layout
 from torchport.optim import TFOptimizer
-from torchport_compat.mapping.checkpoint_metadata import Evidence
-from torchport_compat.mapping.graph import Graph, Node
+from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
+from torchport_compat.mapping.forward_graph import ForwardGraph, NodeDef
 from torchport_compat.mapping.layers import Layer
-from torchport_compat.mapping.names import listed
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.plan import Plan
 from torchport_compat.mapping.windows import Window
+from torchport_compat.printing import listed
+from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
 
 _L1_L2 = "l1_regularization_strength l2_regularization_strength"
 # The inputs of each Apply operation, by the name of the optimizer's setting. "-" is a tensor.
@@ -45,11 +44,11 @@ _APPLY_INPUTS = {
 _TORCH_SETTINGS = {"eps": "epsilon", "nesterov": "use_nesterov", "alpha": "decay"}
 
 
-def disagreements(
+def setting_problems(
     plan: Plan,
     module: nn.Module,
     trace: Trace | None,
-    evidence: Evidence,
+    metadata: CheckpointMetadata,
     optimizers: Sequence[Optimizer],
 ) -> list[str]:
     """A message for each difference, naming all the layers that share it."""
@@ -59,32 +58,32 @@ def disagreements(
         parameter = target.ports[0].name
         path = parameter.rpartition(".")[0]
         window = trace.windows.get(parameter) if trace else None
-        for problem in _layer_problems(source, layers[path], window, evidence):
+        for problem in _layer_problems(source, layers[path], window, metadata):
             found[problem].append(path or type(module).__name__)
     messages = [f"{listed(list(dict.fromkeys(names)))}: {text}" for text, names in found.items()]
     messages += _twice_trained_biases(plan, module, optimizers)
-    if evidence.graph:
-        messages += pool_problems(evidence.graph, trace.pools) if trace else ()
-        messages += _optimizer_problems(plan, module, evidence.graph, optimizers)
+    if metadata.graph:
+        messages += pool_problems(metadata.graph, trace.pools) if trace else ()
+        messages += _optimizer_problems(plan, module, metadata.graph, optimizers)
     return list(dict.fromkeys(messages))
 
 
 def _layer_problems(
-    source: Layer, layer: nn.Module, window: Window | None, evidence: Evidence
+    source: Layer, layer: nn.Module, window: Window | None, metadata: CheckpointMetadata
 ) -> Iterator[str]:
-    graph, variable = evidence.graph, source.ports[0].name
+    graph, variable = metadata.graph, source.ports[0].name
     node = graph.uses[variable].node if graph and variable in graph.uses else None
-    settings = evidence.config(variable)
-    if isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm):
+    settings = metadata.config(variable)
+    if isinstance(layer, NormBase | nn.LayerNorm | nn.GroupNorm):
         yield from _norm_problems(layer, _norm_settings(source, graph) if graph else settings)
-    elif isinstance(layer, _ConvNd):
+    elif isinstance(layer, ConvBase):
         settings = window_settings(node, graph) if graph and node else settings
         yield from convolution_problems(layer, window, settings)
     elif source.cell:
-        yield from cell_problems(source, layer, node, evidence)
+        yield from cell_problems(source, layer, node, metadata)
 
 
-def _norm_settings(source: Layer, graph: Graph) -> dict[str, Any]:
+def _norm_settings(source: Layer, graph: ForwardGraph) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for node in (graph.uses[port.name].node for port in source.ports if port.name in graph.uses):
         if "epsilon" in node.attr:
@@ -132,7 +131,7 @@ def _twice_trained_biases(
 
 
 def _optimizer_problems(
-    plan: Plan, module: nn.Module, graph: Graph, optimizers: Sequence[Optimizer]
+    plan: Plan, module: nn.Module, graph: ForwardGraph, optimizers: Sequence[Optimizer]
 ) -> Iterator[str]:
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     variables = {match.parameter: match.variable for match in plan.matches}
@@ -151,7 +150,7 @@ def _optimizer_problems(
                         yield from _setting_problems(node, graph, optimizer, group)
 
 
-def _sparse_problems(node: Node, module: nn.Module, parameter: str) -> Iterator[str]:
+def _sparse_problems(node: NodeDef, module: nn.Module, parameter: str) -> Iterator[str]:
     if "SparseApply" in node.op and not node.op.endswith("Adagrad"):
         path = parameter.rpartition(".")[0]
         if not getattr(module.get_submodule(path), "sparse", True):
@@ -162,13 +161,13 @@ def _sparse_problems(node: Node, module: nn.Module, parameter: str) -> Iterator[
 
 
 def _setting_problems(
-    node: Node, graph: Graph, optimizer: Optimizer, group: Mapping[str, Any]
+    node: NodeDef, graph: ForwardGraph, optimizer: Optimizer, group: Mapping[str, Any]
 ) -> Iterator[str]:
     label, operation = type(optimizer).__name__, node.op.rpartition("Apply")[2]
     if operation not in _APPLY_INPUTS:
         return
     family = operation.removeprefix("Centered").removesuffix("V2")
-    if family != needs_of(optimizer, group).family:
+    if family != slot_layout(optimizer, group).family:
         yield f"The optimizer is {label}, but TensorFlow's was {family}Optimizer."
         return
     ours = dict(group)

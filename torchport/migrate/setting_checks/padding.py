@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.nn.modules.conv import _ConvNd
-
 from torchport.nn.padding import same_margins, window_spans
-from torchport_compat.mapping.graph import Graph, Node
+from torchport_compat.mapping.forward_graph import ForwardGraph, NodeDef
 from torchport_compat.mapping.windows import Window
+from torchport_compat.torch_utils.torch_internals import ConvBase
 
 
-def window_settings(node: Node, graph: Graph) -> dict[str, Any]:
+def window_settings(node: NodeDef, graph: ForwardGraph) -> dict[str, Any]:
     """An operation's settings, under Keras's names. One that is padded by hand gives none."""
     if "padding" not in node.attr or "strides" not in node.attr:
         return {}
@@ -26,7 +25,7 @@ def window_settings(node: Node, graph: Graph) -> dict[str, Any]:
 
 
 def convolution_problems(
-    layer: _ConvNd, window: Window | None, settings: Mapping[str, Any]
+    layer: ConvBase, window: Window | None, settings: Mapping[str, Any]
 ) -> Iterator[str]:
     """`window` is how the layer was seen to run, and `settings` are TensorFlow's."""
     padding, strides = settings.get("padding"), settings.get("strides")
@@ -42,7 +41,7 @@ def convolution_problems(
             yield f'{fault}. Use torchport.nn.{type(layer).__name__}(..., padding="{padding}").'
 
 
-def pool_problems(graph: Graph, windows: Sequence[Window]) -> Iterator[str]:
+def pool_problems(graph: ForwardGraph, windows: Sequence[Window]) -> Iterator[str]:
     """Pools have no variables to be matched by, so they are compared only if they all line up."""
     sizes = [_above_one(node.attr["ksize"].list.i) for node in graph.pools]
     if sizes != [_above_one(window.spans) for window in windows]:
@@ -75,7 +74,7 @@ def _shift(window: Window, padding: str) -> str | None:
     )
 
 
-def _own_fault(layer: _ConvNd, padding: str) -> str | None:
+def _own_fault(layer: ConvBase, padding: str) -> str | None:
     """Padding may be done by hand around the layer, so only its own can be known to be wrong."""
     spans = window_spans(layer.kernel_size, layer.dilation)
     own = layer.padding if isinstance(layer.padding, tuple) else ()

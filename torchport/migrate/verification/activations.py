@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchport.migrate.verification.difference import Array
-from torchport_compat.mapping.observer import tensors_in
+from torchport_compat.torch_utils import trees
 
 
-class Activation(NamedTuple):
+class CapturedTensor(NamedTuple):
     """One result.
 
     Attributes:
@@ -43,10 +43,10 @@ def to_array(tensor: Tensor) -> Array:
     return tensor.detach().to("cpu", dtype, copy=True).to_dense().resolve_conj().numpy()
 
 
-class _Listener(TorchFunctionMode):
+class _Recorder(TorchFunctionMode):
     def __init__(self, module: nn.Module, sizes: Collection[int]) -> None:
         super().__init__()
-        self.activations: list[Activation] = []
+        self.activations: list[CapturedTensor] = []
         self._sizes = sizes
         self._running: list[tuple[str, nn.Module]] = [("", module)]
         self._is_noting = False
@@ -68,17 +68,17 @@ class _Listener(TorchFunctionMode):
 
     def _note(self, function: str | None, result: Any) -> None:
         self._is_noting = True  # a hook's own calls to torch come back to this mode
-        for tensor in tensors_in([result]):
+        for tensor in trees.tensors([result]):
             value = to_array(tensor) if tensor.numel() in self._sizes else None
             facts = *self._running[-1], function, tuple(tensor.shape), value
-            self.activations.append(Activation(len(self.activations), *facts))
+            self.activations.append(CapturedTensor(len(self.activations), *facts))
         self._is_noting = False
 
 
 @contextmanager
-def capture(module: nn.Module, sizes: Collection[int]) -> Iterator[list[Activation]]:
+def capture(module: nn.Module, sizes: Collection[int]) -> Iterator[list[CapturedTensor]]:
     """Yield a list that fills as `module` runs, with the values of tensors of the given sizes."""
-    listener = _Listener(module, sizes)
+    listener = _Recorder(module, sizes)
     with ExitStack() as hooks:
         for path, layer in module.named_modules():
             if path and not isinstance(layer, torch.jit.ScriptModule):

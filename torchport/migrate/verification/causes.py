@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from torchport.migrate.verification.difference import Array, difference, is_numeric, widened
-from torchport.migrate.verification.pairing import Pair
+from torchport.migrate.verification.pairing import TensorPair
 
 _CLOSE = 1e-4
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -37,7 +37,7 @@ _ACTIVATION_NAMES = {
 }
 
 
-def likely_cause(pair: Pair) -> str | None:
+def likely_cause(pair: TensorPair) -> str | None:
     """A sentence on what went wrong and what to do, or None if no check can tell."""
     if cause := _not_comparable(pair):
         return cause
@@ -58,7 +58,7 @@ def likely_cause(pair: Pair) -> str | None:
         )
 
 
-def _not_comparable(pair: Pair) -> str | None:
+def _not_comparable(pair: TensorPair) -> str | None:
     expected = pair.recorded.value
     if not expected.size:
         return "The recorded tensor is empty, so it proves nothing. Record a batch with examples."
@@ -109,7 +109,7 @@ def _order(expected: Array, actual: Array) -> str | None:
     return None
 
 
-def _settings(pair: Pair) -> str | None:
+def _settings(pair: TensorPair) -> str | None:
     """Compare the layer's settings with those that the graph gave its operation."""
     layer = pair.source.layer if pair.source else None
     eps, stride = getattr(layer, "eps", None), getattr(layer, "stride", None)
@@ -162,7 +162,7 @@ def _per_channel(expected: Array, actual: Array) -> str | None:
     return None
 
 
-def _kind_of_layer(pair: Pair) -> str | None:
+def _kind_of_layer(pair: TensorPair) -> str | None:
     layer = pair.source.layer if pair.source else None
     types = [op["type"] for op in pair.recorded.ops]
     ours = (pair.source.function or "").replace("_", "") if pair.source else ""

@@ -1,6 +1,5 @@
 """From a module and a recording to a report."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,9 +9,10 @@ from torch import nn
 from torchport.migrate.verification import running
 from torchport.migrate.verification.causes import likely_cause
 from torchport.migrate.verification.difference import difference
-from torchport.migrate.verification.pairing import Pair, pair_layers, pair_outputs
+from torchport.migrate.verification.pairing import TensorPair, pair_layers, pair_outputs
 from torchport.migrate.verification.recording import Recorded, named, read_recording
 from torchport.migrate.verification.report import Comparison, VerifyReport
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
@@ -51,8 +51,7 @@ def verify(
     Raises:
         ConfigError: If the recording cannot be read or does not fit `forward`.
     """
-    if not 0 <= tolerance < math.inf:
-        raise ConfigError(f"The tolerance must be a finite number from 0 up, not {tolerance}.")
+    tolerance = checks.number("tolerance", tolerance, least=0)
     tensors = read_recording(recording)
     fed = running.choose_inputs(module, tensors, _as_list(inputs))
     rest = [tensor for tensor in tensors if not any(tensor is x for x in fed)]
@@ -119,9 +118,13 @@ def _choose_outputs(
 
 
 def _report(
-    pairs: list[Pair], layers: int, run: running.Run, tolerance: float, recorded: list[Recorded]
+    pairs: list[TensorPair],
+    layers: int,
+    run: running.Run,
+    tolerance: float,
+    recorded: list[Recorded],
 ) -> VerifyReport:
-    vouched = _vouched_for(pairs, recorded, tolerance)
+    vouched = _confirmed(pairs, recorded, tolerance)
     rows, cause, has_diverged = [], None, False
     for number, pair in enumerate(pairs):
         tensor, partner = pair.recorded, pair.partner
@@ -140,7 +143,7 @@ def _report(
     return VerifyReport(tuple(rows), tolerance, cause, _notes(pairs, layers, run, recorded))
 
 
-def _vouched_for(pairs: list[Pair], recorded: list[Recorded], tolerance: float) -> set[str]:
+def _confirmed(pairs: list[TensorPair], recorded: list[Recorded], tolerance: float) -> set[str]:
     """The tensors that lie upstream of one that agrees, or of no compared output."""
     after = {tensor.name: tensor.after for tensor in recorded}
 
@@ -159,7 +162,7 @@ def _vouched_for(pairs: list[Pair], recorded: list[Recorded], tolerance: float) 
     return upstream(telling) | (after.keys() - upstream(asked_for))
 
 
-def _other_output(pair: Pair, run: running.Run, tolerance: float) -> str | None:
+def _other_output(pair: TensorPair, run: running.Run, tolerance: float) -> str | None:
     for key, value in run.outputs.items():
         if key != pair.partner and difference(pair.recorded.value, value).error <= tolerance:
             return f"It matches the module's output {key!r}. Pair them with outputs= (--outputs)."
@@ -167,7 +170,7 @@ def _other_output(pair: Pair, run: running.Run, tolerance: float) -> str | None:
 
 
 def _notes(
-    pairs: list[Pair], layers: int, run: running.Run, recorded: list[Recorded]
+    pairs: list[TensorPair], layers: int, run: running.Run, recorded: list[Recorded]
 ) -> tuple[str, ...]:
     notes = ["The inputs were fed with channels first."] if run.channels_first else []
     compared, partners = {p.recorded.name for p in pairs}, {p.partner for p in pairs[layers:]}

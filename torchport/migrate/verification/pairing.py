@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from torchport.migrate.verification.activations import Activation
+from torchport.migrate.verification.activations import CapturedTensor
 from torchport.migrate.verification.difference import (
     INCOMPARABLE,
     Array,
@@ -34,20 +34,20 @@ _COUNTERPARTS = {
 }
 
 
-class Pair(NamedTuple):
+class TensorPair(NamedTuple):
     """A recorded tensor and the module's, the latter in TensorFlow's layout where that exists."""
 
     recorded: Recorded
     partner: str | None = None
     actual: Array | None = None
     shape: tuple[int, ...] | None = None
-    source: Activation | None = None
+    source: CapturedTensor | None = None
     difference: Difference = INCOMPARABLE
 
 
 def pair_outputs(
     recorded: list[Recorded], run: Run, keys: Mapping[str, str], may_move_channels: bool
-) -> list[Pair]:
+) -> list[TensorPair]:
     """Pair outputs by the given keys, then by name, then in order."""
     chosen = {}
     for tensor in recorded:
@@ -73,13 +73,13 @@ def pair_outputs(
         view = min(views, key=lambda v: difference(tensor.value, v).error, default=actual)
         made_by = (a for a in run.activations if _holds(a, actual))
         facts = view, actual.shape, next(made_by, None), difference(tensor.value, view)
-        pairs.append(Pair(tensor, chosen[tensor.name], *facts))
+        pairs.append(TensorPair(tensor, chosen[tensor.name], *facts))
     return pairs
 
 
 def pair_layers(
     recorded: list[Recorded], run: Run, paths: Mapping[str, str], tolerance: float
-) -> list[Pair]:
+) -> list[TensorPair]:
     """Pair intermediate tensors by the given submodules, or else by their values.
 
     A tensor whose values appear nowhere is paired with the likeliest culprit: the first unclaimed
@@ -100,17 +100,17 @@ def pair_layers(
         if tensor.name not in matched and tensor.name not in paths:
             earlier = [pairs[name].source for name in tensor.after or previous if name in pairs]
             start = max((source.position + 1 for source in earlier if source), default=0)
-            pairs[tensor.name] = _culprit(tensor, run.activations[start:], claimed)
+            pairs[tensor.name] = _first_differing(tensor, run.activations[start:], claimed)
         previous = (tensor.name,)
     return list(pairs.values())
 
 
-def _holds(activation: Activation, output: Array) -> bool:
+def _holds(activation: CapturedTensor, output: Array) -> bool:
     value = activation.value
     return value is not None and value.shape == output.shape and bool((value == output).all())
 
 
-def _outputs_of(path: str, run: Run) -> list[Activation]:
+def _outputs_of(path: str, run: Run) -> list[CapturedTensor]:
     outputs = [activation for activation in run.activations if activation.function is None]
     if found := [activation for activation in outputs if activation.path == path]:
         return found
@@ -118,31 +118,35 @@ def _outputs_of(path: str, run: Run) -> list[Activation]:
     raise ConfigError(f"No submodule called {path!r} returned a tensor.{hint}")
 
 
-def _views(tensor: Recorded, activation: Activation) -> list[Array]:
+def _views(tensor: Recorded, activation: CapturedTensor) -> list[Array]:
     if activation.value is None or activation.value.size != tensor.value.size:
         return []
     return arrangements(activation.value, tensor.value.shape, loose=True)
 
 
-def _pair(tensor: Recorded, source: Activation) -> Pair:
+def _pair(tensor: Recorded, source: CapturedTensor) -> TensorPair:
     views = _views(tensor, source)
     if not views:
-        return Pair(tensor, str(source), source.value, source.shape, source)
+        return TensorPair(tensor, str(source), source.value, source.shape, source)
     view = closest(tensor.value, views)
-    return Pair(tensor, str(source), view, source.shape, source, difference(tensor.value, view))
+    return TensorPair(
+        tensor, str(source), view, source.shape, source, difference(tensor.value, view)
+    )
 
 
-def _best(tensor: Recorded, candidates: list[Activation]) -> Pair:
+def _best(tensor: Recorded, candidates: list[CapturedTensor]) -> TensorPair:
     gaps = [
         (min(sampled_gap(tensor.value, view) for view in views), activation.position, activation)
         for activation in candidates
         if (views := _views(tensor, activation))
     ]
     pairs = [_pair(tensor, activation) for _, _, activation in sorted(gaps)[:_MOST_COMPARED]]
-    return min(pairs, key=lambda pair: pair.difference.error, default=Pair(tensor))
+    return min(pairs, key=lambda pair: pair.difference.error, default=TensorPair(tensor))
 
 
-def _culprit(tensor: Recorded, later: list[Activation], claimed: Collection[int]) -> Pair:
+def _first_differing(
+    tensor: Recorded, later: list[CapturedTensor], claimed: Collection[int]
+) -> TensorPair:
     later = [activation for activation in later if activation.position not in claimed]
     functions = next(
         (

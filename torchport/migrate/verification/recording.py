@@ -19,6 +19,7 @@ from torchport.migrate.record_outputs import FORMAT_VERSION
 from torchport_compat.checkpoint.limits import expands_too_far
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.files import StrPath
+from torchport_compat.printing import listed
 
 _KINDS = ("input", "layer", "output")
 
@@ -62,7 +63,7 @@ def named(recording: list[Recorded], name: str, kind: str) -> Recorded:
     found = [tensor for tensor in recording if tensor.name in (name, name.removesuffix(":0"))]
     if not found:
         names = [tensor.name for tensor in recording if tensor.kind in (kind, None)]
-        hint = suggest(name, names) or f" It holds: {', '.join(names[:20])}."
+        hint = suggest(name, names) or f" It holds: {listed(names, 20)}."
         raise ConfigError(f"The recording has no {name!r}.{hint}")
     return max(found, key=lambda tensor: tensor.kind == kind)
 

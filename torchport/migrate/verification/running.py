@@ -3,19 +3,21 @@
 import inspect
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchport.migrate.verification.activations import Activation, capture, to_array
+from torchport.migrate.verification.activations import CapturedTensor, capture, to_array
 from torchport.migrate.verification.difference import Array, is_numeric
 from torchport.migrate.verification.recording import Recorded, named
 from torchport_compat.errors import ConfigError
-from torchport_compat.mapping.trace import restored
+from torchport_compat.printing import listed
+from torchport_compat.torch_utils.binding import TRAINING_FLAGS, bind_inputs, forward_signature
+from torchport_compat.torch_utils.state import dry_run
+from torchport_compat.torch_utils.trees import leaves_with_paths
 
 _USUAL_INPUT = re.compile(r"x\d*|inputs?(_\w+|\d+)?|features|images?")
 _TENSOR_INDEXED_BY_NAME = "Using a non-tuple sequence for multidimensional indexing"
@@ -28,7 +30,7 @@ class Run(NamedTuple):
     channels_first: bool
     arguments: tuple[Any, ...]
     outputs: dict[str, Array]
-    activations: list[Activation]
+    activations: list[CapturedTensor]
 
 
 def leaf(name: str) -> str:
@@ -49,7 +51,7 @@ def choose_inputs(
         or [tensor for tensor in plain if _USUAL_INPUT.fullmatch(tensor.name)]
     )
     if not inputs:
-        held = ", ".join(tensor.name for tensor in recording[:20]) or "nothing"
+        held = listed((tensor.name for tensor in recording), 20) or "nothing"
         raise ConfigError(f"The recording holds {held}. Name its inputs with inputs= (--inputs).")
     return inputs
 
@@ -62,12 +64,13 @@ def arguments(
     tensors = [_to_tensor(recorded.value, weight, channels_first) for recorded in inputs]
     by_name = {leaf(recorded.name): x for recorded, x in zip(inputs, tensors, strict=True)}
     parameters = _parameters(module)
-    required = {name for name, p in parameters.items() if p.default is p.empty}
+    required = {name for name, p in parameters.items() if p.default is p.empty} - {*TRAINING_FLAGS}
     if len(by_name) == len(inputs) and required <= by_name.keys() <= parameters.keys():
-        yield tuple(by_name.get(name, p.default) for name, p in parameters.items())
+        defaults = {n: False if n in TRAINING_FLAGS else p.default for n, p in parameters.items()}
+        yield tuple((defaults | by_name).values())
     elif not len(parameters) == 1 < len(inputs):
         yield tuple(tensors)
-    if len(parameters) == 1 or len(required - {"training"}) == 1:
+    if len(parameters) == 1 or len(required) == 1:
         features = {recorded.name: x for recorded, x in zip(inputs, tensors, strict=True)}
         yield (features,)
 
@@ -76,21 +79,25 @@ def run_module(
     module: nn.Module, inputs: list[Recorded], channels_first: bool, sizes: Collection[int] = ()
 ) -> Run:
     """Run in evaluation mode, keep the activations of the given sizes, and put everything back."""
-    device = next((parameter.device for parameter in module.parameters()), None)
     errors = []
     for values in arguments(module, inputs, channels_first):
         try:
             with (
                 warnings.catch_warnings(),
-                restored(module, device),
+                dry_run(module),
                 capture(module, sizes) as activations,
             ):
                 warnings.filterwarnings("ignore", _TENSOR_INDEXED_BY_NAME)
-                result = module(*values)
+                bound = bind_inputs(module, values)
+                result = module(*bound.args, **bound.kwargs)
         except Exception as error:
             errors.append(error)
         else:
-            outputs = {key: to_array(tensor) for key, tensor in _flatten(result, "")}
+            outputs = {
+                ".".join(map(str, path)) or "output": to_array(value)
+                for path, value in leaves_with_paths(result)
+                if isinstance(value, Tensor)
+            }
             return Run(channels_first, values, outputs, activations)
     # A KeyError shows that a dictionary was the right form, and names the feature that it lacks.
     raise next((error for error in errors if isinstance(error, KeyError)), errors[0])
@@ -127,10 +134,7 @@ def runs_that_work(
 
 
 def _parameters(module: nn.Module) -> dict[str, inspect.Parameter]:
-    try:
-        parameters = inspect.signature(module.forward).parameters
-    except ValueError:  # a traced module has no signature
-        return {}
+    parameters = forward_signature(module).parameters
     return {name: p for name, p in parameters.items() if p.kind in _POSITIONAL}
 
 
@@ -143,18 +147,3 @@ def _to_tensor(array: Array, weight: Tensor, channels_first: bool) -> Any:
     if tensor.is_floating_point():
         return tensor.to(weight.device, weight.dtype)
     return tensor.to(weight.device, torch.int64 if tensor.dtype == torch.int32 else tensor.dtype)
-
-
-def _flatten(value: Any, key: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield key or "output", value
-        return
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    elif isinstance(value, tuple | list):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _flatten(item, f"{key}.{name}" if key else str(name))

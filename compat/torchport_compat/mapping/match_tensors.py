@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from torchport_compat.mapping.axes import Flat
-from torchport_compat.mapping.graph import Graph
-from torchport_compat.mapping.layers import Kind, Layer, Port, squeeze
+from torchport_compat.mapping.forward_graph import ForwardGraph
+from torchport_compat.mapping.layers import Layer, LayerKind, Port, squeeze
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.pairing import Basis
 from torchport_compat.mapping.plan import Match, Mismatch
@@ -20,7 +20,7 @@ _CONVOLUTIONS = {
 }
 
 
-class Binder:
+class TensorMatcher:
     """Turns pairs of layers into matches.
 
     Attributes:
@@ -33,7 +33,7 @@ class Binder:
         variables: Mapping[str, Shape],
         parameters: Mapping[str, Shape],
         trace: Trace,
-        graph: Graph | None,
+        graph: ForwardGraph | None,
         forget_bias: float | None,
     ) -> None:
         self.variables, self.parameters = variables, parameters
@@ -43,13 +43,13 @@ class Binder:
 
     def bind(self, source: Layer, target: Layer, basis: Basis) -> Iterator[Match | Mismatch]:
         """A match or a mismatch for each role that both layers have."""
-        if target.cell and source.kind is Kind.KERNEL:
+        if target.cell and source.kind is LayerKind.KERNEL:
             state = target.port("recurrent") or target.ports[0]
             source = fused_cell(source, target.cell.gates, state.shape[0]) or source
-        elif source.cell and target.kind is Kind.KERNEL:
+        elif source.cell and target.kind is LayerKind.KERNEL:
             source = self._as_stored(source)
         reason = _refusal(source, target)
-        is_lone = Kind.TENSOR in (source.kind, target.kind)
+        is_lone = LayerKind.TENSOR in (source.kind, target.kind)
         for offer in source.ports:
             want = target.ports[0] if is_lone else target.port(offer.role)
             adds = want is None and offer.role == "recurrent_bias"
@@ -69,7 +69,7 @@ class Binder:
         if "recurrent" in roles.values() or any(port.region for port in cell.ports):
             return cell
         ports = [Port(name, role, self.variables[name]) for name, role in reversed(roles.items())]
-        return replace(cell, kind=Kind.KERNEL, ports=ports, cell=None)
+        return replace(cell, kind=LayerKind.KERNEL, ports=ports, cell=None)
 
     def _steps(self, source: Layer, offer: Port, target: Layer, want: Port) -> Steps | None:
         if target.free_layout and want.role == "kernel":

@@ -10,7 +10,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, Value
 
-Node = Any  # a NodeDef
+NodeDef = Any  # TensorBoard's message has no types
 
 FORMS = {
     "MatMul": "dense",
@@ -45,16 +45,16 @@ class Use(NamedTuple):
         partners: The other variables in that input, such as a pruning mask.
     """
 
-    node: Node
+    node: NodeDef
     transposed: bool
     channels_first: bool | None
     partners: tuple[str, ...]
 
 
-class Graph:
+class ForwardGraph:
     """A graph's forward pass, read in the order in which it was made."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[NodeDef]) -> None:
         self.nodes = {
             node.name: node
             for node in nodes
@@ -75,28 +75,28 @@ class Graph:
         return bool(convolutions) and all(map(_is_channels_first, convolutions))
 
     @cached_property
-    def pools(self) -> list[Node]:
+    def pools(self) -> list[NodeDef]:
         return [node for node in self.nodes.values() if re.fullmatch("(Max|Avg)Pool(3D)?", node.op)]
 
-    def inputs(self, node: Node) -> list[Node | None]:
+    def inputs(self, node: NodeDef) -> list[NodeDef | None]:
         """The nodes that give `node` its data. None stands for one that is absent."""
         return [self.nodes.get(name) for name in _input_names(node)] or [None]
 
-    def consumers(self, node: Node) -> list[Node]:
+    def consumers(self, node: NodeDef) -> list[NodeDef]:
         return self._consumers.get(node.name, [])
 
-    def writers(self, variable: str) -> list[Node]:
+    def writers(self, variable: str) -> list[NodeDef]:
         """The operations that update a variable: an optimizer's, or a moving average's."""
         return self._writers.get(variable, [])
 
-    def applies(self, variable: str) -> list[Node]:
+    def applies(self, variable: str) -> list[NodeDef]:
         """The operations by which optimizers update a variable, in the order they were made."""
         return [node for node in self.writers(variable) if "Apply" in node.op]
 
-    def variables_read(self, node: Node) -> set[str]:
+    def variables_read(self, node: NodeDef) -> set[str]:
         return {v for name in _input_names(node) for v in self._values.get(name, CONSTANT).weights}
 
-    def readers(self, variable: str) -> Iterator[tuple[Node, int]]:
+    def readers(self, variable: str) -> Iterator[tuple[NodeDef, int]]:
         """Each operation that takes a variable as it is, and as which of its inputs."""
         pending = [variable]
         while pending:
@@ -108,7 +108,7 @@ class Graph:
                 elif index == 0:
                     pending.append(node.name)
 
-    def constants(self, node: Node | None, depth: int = 8) -> set[float]:
+    def constants(self, node: NodeDef | None, depth: int = 8) -> set[float]:
         """The values that a scalar can take, or none if it is not made of constants."""
         if node is None or not depth:
             return set()
@@ -123,7 +123,7 @@ class Graph:
             return {a - b for a in operands[0] for b in operands[1]}
         return set()
 
-    def argument(self, node: Node, index: int) -> list[int]:
+    def argument(self, node: NodeDef, index: int) -> list[int]:
         """One of an operation's inputs, if it is a short constant list."""
         source = next(iter(self.inputs(node)[index:]), None)
         return _small_constant(source) if source is not None and source.op == "Const" else []
@@ -142,11 +142,11 @@ class Graph:
                     return values.pop()
         return None
 
-    def in_scope(self, scope: str) -> Iterator[Node]:
+    def in_scope(self, scope: str) -> Iterator[NodeDef]:
         return (node for name, node in self.nodes.items() if name.startswith(f"{scope}/"))
 
     @cached_property
-    def _consumers(self) -> dict[str, list[Node]]:
+    def _consumers(self) -> dict[str, list[NodeDef]]:
         consumers = defaultdict(list)
         for node in self.nodes.values():
             for name in _input_names(node):
@@ -154,7 +154,7 @@ class Graph:
         return consumers
 
     @cached_property
-    def _writers(self) -> dict[str, list[Node]]:
+    def _writers(self) -> dict[str, list[NodeDef]]:
         writers = defaultdict(list)
         for node in self.nodes.values():
             is_update = "Apply" in node.op or node.op.startswith("AssignSub")
@@ -186,7 +186,7 @@ class Graph:
             names = _input_names(self.nodes[names[0]]) if names and names[0] in self.nodes else []
         return names
 
-    def _visit(self, node: Node, names: list[str]) -> Value:
+    def _visit(self, node: NodeDef, names: list[str]) -> Value:
         op = node.op
         names = self._loop_result(names) if op == "Exit" else names
         if op in _VARIABLES:
@@ -213,11 +213,11 @@ class Graph:
                     self.uses.setdefault(variable, use)
         return result
 
-    def _is_out_by_in(self, product: Node, index: int, operand: str) -> bool:
+    def _is_out_by_in(self, product: NodeDef, index: int, operand: str) -> bool:
         flag = product.attr.get("transpose_b" if index else "transpose_a")
         return (index == 0) ^ bool(flag and flag.b) ^ (operand in self._transposed)
 
-    def _follow_channels(self, node: Node, axis: int | None, permutation: list[int]) -> None:
+    def _follow_channels(self, node: NodeDef, axis: int | None, permutation: list[int]) -> None:
         form = FORMS.get(node.op)
         if form in ("conv", "depthwise", "transposed"):
             self._channel_axes[node.name] = 1 if _is_channels_first(node) else -1
@@ -228,15 +228,15 @@ class Graph:
             self._channel_axes[node.name] = axis
 
 
-def _input_names(node: Node) -> list[str]:
+def _input_names(node: NodeDef) -> list[str]:
     return [name.partition(":")[0] for name in node.input if not name.startswith("^")]
 
 
-def _is_channels_first(node: Node) -> bool:
+def _is_channels_first(node: NodeDef) -> bool:
     return "data_format" in node.attr and bool(node.attr["data_format"].s.startswith(b"NC"))
 
 
-def _small_constant(node: Node) -> list[Any]:
+def _small_constant(node: NodeDef) -> list[Any]:
     tensor = node.attr["value"].tensor
     sizes = [dim.size for dim in tensor.tensor_shape.dim]
     if len(sizes) > 1 or sum(sizes) > 8:

@@ -1,0 +1,110 @@
+"""Every private name of torch's that the project uses, with the reason why no public one serves.
+
+The `torch._foreach_*` operations are the exception: torch documents them. What only export needs
+is imported on use, since it brings in torch's compiler.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# The bases of the layers of all ranks. Our layers extend them, and so do quantized and lazy ones.
+ConvBase = nn.modules.conv._ConvNd
+NormBase = nn.modules.batchnorm._NormBase
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+
+# Where `torch.compile` keeps the module that it wraps. It shows in the names of parameters.
+COMPILED_CHILD = "_orig_mod"
+
+# The public `torch.optim.adam.adam(fused=True)` and its kin sort the tensors and count the steps
+# again on each call, which takes longer than a small network's whole update.
+fused_adam = torch._fused_adam_
+fused_adagrad = torch._fused_adagrad_
+fused_sgd = torch._fused_sgd_
+
+# What `pack_padded_sequence` and its inverse call. A TorchFunctionMode sees only these.
+pack_kernel = torch._pack_padded_sequence
+pad_kernel = torch._pad_packed_sequence
+
+# The way that torch recommends for telling a trace about a size that depends on data.
+assume: Callable[[Any], None] = torch._check
+
+
+def has_step_observers(optimizer: Optimizer) -> bool:
+    """Whether a hook or the profiler awaits a step. If not, torch's costly wrapper has no use."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def has_forward_hooks(layer: nn.Module) -> bool:
+    """Hooks can be added and removed, but not listed."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def is_persistent(layer: nn.Module, name: str) -> bool:
+    """Whether a layer saves this buffer. `state_dict` would tell, but its hooks rename keys."""
+    return name not in layer._non_persistent_buffers_set
+
+
+def all_children(layer: nn.Module) -> dict[str, nn.Module]:
+    """`named_children` leaves out a child's second name."""
+    return {name: child for name, child in layer._modules.items() if child is not None}
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of. Storages can be compared, but lead to no tensor."""
+    return tensor._base
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees primitive operations. The public TorchFunctionMode sees each of their many spellings."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, which takes seconds
+
+
+def scan(
+    body: Callable[..., list[Tensor]],
+    states: list[Tensor],
+    sequences: list[Tensor],
+    constants: Sequence[Tensor],
+) -> Any:
+    """The operator that becomes ONNX's Scan. It has no public name yet."""
+    from torch._higher_order_ops.scan import scan_op
+
+    return scan_op(body, states, sequences, tuple(constants))
+
+
+def sizes_may_be_one() -> AbstractContextManager[Any]:
+    """Keep a trace from assuming that a dynamic axis is over 1. `export` has no such option."""
+    from torch.fx.experimental import _config
+
+    patch: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch
+
+
+def size_formula(size: torch.SymInt) -> tuple[Any, int]:
+    """A traced size's SymPy expression, and its value in the example."""
+    return size.node.expr, size.node.hint
+
+
+def size_guards(size: torch.SymInt) -> tuple[dict[Any, Any], list[Any]]:
+    """Each symbol's range, and the comparisons made, in the trace that `size` belongs to.
+
+    An ExportedProgram publishes only the ranges.
+    """
+    shapes = size.node.shape_env
+    checks = [check for each in shapes.deferred_runtime_asserts.values() for check in each]
+    return shapes.var_to_range, [shapes.replace(each.expr) for each in (*shapes.guards, *checks)]
