@@ -17,7 +17,7 @@ from torchport.trainers.losses import reached_parameters, separate_ops, trial_ru
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.errors import CheckpointError
 from torchport_compat.files import StrPath
-from torchport_compat.mapping.rules import Pattern, Rules, read_rules
+from torchport_compat.mapping.rules import NamePattern, Rules, read_rules
 from torchport_compat.mapping.trace import module_tensors
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def _load_all_but(
 
 def _also_keeping(name_map: Any, names: set[str]) -> Rules:
     rules = read_rules(name_map)
-    return replace(rules, keep=(*rules.keep, *map(Pattern, sorted(names))))
+    return replace(rules, keep=(*rules.keep, *map(NamePattern, sorted(names))))
 
 
 def _running_all_losses(network: nn.Module, module: "BaseTrainer") -> nn.Module:
