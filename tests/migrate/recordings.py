@@ -62,9 +62,8 @@ def difference(net, name):
         return (net.eval()(first_batch(name)) - arrays(name)["outputs"]).abs().max().item()
 
 
-def snapshot(net):
-    return {name: value.clone() for name, value in net.state_dict().items()}
-
-
-def assert_unchanged(net, before):
-    torch.testing.assert_close(dict(net.state_dict()), before, rtol=0, atol=0)
+def assert_follows(net, optimizer, name):
+    stored = arrays(name)
+    batches = list(zip(stored["x"], stored["y"], strict=True)) * 4
+    losses = next_losses(net, optimizer, batches)
+    torch.testing.assert_close(losses, stored["losses"].double(), rtol=1e-4, atol=0)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.migrate import ports
-from tests.migrate.recordings import arrays, difference, load
+from tests.migrate.recordings import arrays, assert_follows, difference, load
 from torchport import nn as tf
 from torchport import optim
 
@@ -39,13 +39,6 @@ def next_losses(net, optimizer, batches):
         optimizer.step()
         losses.append(loss.item())
     return torch.tensor(losses, dtype=torch.float64)
-
-
-def assert_follows(net, optimizer, name):
-    stored = arrays(name)
-    batches = list(zip(stored["x"], stored["y"], strict=True)) * 4
-    losses = next_losses(net, optimizer, batches)
-    torch.testing.assert_close(losses, stored["losses"].double(), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize(("port", "graph"), TF1_CASES)

@@ -2,12 +2,12 @@
 
 import shutil
 
-import lightning
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from tests.helpers.trainers import make_trainer
 from tests.migrate import convertible, ports
 from tests.migrate.recordings import arrays, difference, recording
 
@@ -22,10 +22,7 @@ def convert(cli, tmp_path):
 
 
 def fit(module, batches, path, max_steps):
-    quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary", "logger"], False)
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_steps=max_steps, enable_checkpointing=False, **quiet
-    )
+    trainer = make_trainer(max_steps=max_steps)
     trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=path)
     return trainer
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from tests.helpers.weights import assert_same_weights, snapshot
 from tests.migrate import ports
-from tests.migrate.recordings import assert_unchanged, difference, load, recording, snapshot
+from tests.migrate.recordings import difference, load, recording
 from torchport import load_tf_checkpoint
 from torchport.migrate import MappingError
 from torchport_compat import open_checkpoint
@@ -96,7 +97,7 @@ def test_ignore_and_keep(tmp_path):
     net = twins()
     kept = snapshot(net[1])
     report = from_yaml(net, tmp_path, "ignore: [left]\nkeep: ['1']")
-    assert_unchanged(net[1], kept)
+    assert_same_weights(net[1], kept)
     assert (sorted(report.ignored), report.kept) == (
         ["left/bias", "left/kernel"],
         ["1.weight", "1.bias"],
@@ -159,7 +160,7 @@ def test_a_bad_map(name_map, message):
     before = snapshot(net)
     with pytest.raises(ConfigError, match=message):
         load_tf_checkpoint(net, recording("twins"), name_map=name_map)
-    assert_unchanged(net, before)
+    assert_same_weights(net, before)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from tests.helpers.weights import assert_same_weights, snapshot
 from tests.migrate import ports
-from tests.migrate.recordings import (
-    assert_unchanged,
-    difference,
-    load,
-    load_warned,
-    recording,
-    snapshot,
-)
+from tests.migrate.recordings import difference, load, load_warned, recording
 from torchport import load_tf_checkpoint
 from torchport import nn as tf
 from torchport.migrate import MappingError
@@ -104,7 +98,7 @@ def test_a_real_ambiguity_is_an_error_that_offers_a_map(tmp_path):
     before, inputs = snapshot(net), (torch.ones(1, 3),)
     with pytest.raises(MappingError, match=r"ambiguous which of left, right.* 0, 1") as caught:
         load_tf_checkpoint(net, recording("twins"), example_inputs=inputs)
-    assert_unchanged(net, before)
+    assert_same_weights(net, before)
     assert "{from: left, to: '0'}" in str(caught.value)
 
     edited = caught.value.draft.replace("'0'", "X").replace("'1'", "0").replace("X", "1")
@@ -151,7 +145,7 @@ def test_a_shape_mismatch_names_both_sides_and_changes_nothing():
     before = snapshot(net)
     with pytest.raises(MappingError, match=r"net/dense/kernel .* 10.weight.*\[24, 3\].*\[5, 24\]"):
         load(net, "conv_batch_norm")
-    assert_unchanged(net, before)
+    assert_same_weights(net, before)
 
 
 def test_a_missing_bias_is_named():
@@ -182,7 +176,7 @@ def test_lenient_loads_a_backbone_under_a_new_head(graph):
     head = net[-1].weight.clone()
     load(whole, "deep_dense")
     report = load(net, "deep_dense", graph, strict=False)
-    assert_unchanged(net[:-1], snapshot(whole[:-1]))
+    assert_same_weights(net[:-1], snapshot(whole[:-1]))
     assert torch.equal(net[-1].weight, head)
     assert [(m.variable, m.parameter) for m in report.mismatched] == [
         ("net/dense_11/kernel", "22.weight"),
@@ -263,7 +257,7 @@ def test_damage_found_while_reading_leaves_the_module_alone(tmp_path):
     before = snapshot(net)
     with pytest.raises(CheckpointError):
         load_tf_checkpoint(net, tmp_path)
-    assert_unchanged(net, before)
+    assert_same_weights(net, before)
 
 
 def test_a_damaged_graph_is_passed_over(tmp_path):

@@ -9,15 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.helpers.weights import assert_same_weights, snapshot
 from tests.migrate import ports
-from tests.migrate.recordings import (
-    assert_unchanged,
-    difference,
-    first_batch,
-    load,
-    load_warned,
-    snapshot,
-)
+from tests.migrate.recordings import difference, first_batch, load, load_warned
 from torchport import nn as tf
 from torchport.migrate import MappingError
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -148,7 +142,7 @@ def test_the_run_leaves_no_trace():
     with pytest.raises(MappingError):
         load(net, "deep_dense", example_inputs=(x,))
     assert random_numbers() == expected
-    assert_unchanged(net, before)
+    assert_same_weights(net, before)
     assert [layer.training for layer in net.modules()] == modes
     assert (net.seen, net.rnn.states, x.max()) == (0, None, 1)
 

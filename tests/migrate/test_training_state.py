@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from tests.helpers.weights import assert_same_weights, snapshot
 from tests.migrate import ports
-from tests.migrate.recordings import assert_unchanged, load, load_warned, recording, snapshot
-from tests.migrate.test_architectures import assert_follows
+from tests.migrate.recordings import assert_follows, load, load_warned, recording
 from torchport import load_tf_checkpoint, optim
 from torchport import nn as tf
 from torchport.migrate import MappingError
@@ -241,5 +241,5 @@ def test_a_warning_made_into_an_error_leaves_everything_untouched():
     before, optimizer = snapshot(net), adam(net)
     with pytest.raises(TorchportWarning):
         load(net, "deep_dense", optimizer=optimizer)
-    assert_unchanged(net, before)
+    assert_same_weights(net, before)
     assert not optimizer.state

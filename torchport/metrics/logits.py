@@ -24,6 +24,7 @@ class keep_logits(TorchFunctionMode):
     `Model` enters it by itself.
 
     Example:
+        >>> from torchport.metrics import get_loss
         >>> with keep_logits():
         ...     probabilities = torch.softmax(torch.tensor([[0.0, 200.0]]), -1)
         >>> get_loss("ce")(torch.tensor([[1.0, 0.0]]), probabilities)  # 16.1 without

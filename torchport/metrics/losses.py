@@ -150,7 +150,7 @@ class CategoricalCrossEntropy(Loss):
         super().__init__(name)
         self.from_logits = from_logits
         self.axis = axis
-        self.label_smoothing = _checked_smoothing(label_smoothing)
+        self.label_smoothing = checks.number("label_smoothing", label_smoothing, least=0, most=1)
 
     def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return self._compute(y_true, y_pred, "none")
@@ -191,16 +191,12 @@ class BinaryCrossEntropy(Loss):
     ) -> None:
         super().__init__(name)
         self.from_logits = from_logits
-        self.label_smoothing = _checked_smoothing(label_smoothing)
+        self.label_smoothing = checks.number("label_smoothing", label_smoothing, least=0, most=1)
 
     def forward(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return functional.binary_crossentropy(
             y_true, y_pred, self.from_logits, self.label_smoothing
         )
-
-
-def _checked_smoothing(label_smoothing: float) -> float:
-    return checks.number("label_smoothing", label_smoothing, least=0, most=1)
 
 
 # Keras's spellings.

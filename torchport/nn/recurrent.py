@@ -36,6 +36,7 @@ class RNN(nn.Module):
         return_sequence: Another spelling of `return_sequences`.
 
     Example:
+        >>> from torchport.nn import LSTMCell
         >>> RNN(LSTMCell(3, 8), return_sequences=True)(torch.zeros(2, 5, 3)).shape
         torch.Size([2, 5, 8])
     """

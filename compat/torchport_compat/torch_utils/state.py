@@ -159,8 +159,12 @@ def _is_built(tensor: Tensor) -> bool:
 
 
 def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    def identities(items: Any) -> list[int]:
+        return list(map(id, chain(items, items.values()) if isinstance(items, dict) else items))
+
+    if identities(container) != identities(contents):  # another thread may be reading it
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 def _restore_value(tensor: Tensor, value: Tensor) -> None:

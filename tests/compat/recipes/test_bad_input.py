@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.compat.recipes.test_load import EVERY_KIND, PLAIN, VARIABLES
+from tests.compat.recipes.samples import EVERY_KIND, PLAIN, VARIABLES
 from tests.recipes.helpers import modifier, pruner, recipe
 from torchport.recipes import Schedule, timeline
 from torchport_compat.errors import ConfigError

@@ -6,42 +6,14 @@ import warnings
 import pytest
 import yaml
 
+from tests.compat.recipes.samples import EVERY_KIND, PLAIN, VARIABLES
 from tests.recipes.helpers import modifier, pruner, recipe
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.recipes import load_recipe
 from torchport_compat.recipes.modifiers import Group
 
-PLAIN = """\
-modifiers:
-  - !EpochRangeModifier
-    start_epoch: 0.0
-    end_epoch: 10.0
-  - !SetLearningRateModifier
-    learning_rate: 0.001
-"""
 MARKDOWN = f"<!--\nLicence -- with dashes\n---\n-->\n\n---\n{PLAIN}---\n# Title\n\n---\nText: [a\n"
 EXAMPLE = "```yaml\n- !QuantizationModifier\n```\n"
-
-EVERY_KIND = recipe(
-    modifier("EpochRange", start_epoch=0, end_epoch=9),
-    modifier("SetLearningRate", start_epoch=1, learning_rate="1e-5", param_groups=[0]),
-    *(
-        modifier("LearningRate", start_epoch=2, init_lr=0.1, lr_class=name, lr_kwargs=arguments)
-        for name, arguments in {
-            "StepLR": {"step_size": 2, "gamma": 0.5},
-            "MultiStepLR": {"milestones": [3, 4], "gamma": 0.5},
-            "ExponentialLR": {"gamma": 0.5},
-            "CosineAnnealingWarmRestarts": {"lr_min": 0, "cycle_epochs": 2},
-        }.items()
-    ),
-    modifier("LearningRateFunction", lr_func="cyclic_linear", init_lr=0, final_lr=1, end_epoch=3),
-    modifier("SetWeightDecay", weight_decay=0.01, constant_logging=False),
-    modifier("TrainableParams", params="__ALL__", trainable=False, end_epoch=1),
-    modifier("ConstantPruning", params=["a"], end_epoch=-1),
-    pruner(["b", "re:c.*"], mask_type=[1, 4]),
-    pruner(["d"], "MagnitudePruning", mask_type="channel", leave_enabled=False),
-    pruner(["é"], "GlobalMagnitudePruning", update_frequency=-1),
-)
 
 
 @pytest.mark.parametrize(
@@ -83,24 +55,6 @@ def test_the_native_form_is_plain_yaml_and_reads_back_the_same(tmp_path, side):
     assert document == loaded.to_dict()
     assert (document["torchport_recipe"], len(document["modifiers"])) == (1, 13)
     assert load_recipe(tmp_path / "native.yaml") == load_recipe(json.dumps(document)) == loaded
-
-
-VARIABLES = """\
-end: eval(epochs * fraction)
-epochs: &epochs 10
-also: *epochs
-fraction: 0.5
-shape: [1, 4]
-common: &common {init_sparsity: 0, final_sparsity: 0.5, start_epoch: 0, update_frequency: 1}
-modifiers:
-  - !EpochRangeModifier
-    end_epoch: *epochs
-  - !GMPruningModifier
-    <<: *common
-    params: [fc.weight]
-    end_epoch: eval(end)
-    mask_type: eval(shape)
-"""
 
 
 @pytest.mark.parametrize(
