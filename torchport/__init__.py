@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torchport._tpu import keep_torch_xla_offline
+from torchport._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from torchport import adanet, metrics, nn, optim, recipes, trainers
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from torchport.recipes import RecipeCallback
     from torchport.runtime import RunConfig, array_input_fn
     from torchport_compat import TorchportError
-
-__version__ = "0.1.0"
 
 keep_torch_xla_offline()  # before anyone makes a Trainer
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from torchport import load_tf_checkpoint
 from torchport_compat.errors import TorchportWarning
@@ -67,3 +68,14 @@ def assert_follows(net, optimizer, name):
     batches = list(zip(stored["x"], stored["y"], strict=True)) * 4
     losses = next_losses(net, optimizer, batches)
     torch.testing.assert_close(losses, stored["losses"].double(), rtol=1e-4, atol=0)
+
+
+def next_losses(net, optimizer, batches):
+    losses = []
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(net.train()(x), y)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return torch.tensor(losses, dtype=torch.float64)

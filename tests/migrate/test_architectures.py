@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.migrate import ports
-from tests.migrate.recordings import arrays, assert_follows, difference, load
+from tests.migrate.recordings import arrays, assert_follows, difference, load, next_losses
 from torchport import nn as tf
 from torchport import optim
 
@@ -28,17 +28,6 @@ TF2_FORMS = {
     ports.transformer: ["2-checkpoint", "2-h5", "3-keras"],
     ports.subclassed: ["2-checkpoint", "3-checkpoint"],
 }
-
-
-def next_losses(net, optimizer, batches):
-    losses = []
-    for x, y in batches:
-        optimizer.zero_grad()
-        loss = nn.functional.mse_loss(net.train()(x), y)
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return torch.tensor(losses, dtype=torch.float64)
 
 
 @pytest.mark.parametrize(("port", "graph"), TF1_CASES)

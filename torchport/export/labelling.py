@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from torchport import __version__
+from torchport._version import __version__
 from torchport.export.axes import Axis, Size
 from torchport.export.naming import unused_name
 
