@@ -1,26 +1,19 @@
 """An export changes nothing that other code can see, even while it runs."""
 
-import logging
-import sys
-import warnings
-
 import torch
 from torch import nn
-from torch.nn.utils import rnn
 
 from tests.export.exported import export
+from tests.helpers.process import process_state
 from tests.helpers.weights import assert_same_weights, snapshot
 
 GLOBALS = globals()
 
 
-def process_state():
-    return (
-        set(GLOBALS),
-        rnn.pack_padded_sequence,
-        (sys.stdout, sys.stderr),
-        logging.getLogger("someone.else").isEnabledFor(logging.ERROR),
-    )
+def visible_state():
+    """All but what the exporter itself has to change for a while."""
+    own = ("torch's generator", "warning filters", "log levels", "torch's modes", "environment")
+    return set(GLOBALS), {k: v for k, v in process_state().items() if k not in own}
 
 
 def flatten(x):
@@ -43,29 +36,24 @@ class UsesLen(Base):
         self.report, self.rows = report, lambda x: x.view(len(x), -1)
 
     def forward(self, x):
-        self.report(process_state())
+        self.report(visible_state())
         return self.rows(super().forward(x)) + len([1, 2])
 
 
 def test_len_stays_dynamic_and_the_process_stays_as_it_is(tmp_path):
     seen = []
-    net, before = UsesLen(seen.append), process_state()
+    net, before = UsesLen(seen.append), visible_state()
     export(net, tmp_path, torch.randn(2, 3, 2)).assert_matches(net, torch.randn(5, 3, 2))
     assert seen == [before] * len(seen) != []
     assert "forward" not in vars(net)
 
 
-def test_a_second_export_leaves_the_loggers_filters_and_generators(tmp_path):
-    def settings():
-        loggers = logging.root.manager.loggerDict.items()
-        levels = {name: each.level for name, each in loggers if getattr(each, "level", 0)}
-        return levels, list(warnings.filters), torch.get_rng_state().tolist()
-
+def test_an_export_leaves_the_process_as_it_was(tmp_path):
     net, x = nn.Linear(2, 2), torch.ones(2, 2)
-    export(net, tmp_path, x)  # the first imports libraries, which set up their logging
-    before = settings()
+    export(net, tmp_path, x)  # the first imports the exporter
+    before = process_state()
     export(net, tmp_path, x)
-    assert settings() == before
+    assert process_state() == before
 
 
 class Merging(nn.Linear):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import torchport
+from tests.helpers.process import process_state
 from tests.migrate import verify_ports
 from torchport.migrate import record_outputs
 from torchport.migrate.verification import recorded_arguments
@@ -302,3 +303,10 @@ def test_a_signature_that_cannot_be_opened_up_still_has_its_dense_outputs_record
     triple.load_state_dict({"weight": 3 * torch.eye(2)})
     report = torchport.verify(triple, RECORDED / f"{name}.npz")
     assert [(row.name, row.status) for row in report.comparisons] == [("y", "ok")]
+
+
+def test_loading_and_verifying_leave_the_process_as_it_was(net):
+    assert torchport.verify(net, CONVNET).passed  # the first call imports what it needs
+    before = process_state()
+    assert torchport.verify(loaded(net, "convnet"), CONVNET).passed
+    assert process_state() == before
