@@ -18,6 +18,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs torch-xla: run `make test-xla`")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the indexes of TFRecord files out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     """The folder of files that `tools/record` recorded from TensorFlow."""

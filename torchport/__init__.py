@@ -11,7 +11,7 @@ from torchport._tpu import keep_torch_xla_offline
 from torchport._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torchport import adanet, metrics, nn, optim, recipes, trainers
+    from torchport import adanet, data, metrics, nn, optim, recipes, trainers
     from torchport.estimator import ClassificationEstimatorModule, Estimator, EstimatorModule
     from torchport.export import export_onnx
     from torchport.migrate import load_tf_checkpoint, verify
@@ -35,6 +35,7 @@ __all__ = [
     "TorchportError",
     "adanet",
     "array_input_fn",
+    "data",
     "export_onnx",
     "load_tf_checkpoint",
     "metrics",

@@ -98,7 +98,7 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         search(folder, **settings).ensemble(X)
     reports = folder / "report/iteration_reports.tfrecord"
     reports.write_bytes(reports.read_bytes()[:-9])
-    with pytest.raises(CheckpointError, match="fails its checksum"):
+    with pytest.raises(CheckpointError, match="at offset 544: the file is cut short"):
         search(folder, **settings).ensemble(X)
 
 

@@ -1,17 +1,14 @@
 """The original's `iteration_reports.tfrecord`, which generators need in order to be replayed."""
 
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from google.protobuf.message import DecodeError
 
 from torchport.adanet.reports import MaterializedReport, Scalar
-from torchport_compat.checkpoint.table import masked
 from torchport_compat.errors import CheckpointError
 from torchport_compat.messages import declare
+from torchport_compat.records import RecordError, RecordFile
 
 _IterationReport = declare(
     {  # adanet/core/report.proto
@@ -41,27 +38,16 @@ def read_tf_reports(folder: Path) -> dict[int, tuple[MaterializedReport, ...]]:
     path = folder / "iteration_reports.tfrecord"
     try:
         reports = {}
-        for record in map(_IterationReport.FromString, _records(path.read_bytes())):
+        for record in map(_IterationReport.FromString, RecordFile(path)):
             number = record.iteration_number
             reports[number] = tuple(_report(number, each) for each in record.reports)
         return reports
-    except (OSError, DecodeError, struct.error, LookupError, TypeError, ValueError) as error:
+    except (RecordError, DecodeError, LookupError, TypeError, ValueError) as error:
+        problem = error if isinstance(error, RecordError) else f"{path} is malformed: {error}."
         raise CheckpointError(
-            f"Cannot read the search's reports from {path}: {error}. Set report_dir to the folder "
-            "that holds them, or leave out report_materializer if the run had none."
+            f"Cannot read the search's reports. {problem} Set report_dir to the folder that holds "
+            "them, or leave out report_materializer if the run had none."
         ) from error
-
-
-def _records(data: bytes) -> Iterator[bytes]:
-    position = 0
-    while position < len(data):
-        length, _ = struct.unpack_from("<QI", data, position)
-        start = position + 12
-        record, position = data[start : start + length], start + length + 4
-        checksum = int.from_bytes(data[position - 4 : position], "little")
-        if masked(google_crc32c.value(record)) != checksum:
-            raise ValueError("a record fails its checksum")
-        yield record
 
 
 def _report(number: int, report: Any) -> MaterializedReport:

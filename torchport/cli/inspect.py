@@ -1,22 +1,26 @@
-"""`torchport inspect`: what a checkpoint holds."""
+"""`torchport inspect`: what a checkpoint or a TFRecord file holds."""
 
 import argparse
 import json
 from fnmatch import fnmatchcase
 from typing import Any
 
+from torchport.cli.inspect_records import describe_records
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.locate import natural_key
 from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import printable
 from torchport_compat.printing import byte_size, counted, table
+from torchport_compat.records.files import holds_records
 
 _JSON_VERSION = 1
 _MOMENTS = ("min", "max", "mean", "std")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a model directory, checkpoint, SavedModel or Keras file")
+    parser.add_argument(
+        "path", help="a model directory, checkpoint, SavedModel or Keras file; or TFRecords"
+    )
     parser.add_argument(
         "--filter",
         metavar="TEXT",
@@ -30,9 +34,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    def is_shown(name: str) -> bool:
+        return args.filter in name or fnmatchcase(name, args.filter)
+
+    if holds_records(args.path):
+        print(describe_records(args.path, is_shown, as_json=args.json))
+        return
     with open_checkpoint(args.path) as checkpoint:
         roles = classify(checkpoint)
-        names = [name for name in roles if args.filter in name or fnmatchcase(name, args.filter)]
+        names = filter(is_shown, roles)
         tensors = [
             _describe(checkpoint, name, roles[name], args.stats)
             for name in sorted(names, key=natural_key)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -41,6 +41,13 @@ class Epoch(Protocol):
     def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]: ...
 
 
+@runtime_checkable
+class EpochSource(Protocol):
+    """An input that shards and seeks by itself."""
+
+    def open_epoch(self, epoch: int) -> Epoch: ...
+
+
 def call_input_fn(input_fn: InputFn) -> Iterable[Any]:
     """Get the batches from an `input_fn`. A loader or an iterable may stand in for one."""
     source = input_fn() if callable(input_fn) else input_fn
@@ -58,6 +65,8 @@ def call_input_fn(input_fn: InputFn) -> Iterable[Any]:
 def open_epoch(source: Iterable[Any], epoch: int, random: PrivateRng) -> Epoch:
     """Fix the order of one epoch. Whatever the input draws, it draws from `random`."""
     with random:
+        if isinstance(source, EpochSource):
+            return source.open_epoch(epoch)
         if isinstance(source, ArrayInput):
             return _IndexedEpoch(source.batches(epoch), len(source))
         if isinstance(source, Sequence):
@@ -116,7 +125,7 @@ class _IndexedEpoch:
         return derive_seed(self._length, fingerprint(self._batch_at(0))) if self._length else 0
 
     def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]:
-        for index, is_filler, taken, is_last in _rounds(start, self._length, rank, world):
+        for index, is_filler, taken, is_last in shard_indices(start, self._length, rank, world):
             yield Shard(self._batch_at(index), is_filler, taken, is_last)
 
 
@@ -146,7 +155,9 @@ class _LoaderEpoch:
         loader = self._loader
         # A worker's random state depends on all that it has loaded, so workers replay the epoch.
         rounds = list(
-            _rounds(start % world if loader.num_workers else start, len(self._plan), rank, world)
+            shard_indices(
+                start % world if loader.num_workers else start, len(self._plan), rank, world
+            )
         )
         own = DataLoader(
             loader.dataset,
@@ -179,14 +190,20 @@ class _StreamEpoch:
         return self._fingerprint
 
     def shards(self, start: int, rank: int, world: int) -> Iterator[Shard]:
-        taken = start
-        ahead = list(islice(self._stream, start, start + 1))
-        while ahead:
-            batches = [*ahead, *islice(self._stream, world - 1)]
-            ahead = list(islice(self._stream, 1))
-            taken += len(batches)
-            is_filler = rank >= len(batches)
-            yield Shard(to_tensors(batches[0 if is_filler else rank]), is_filler, taken, not ahead)
+        for shard in shard_stream(self._stream, start, rank, world):
+            yield shard._replace(batch=to_tensors(shard.batch))
+
+
+def shard_stream(stream: Iterator[Any], start: int, rank: int, world: int) -> Iterator[Shard]:
+    """A rank's part of each round of a stream of batches, after the first `start` batches."""
+    taken = start
+    ahead = list(islice(stream, start, start + 1))
+    while ahead:
+        batches = [*ahead, *islice(stream, world - 1)]
+        ahead = list(islice(stream, 1))
+        taken += len(batches)
+        is_filler = rank >= len(batches)
+        yield Shard(batches[0 if is_filler else rank], is_filler, taken, not ahead)
 
 
 _LOADER_SETTINGS = [
@@ -200,9 +217,10 @@ _LOADER_SETTINGS = [
 ]
 
 
-def _rounds(
+def shard_indices(
     start: int, length: int, rank: int, world: int
 ) -> Iterator[tuple[int, bool, int, bool]]:
+    """For each round, the index of the rank's batch, and then the other fields of its Shard."""
     for first in range(start, length, world):
         is_filler = first + rank >= length
         taken = min(first + world, length)

@@ -6,13 +6,11 @@ reports a full disk late or never.
 
 import os
 import socket
-import struct
 import time
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
@@ -21,8 +19,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
 from torchport.runtime.callbacks.base import Scalars
-from torchport_compat.checkpoint.table import masked
 from torchport_compat.files import StrPath, room_to_write
+from torchport_compat.records import frame
 
 _serial_numbers = count()
 
@@ -66,13 +64,7 @@ class EventFiles:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
                 for event in events:
-                    file.write(_record(event.SerializeToString()))
-
-
-def _record(data: bytes) -> bytes:
-    """A TFRecord. TensorBoard's own writer is slow to import, and takes checksums in Python."""
-    parts = struct.pack("<Q", len(data)), data
-    return b"".join(part + struct.pack("<I", masked(google_crc32c.value(part))) for part in parts)
+                    file.write(frame(event.SerializeToString()))
 
 
 class EventLogger(Logger):
