@@ -1,4 +1,4 @@
-"""Record each op's argument names, output types and default attributes, for the graph reader.
+"""Record each op's arguments, output types and attributes, for the graph reader.
 
 Run it with TensorFlow 1.15 and then with TensorFlow 2, which adds its ops to those on file.
 """
@@ -23,11 +23,12 @@ def registered_ops():
 def signature(op):
     kept = OpDef(name=op.name, is_stateful=op.is_stateful)
     for argument in op.input_arg:
-        kept.input_arg.add(name=argument.name, is_ref=argument.is_ref)
+        lengths = {key: getattr(argument, key) for key in ("number_attr", "type_list_attr")}
+        kept.input_arg.add(name=argument.name, is_ref=argument.is_ref, **lengths)
     kept.output_arg.extend(op.output_arg)
     for attribute in op.attr:
-        if attribute.HasField("default_value"):
-            kept.attr.add(name=attribute.name, default_value=attribute.default_value)
+        default = attribute.default_value if attribute.HasField("default_value") else None
+        kept.attr.add(name=attribute.name, type=attribute.type, default_value=default)
     return kept
 
 

@@ -14,9 +14,11 @@ from torchport_compat.checkpoint.dtypes import dtype_name
 from torchport_compat.checkpoint.tensor_info import TensorInfo, checked_shape, tensor_name
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.graph.limits import MAX_CONSTANT_BYTES
+from torchport_compat.graph.messages import GraphDamage
 from torchport_compat.graph.structure import FunctionRef, Shape
 
 _REFERENCE_OFFSET = 100  # float32_ref is float32 plus this
+_KIND_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}  # the others go by kind
 _VALUE_FIELDS = {  # the other integers are in int_val
     "float32": "float_val",
     "float64": "double_val",
@@ -40,9 +42,12 @@ class MissingAttribute(CheckpointError, KeyError):
 class Attributes(Mapping[str, Any]):
     """The attributes of one NodeDef, over its op's defaults."""
 
-    __slots__ = ("_defaults", "_message", "_path", "_values")
+    __slots__ = ("_defaults", "_kinds", "_message", "_path", "_values")
 
-    def __init__(self, message: Any, defaults: Mapping[str, Any], path: Path) -> None:
+    def __init__(
+        self, message: Any, defaults: Mapping[str, Any], kinds: Mapping[str, str], path: Path
+    ) -> None:
+        self._kinds = kinds
         self._message = message
         self._defaults = defaults
         self._path = path
@@ -54,6 +59,8 @@ class Attributes(Mapping[str, Any]):
         stored = self._message.attr
         if name in stored:
             with reading(self._path, self._message.name):
+                if (kind := self._kinds.get(name)) and not _is_of_kind(stored[name], kind):
+                    raise GraphDamage(f"its attribute {name!r} is no {kind}")
                 value = self._values[name] = decode(stored[name])
             return value
         if name in self._defaults:
@@ -128,6 +135,14 @@ def decode_tensor(tensor: Any) -> NDArray[Any]:
     array = np.pad(values, (0, math.prod(shape) - len(values)), "edge").reshape(shape)
     array.flags.writeable = False
     return array
+
+
+def _is_of_kind(attribute: Any, kind: str) -> bool:
+    stored, item = attribute.WhichOneof("value"), kind.removeprefix("list(").removesuffix(")")
+    wanted = _KIND_FIELDS.get(item, item)
+    if item == kind or stored not in ("list", None):
+        return stored == "placeholder" or (item, stored) == (kind, wanted)
+    return all(field.name == wanted for field, _ in attribute.list.ListFields())
 
 
 def _listed_values(tensor: Any, dtype: str) -> NDArray[Any]:

@@ -25,11 +25,19 @@ def read_nodes(graph_def: Any, registry: Registry, path: Path) -> dict[str, Node
                 controls.append(name[1:])
             else:
                 inputs.append(Ref.parse(name) if ":" in name else Ref(name))
-        attrs: Any = Attributes(message, registry.defaults(op), path)
+        defaults, kinds, count = registry.declaration(op)
+        if count not in (None, len(inputs)):
+            raise GraphDamage(f"its {op} {message.name!r} has {len(inputs)} inputs, not {count}")
+        attrs: Any = Attributes(message, defaults, kinds, path)
         if is_old and op == "Placeholder" and attrs["shape"] == ():
             attrs = ChainMap({"shape": None, "_output_shapes": ()}, attrs)
         nodes.append(Node(message.name, op, tuple(inputs), tuple(controls), attrs))
-    return _in_order(_by_name(nodes))
+    ordered = _in_order(_by_name(nodes))
+    for ref in {ref for node in nodes for ref in node.inputs if ref.output}:
+        dtypes = registry.output_dtypes(ordered[ref.node])
+        if dtypes is not None and ref.output >= len(dtypes):
+            raise GraphDamage(f"one of its nodes reads {str(ref)!r}, which is not there")
+    return ordered
 
 
 def read_functions(library: Any, registry: Registry, path: Path) -> dict[str, Function]:
@@ -48,7 +56,7 @@ def _read_function(message: Any, registry: Registry, path: Path) -> Function:
         attrs = {"dtype": decode_dtype(argument.type), "shape": shapes[0] if shapes else None}
         arguments.append(Node(argument.name, "Placeholder", attrs=attrs))
     body = (
-        Node(node.name, node.op, attrs=Attributes(node, registry.defaults(node.op), path))
+        Node(node.name, node.op, attrs=Attributes(node, *registry.declaration(node.op)[:2], path))
         for node in message.node_def
     )
     nodes = _by_name([*arguments, *body])

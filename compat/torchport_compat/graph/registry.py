@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorboard.compat.proto.op_def_pb2 import OpList
 
@@ -33,21 +33,39 @@ def is_stateful(op: str) -> bool:
     )
 
 
+class Declaration(NamedTuple):
+    """What an op asks of its nodes.
+
+    Attributes:
+        defaults: The values of the attributes that a node may omit.
+        kinds: The type of each attribute, such as "int" or "list(shape)".
+        inputs: How many inputs it takes, or None if that varies.
+    """
+
+    defaults: Mapping[str, Any]
+    kinds: Mapping[str, str]
+    inputs: int | None
+
+
 class Registry:
     """The stock ops, with those that a file declares: its custom ops and its functions."""
 
     def __init__(self, declared: Iterable[Any] = ()) -> None:
         self._ops = {op.name: op for op in declared} | _stock_ops()
-        self._defaults: dict[str, dict[str, Any]] = {}
+        self._declarations: dict[str, Declaration] = {}
 
-    def defaults(self, op: str) -> Mapping[str, Any]:
-        """The values of the attributes that a node may omit."""
-        if op not in self._defaults:
-            attributes = self._ops[op].attr if op in self._ops else ()
-            self._defaults[op] = {
-                a.name: decode(a.default_value) for a in attributes if a.HasField("default_value")
-            }
-        return self._defaults[op]
+    def declaration(self, op: str) -> Declaration:
+        if op not in self._ops:
+            return Declaration({}, {}, None)
+        if op not in self._declarations:
+            attrs, arguments = self._ops[op].attr, self._ops[op].input_arg
+            varies = any(argument.number_attr or argument.type_list_attr for argument in arguments)
+            self._declarations[op] = Declaration(
+                {a.name: decode(a.default_value) for a in attrs if a.HasField("default_value")},
+                {"_output_shapes": "list(shape)", **{a.name: a.type for a in attrs}},
+                None if varies else len(arguments),
+            )
+        return self._declarations[op]
 
     def output_dtypes(self, node: Node) -> tuple[str, ...] | None:
         """The type of each of a node's outputs, or None if its op is unknown."""

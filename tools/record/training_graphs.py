@@ -1,0 +1,77 @@
+"""Train small graphs in many ways, save each in mid-run, and record how TensorFlow goes on.
+
+Each folder of the archive has a checkpoint with its graph, `case.json`, and `train.npz` with the
+next batches, their losses and every variable's last value. A case with "refused" cannot be carried
+on, and names the node that is to blame.
+"""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
+import numpy as np
+import tensorflow as tf
+from _archive import pack
+from _training_cases import CASES, Parts
+
+TARGET = Path(__file__).resolve().parents[2] / "tests/fixtures/translation/training.tar.xz"
+BEFORE, AFTER, BATCH = 3, 8, 8
+
+
+def draw(placeholder, random):
+    shape = [BATCH if size is None else size for size in placeholder.shape.as_list()]
+    if not shape:  # a rate
+        return np.float32(random.uniform(0.01, 0.2))
+    if placeholder.dtype.is_integer:
+        return random.randint(0, 12 if placeholder.op.name == "words" else 3, shape)
+    return random.normal(size=shape).astype(np.float32)
+
+
+def record(name, build, folder):
+    tf.reset_default_graph()
+    tf.set_random_seed(1)
+    parts, random = Parts(), np.random.RandomState(0)
+    train_op = build(parts)
+    batches = [[draw(x, random) for x in parts.inputs] for _ in range(BEFORE + AFTER)]
+    config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+    folder.mkdir()
+    os.chdir(folder)  # relative paths keep this machine out of the files
+    with tf.Session(config=config) as session:
+        session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+        losses = []
+        for step, batch in enumerate(batches):
+            feed = {**dict(zip(parts.inputs, batch)), **parts.switches}
+            if step == BEFORE:
+                tf.train.Saver().save(session, "./model.ckpt")
+            if step < BEFORE:
+                session.run(parts.other_ops, feed)
+
+            losses.append(np.sum(session.run(parts.loss, feed)))  # apart, or it races the update
+            session.run(train_op, feed)
+        last = {"last/" + v.op.name: session.run(v) for v in tf.global_variables()}
+    assert np.isfinite(losses).all(), name
+    arrays = {
+        f"step{step}_in_{index}": value
+        for step, batch in enumerate(batches[BEFORE:])
+        for index, value in enumerate(batch)
+    }
+    np.savez("train.npz", losses=losses[BEFORE:], **arrays, **last)
+    case = {
+        "inputs": [x.name for x in parts.inputs],
+        "outputs": [parts.output.name],
+        "loss": parts.loss.name,
+        "train_op": train_op.name.partition(":")[0],
+        "refused": parts.refused,
+    }
+    Path("case.json").write_text(json.dumps(case))
+
+
+if __name__ == "__main__":
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    root = Path(tempfile.mkdtemp())
+    for case_name, builder in CASES.items():
+        record(case_name, builder, root / case_name)
+    pack(root, TARGET)
