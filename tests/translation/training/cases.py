@@ -1,0 +1,26 @@
+"""The runs that `tools/record/training_graphs.py` recorded."""
+
+import json
+
+from tests.helpers.archives import folders_in, unpacked
+from torchport.translation.training.analysis import analyse
+from torchport_compat.graph import read_graph
+
+ARCHIVE = "translation/training.tar.xz"
+REFUSED = [
+    *("custom_gradient", "overridden_gradient", "noisy_gradients", "every_other_step"),
+    *("weighted_gradients", "shuffled_weights"),
+]
+CARRIED = [name for name in folders_in(ARCHIVE) if name not in REFUSED]
+
+
+def folder_of(name):
+    return unpacked(ARCHIVE) / name
+
+
+def case_of(name):
+    return json.loads((folder_of(name) / "case.json").read_text())
+
+
+def analysed(name, **options):
+    return analyse(read_graph(folder_of(name)), case_of(name)["train_op"], **options)

@@ -1,0 +1,1 @@
+"""What a training op does, and the Lightning module that does the same."""
