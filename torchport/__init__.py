@@ -11,7 +11,7 @@ from torchport._tpu import keep_torch_xla_offline
 from torchport._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torchport import adanet, data, metrics, nn, optim, recipes, trainers
+    from torchport import adanet, data, metrics, nn, ops, optim, recipes, trainers
     from torchport.estimator import ClassificationEstimatorModule, Estimator, EstimatorModule
     from torchport.export import export_onnx
     from torchport.migrate import load_tf_checkpoint, verify
@@ -40,6 +40,7 @@ __all__ = [
     "load_tf_checkpoint",
     "metrics",
     "nn",
+    "ops",
     "optim",
     "recipes",
     "trainers",

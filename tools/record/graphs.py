@@ -1,7 +1,7 @@
 """Record small TensorFlow 1.15 models for tests/translation, each with its outputs at two sizes.
 
 A model's folder holds `case.json` (the file to open, the inputs, outputs and fixed values) and
-`io.npz` (`a_in_0`, `a_out_0`, `b_in_0`, ...). Given names, it records only those and keeps the rest.
+`io.npz` (`a_in_0`, `a_out_0`, `b_in_0`, ...). Given names, it records only those.
 """
 
 import json

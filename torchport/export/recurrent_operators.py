@@ -90,6 +90,8 @@ def _cell_form(cell: Cell) -> tuple[str, tuple[int, ...], dict[str, Any]] | None
     attributes: dict[str, Any] = {}
     gates: tuple[int, ...]
     if isinstance(cell, LSTMCell):
+        if not cell.is_standard:
+            return None
         operator, gates = "LSTM", _LSTM_GATES
         functions = [cell.recurrent_activation, cell.activation, cell.activation]
     elif isinstance(cell, GRUCell):

@@ -49,7 +49,7 @@ class Cell(nn.Module):
         self.recurrent_initializer = recurrent_initializer
         self.bias_initializer = bias_initializer
         self.kernel = nn.Parameter(torch.empty(input_size, self.gates * units))
-        self.recurrent_kernel = nn.Parameter(torch.empty(units, self.gates * units))
+        self.recurrent_kernel = nn.Parameter(torch.empty(self.output_size, self.gates * units))
         self.register_parameter("bias", nn.Parameter(self._empty_bias()) if bias else None)
         self.reset_parameters()
         add_regularizers(
@@ -58,6 +58,10 @@ class Cell(nn.Module):
             recurrent_kernel=recurrent_regularizer,
             bias=bias_regularizer,
         )
+
+    @property
+    def output_size(self) -> int:
+        return self.units
 
     @property
     def state_size(self) -> int | tuple[int, ...]:
@@ -122,9 +126,19 @@ class LSTMCell(Cell):
             stores. The cells of `tf.nn.rnn_cell` have 1.
         unit_forget_bias: Start the forget gate's own bias at 1, as Keras does. By default it
             does unless there is a `forget_bias`.
+        peepholes: Let the gates see `c`, through `input_peephole`, `forget_peephole` and
+            `output_peephole`.
+        cell_clip: Hold `c` within this distance of 0.
+        straight_through: Let the gradient pass `cell_clip` unchanged, as `LSTMBlockCell` does.
+        proj_size: Project `h` to this size, by the matrix `projection`.
+        proj_clip: Hold the projected `h` within this distance of 0.
     """
 
     gates = 4
+    peepholes = straight_through = False
+    cell_clip: float | None = None
+    proj_size: int | None = None
+    proj_clip: float | None = None
 
     def __init__(
         self,
@@ -135,19 +149,49 @@ class LSTMCell(Cell):
         recurrent_activation: str | Activation = "sigmoid",
         forget_bias: float = 0.0,
         unit_forget_bias: bool | None = None,
+        peepholes: bool = False,
+        cell_clip: float | None = None,
+        straight_through: bool = False,
+        proj_size: int | None = None,
+        proj_clip: float | None = None,
         **options: Any,
     ) -> None:
+        limits = {"cell_clip": cell_clip, "proj_size": proj_size, "proj_clip": proj_clip}
+        for name, limit in limits.items():
+            if limit is not None and limit <= 0:
+                raise ConfigError(f"{name} must be positive or None, not {limit}.")
+        if proj_clip and not proj_size:
+            raise ConfigError("proj_clip clips a projection. Give a proj_size too.")
+        self.peepholes, self.straight_through = peepholes, straight_through
+        self.cell_clip, self.proj_size, self.proj_clip = cell_clip, proj_size, proj_clip
         self.forget_bias = forget_bias
         self.unit_forget_bias = not forget_bias if unit_forget_bias is None else unit_forget_bias
         super().__init__(input_size, units, bias, **options)
         self.recurrent_activation = find_activation(recurrent_activation)
+        if peepholes:
+            self.input_peephole = nn.Parameter(torch.empty(units))
+            self.forget_peephole = nn.Parameter(torch.empty(units))
+            self.output_peephole = nn.Parameter(torch.empty(units))
+        if proj_size:
+            self.projection = nn.Parameter(torch.empty(units, proj_size))
+        self._reset_extras()
+
+    @property
+    def output_size(self) -> int:
+        return self.proj_size or self.units
 
     @property
     def state_size(self) -> tuple[int, int]:
-        return self.units, self.units
+        return self.output_size, self.units
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it is the LSTM that torch and ONNX have kernels for."""
+        return not (self.peepholes or self.cell_clip or self.proj_size)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
+        self._reset_extras()
         if self.unit_forget_bias and self.bias is not None:
             initialize(self.bias[self.units : 2 * self.units], "ones")
 
@@ -162,9 +206,27 @@ class LSTMCell(Cell):
         hidden, memory = states
         gate = self.recurrent_activation
         i, f, g, o = torch.addmm(projected, hidden, self.recurrent_kernel).chunk(4, dim=1)
+        if self.peepholes:
+            i, f = i + self.input_peephole * memory, f + self.forget_peephole * memory
         memory = gate(f) * memory + gate(i) * self.activation(g)
+        if self.cell_clip:
+            clipped = memory.clamp(-self.cell_clip, self.cell_clip)
+            memory = memory + (clipped - memory).detach() if self.straight_through else clipped
+        if self.peepholes:
+            o = o + self.output_peephole * memory
         hidden = gate(o) * self.activation(memory)
+        if self.proj_size:
+            hidden = hidden @ self.projection
+        if self.proj_clip:
+            hidden = hidden.clamp(-self.proj_clip, self.proj_clip)
         return hidden, [hidden, memory]
+
+    def _reset_extras(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            if name == "projection":
+                initialize(parameter.T, self.kernel_initializer)
+            elif name.endswith("_peephole"):
+                initialize(parameter, "glorot_uniform")
 
 
 class GRUCell(Cell):

@@ -108,7 +108,7 @@ def _fused_kernel(cell: Cell) -> Callable[..., Any] | None:
     if cell.activation is not torch.tanh or cell.recurrent_activation is not torch.sigmoid:
         return None
     if isinstance(cell, LSTMCell):
-        return torch.lstm
+        return torch.lstm if cell.is_standard else None
     return torch.gru if cell.reset_after else None
 
 

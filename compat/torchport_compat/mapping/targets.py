@@ -83,6 +83,9 @@ def _known_layers(
         yield from _attention_inputs(path, own)
     elif "kernel" in own and "recurrent_kernel" in own:
         yield _keras_cell(path, module, own)
+        if port := own.get("projection"):
+            ports = [Port(port.name, "kernel", port.shape)]
+            yield Layer(f"{path}.projection", (*_path(path), "projection"), LayerKind.KERNEL, ports)
 
 
 def _kernel_layer(path: str, module: nn.Module, own: Mapping[str, Port]) -> Layer:
@@ -149,7 +152,7 @@ def _keras_cell(path: str, module: nn.Module, own: Mapping[str, Port]) -> Layer:
     elif bias:
         ports.append(Port(bias.name, "bias", bias.shape))
     cell = CellSpec(
-        recurrent.shape[-1] // recurrent.shape[0],
+        recurrent.shape[-1] // own.get("projection", recurrent).shape[0],
         getattr(module, "reset_after", len(ports) == 4 if bias else None),
         getattr(module, "forget_bias", 0.0),
     )

@@ -1,0 +1,156 @@
+"""Convolutions and pools as functions, on TensorFlow's layouts.
+
+Inputs are `[batch, *space, channels]` unless `channels_first`, and kernels `[*window, in, out]`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchport.nn import pooling
+from torchport.nn.padding import Ints, Margins, pad, per_axis, same_margins, window_spans
+
+Padding = str | Sequence[Sequence[int]]
+
+_CONV: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
+_MAX = {1: pooling.MaxPool1d, 2: pooling.MaxPool2d, 3: pooling.MaxPool3d}
+_AVERAGE = {1: pooling.AvgPool1d, 2: pooling.AvgPool2d, 3: pooling.AvgPool3d}
+
+
+def conv(
+    x: Tensor,
+    kernel: Tensor,
+    stride: Ints = 1,
+    padding: Padding = "valid",
+    dilation: Ints = 1,
+    *,
+    depthwise: bool = False,
+    channels_first: bool = False,
+) -> Tensor:
+    """Convolve in one to three dimensions.
+
+    Args:
+        x: The input.
+        kernel: `[*window, in, out]`, or `[*window, in, multiplier]` if `depthwise`.
+        stride: One number, or one for each spatial axis. Likewise `dilation`.
+        padding: "same", "valid", or a `(before, after)` pair for each spatial axis.
+
+    Example:
+        >>> conv(torch.ones(1, 5, 5, 3), torch.ones(3, 3, 3, 8), 2, "same").shape
+        torch.Size([1, 3, 3, 8])
+    """
+    x, weight = x if channels_first else x.movedim(-1, 1), _weight(kernel, depthwise)
+    axes = weight.dim() - 2
+    stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
+    margins = _margins(x.shape[2:], weight.shape[2:], stride, dilation, padding)
+    groups = int(x.shape[1]) // weight.shape[1]
+    y = _CONV[axes](pad(x, margins), weight, None, stride, 0, dilation, groups)
+    return y if channels_first else y.movedim(1, -1)
+
+
+def conv_transpose(
+    x: Tensor,
+    kernel: Tensor,
+    shape: Sequence[int],
+    stride: Ints = 1,
+    padding: Padding = "valid",
+    dilation: Ints = 1,
+    *,
+    depthwise: bool = False,
+    channels_first: bool = False,
+) -> Tensor:
+    """The gradient of `conv` for an input of this `shape`. The kernel is `[*window, out, in]`."""
+    x, weight = x if channels_first else x.movedim(-1, 1), _weight(kernel, depthwise)
+    axes, sizes = weight.dim() - 2, shape[2:] if channels_first else shape[1:-1]
+    stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
+    groups = kernel.shape[-2] if depthwise else 1
+    spare = [step - 1 for step in stride]  # the input may reach past its last window
+    y = _TRANSPOSED[axes](x, weight, None, stride, 0, spare, groups, dilation)
+    margins = _margins(sizes, weight.shape[2:], stride, dilation, padding)
+    for axis, (size, (before, _)) in enumerate(zip(sizes, margins, strict=True), 2):
+        y = y.narrow(axis, before, size)
+    return y if channels_first else y.movedim(1, -1)
+
+
+def max_pool(
+    x: Tensor, window: Ints, stride: Ints, padding: str = "valid", *, channels_first: bool = False
+) -> Tensor:
+    """The largest element of each window."""
+    return _pool(_MAX[x.dim() - 2](window, stride, padding), x, channels_first)
+
+
+def avg_pool(
+    x: Tensor, window: Ints, stride: Ints, padding: str = "valid", *, channels_first: bool = False
+) -> Tensor:
+    """The mean of each window, in which padding does not count."""
+    return _pool(_AVERAGE[x.dim() - 2](window, stride, padding), x, channels_first)
+
+
+def max_pool_with_argmax(
+    x: Tensor, window: Ints, stride: Ints, padding: str = "valid", *, across_batch: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`max_pool` of images, and where each maximum lies in its flattened image or batch."""
+    places = torch.arange(x.numel(), device=x.device).view(x.shape)
+    places = places if across_batch else places[:1].expand_as(x)
+    values, best = _patches(x, window, stride, padding, 1, -math.inf).max(3, keepdim=True)
+    return values.squeeze(3), _patches(places, window, stride, padding, 1).gather(3, best).squeeze(
+        3
+    )
+
+
+def extract_patches(
+    x: Tensor, window: Ints, stride: Ints = 1, padding: str = "valid", dilation: Ints = 1
+) -> Tensor:
+    """Each window of the images, flattened into the channels."""
+    return _patches(x, window, stride, padding, dilation).flatten(3)
+
+
+def dilate(
+    x: Tensor, kernel: Tensor, stride: Ints = 1, padding: str = "valid", dilation: Ints = 1
+) -> Tensor:
+    """Morphological dilation: the largest sum of a window's pixel and the kernel's."""
+    patches = _patches(x, kernel.shape[:2], stride, padding, dilation, -math.inf)
+    return (patches + kernel.flatten(0, 1)).max(3).values
+
+
+def _weight(kernel: Tensor, depthwise: bool) -> Tensor:
+    kernel = kernel.flatten(-2).unsqueeze(-2) if depthwise else kernel
+    return kernel.movedim((-1, -2), (0, 1))
+
+
+def _margins(
+    sizes: Sequence[int],
+    window: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    padding: Padding,
+) -> Margins:
+    if padding == "same":
+        return same_margins(sizes, window_spans(window, dilation), stride)
+    if isinstance(padding, str):
+        return [(0, 0)] * len(window)
+    return [(before, after) for before, after in padding]
+
+
+def _pool(layer: Callable[[Tensor], Tensor], x: Tensor, channels_first: bool) -> Tensor:
+    return layer(x) if channels_first else layer(x.movedim(-1, 1)).movedim(1, -1)
+
+
+def _patches(
+    x: Tensor, window: Ints, stride: Ints, padding: str, dilation: Ints, fill: float = 0
+) -> Tensor:
+    """`[batch, rows, columns, window, channels]`."""
+    window, stride, dilation = (per_axis(value, 2) for value in (window, stride, dilation))
+    x = pad(x, [*_margins(x.shape[1:3], window, stride, dilation, padding), (0, 0)], fill)
+    height, width = window_spans(window, dilation)
+    rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
+    shifted = [
+        x[:, top : top + rows : stride[0], left : left + columns : stride[1]]
+        for top in range(0, height, dilation[0])
+        for left in range(0, width, dilation[1])
+    ]
+    return torch.stack(shifted, 3)
