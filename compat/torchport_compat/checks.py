@@ -82,3 +82,18 @@ def choice(name: str, value: Any, choices: Iterable[str]) -> str:
             f"{name} must be one of {', '.join(choices)}, not {value!r}.{suggest(value, choices)}"
         )
     return choices[choices.index(value)]
+
+
+def check_instance(name: str, value: object, kind: type) -> None:
+    """Refuse a `value` that is not a `kind`."""
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name} must be an instance of {kind.__name__}, not {value!r}.")
+
+
+def check_unique(kind: str, names: Iterable[str]) -> None:
+    """Refuse a name that occurs twice. `kind` says what the names are of, in the plural."""
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ConfigError(f"Two {kind} are called {name!r}. Give each its own name.")
+        seen.add(name)

@@ -22,7 +22,7 @@ from tests.trainers.ports import (
 from torchport import trainers
 from torchport.demo import load_digits
 from torchport.runtime import Engine
-from torchport.trainers.settings import Settings
+from torchport.trainers.config import EdflowSettings
 from torchport_compat import open_checkpoint
 
 
@@ -75,7 +75,7 @@ def test_an_engine_carries_on_in_edflows_folder(case, tmp_path):
 
 @pytest.mark.parametrize(("start", "limit", "expected"), INDEX["intervals"])
 def test_logs_at_edflows_steps(start, limit, expected):
-    settings = Settings.read({"lr": 1, "start_log_freq": start, "log_freq": limit})
+    settings = EdflowSettings.read({"lr": 1, "start_log_freq": start, "log_freq": limit})
     assert [step for step in range(3001) if settings.logs_at(step)] == expected
 
 

@@ -21,7 +21,7 @@ from tests.trainers.ports import (
 from torchport import optim, trainers
 from torchport.runtime import Engine
 from torchport.runtime.distributed.collectives import gather_objects
-from torchport.trainers.keys import matching_parameters
+from torchport.trainers.parameters import matching_parameters
 from torchport_compat.errors import ConfigError
 
 SGD = {"lr": 1.0, "optimizer": "GradientDescentOptimizer"}

@@ -15,8 +15,8 @@ from torchport.adanet.estimator import Estimator
 from torchport.adanet.reports import MaterializedReport
 from torchport.adanet.subnetwork import Builder, Generator, OptimizerFn, Subnetwork
 from torchport.heads import Head, Logits
-from torchport.heads.checks import check_instance
 from torchport.nn import regularization_loss
+from torchport_compat.checks import check_instance
 from torchport_compat.errors import ConfigError
 
 Entry = nn.Module | tuple[nn.Module, OptimizerFn | None]

@@ -11,47 +11,49 @@ from torch.optim import Optimizer
 
 from torchport.adanet.architecture import Architecture
 from torchport.adanet.ensemble import Candidate, Ensemble, Ensembler, Member
-from torchport.adanet.ensemble.member import scoped_name
-from torchport.adanet.history import History
+from torchport.adanet.history import SearchHistory
+from torchport.adanet.modules.member import scoped_name
 from torchport.adanet.search import Search
 from torchport.adanet.subnetwork import Builder
-from torchport.heads.checks import check_instance, check_unique
+from torchport_compat.checks import check_instance, check_unique
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.torch_utils.rng import derive_seed, preserve_rng, seed_host
 
 
-class Learner(NamedTuple):
+class NewSubnetwork(NamedTuple):
     """A new subnetwork and the builder that says how it trains."""
 
     member: Member
     builder: Builder
 
 
-class Contender(NamedTuple):
+class CandidateEnsemble(NamedTuple):
     """A candidate ensemble, and what makes the optimizer of its mixture."""
 
     ensemble: Ensemble
     make_optimizer: Callable[[list[nn.Parameter]], Optimizer | None] | None
 
 
-def build_iteration(search: Search, history: History) -> tuple[list[Learner], list[Contender]]:
-    """Build the next iteration. The previous ensemble, if any, is the first contender."""
+def build_iteration(
+    search: Search, history: SearchHistory
+) -> tuple[list[NewSubnetwork], list[CandidateEnsemble]]:
+    """Build the next iteration. The previous ensemble, if any, is the first candidate."""
     builders = _generate(search, history)
     members = {builder.name: _build_member(search, history, builder) for builder in builders}
     _check_apart(list(members.values()), history)
     candidates = _candidates(search, history, builders)
-    contenders = [] if history.previous is None else [Contender(history.previous, None)]
+    ensembles = [] if history.previous is None else [CandidateEnsemble(history.previous, None)]
     for ensembler in search.ensemblers:
         for name, new, kept in candidates:
             chosen = [*kept, *(members[builder.name] for builder in new)]
             ensemble = _build_ensemble(search, history, name, ensembler, chosen)
             make_optimizer = ensembler.optimizer or new[0].build_mixture_weights_optimizer
-            contenders.append(Contender(ensemble, make_optimizer))
-    check_unique("candidate ensembles", [each.ensemble.name for each in contenders])
-    return [Learner(members[builder.name], builder) for builder in builders], contenders
+            ensembles.append(CandidateEnsemble(ensemble, make_optimizer))
+    check_unique("candidate ensembles", [each.ensemble.name for each in ensembles])
+    return [NewSubnetwork(members[builder.name], builder) for builder in builders], ensembles
 
 
-def rebuild_winner(search: Search, history: History, architecture: Architecture) -> Ensemble:
+def rebuild_winner(search: Search, history: SearchHistory, architecture: Architecture) -> Ensemble:
     """Build the next iteration's known winner alone. Its new parts have initial weights."""
     number = history.next_number
     members = {(each.iteration_number, each.name): each for each in history.previous_members}
@@ -90,7 +92,7 @@ def _seeded(*parts: int | str) -> Iterator[None]:
         yield
 
 
-def _generate(search: Search, history: History) -> list[Builder]:
+def _generate(search: Search, history: SearchHistory) -> list[Builder]:
     number = history.next_number
     in_previous = {(each.iteration_number, each.name) for each in history.previous_members}
     previous_reports = [r for r in history.reports if (r.iteration_number, r.name) in in_previous]
@@ -109,7 +111,7 @@ def _generate(search: Search, history: History) -> list[Builder]:
     return builders
 
 
-def _candidates(search: Search, history: History, builders: list[Builder]) -> list[Candidate]:
+def _candidates(search: Search, history: SearchHistory, builders: list[Builder]) -> list[Candidate]:
     names, previous = {builder.name for builder in builders}, history.previous_members
     with _seeded(history.seed, history.next_number, "strategies"):
         candidates = [
@@ -128,7 +130,7 @@ def _candidates(search: Search, history: History, builders: list[Builder]) -> li
     return candidates
 
 
-def _build_member(search: Search, history: History, builder: Builder) -> Member:
+def _build_member(search: Search, history: SearchHistory, builder: Builder) -> Member:
     features, number = deepcopy(history.features), history.next_number
     with _seeded(history.seed, number, "subnetwork", builder.name):
         module = builder.build_subnetwork(features, search.head.logits_dimension, history.previous)
@@ -139,14 +141,18 @@ def _build_member(search: Search, history: History, builder: Builder) -> Member:
 
 
 def _build_ensemble(
-    search: Search, history: History, name: str, ensembler: Ensembler, members: Sequence[Member]
+    search: Search,
+    history: SearchHistory,
+    name: str,
+    ensembler: Ensembler,
+    members: Sequence[Member],
 ) -> Ensemble:
     with _seeded(history.seed, history.next_number, "ensemble", name, ensembler.name):
         mixture = ensembler.build_mixture(members, history.previous)
     return Ensemble(name, ensembler.name, members, mixture, search.head)
 
 
-def _check_apart(members: Sequence[Member], history: History) -> None:
+def _check_apart(members: Sequence[Member], history: SearchHistory) -> None:
     """One backward pass serves all candidates, which is right only if they share no weights."""
     taken = {weight for old in history.ensembles for weight in old.parameters()}
     for member in members:

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchport.adanet.architecture import Architecture
 from torchport.adanet.building import rebuild_winner
-from torchport.adanet.history import History, Verdict
+from torchport.adanet.history import IterationResult, SearchHistory
 from torchport.adanet.reports import MaterializedReport
 from torchport.adanet.search import Search
 from torchport_compat.errors import CheckpointError
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 KEY = "adanet"
 
 
-def describe(history: History, verdict: Verdict | None) -> dict[str, Any]:
+def describe(history: SearchHistory, verdict: IterationResult | None) -> dict[str, Any]:
     """The search as plain data. `verdict` is that of the present iteration, once it has one."""
     return {
         "format_version": FORMAT_VERSION,
@@ -28,10 +28,10 @@ def describe(history: History, verdict: Verdict | None) -> dict[str, Any]:
     }
 
 
-def replay(search: Search, checkpoint: Mapping[str, Any]) -> History:
+def replay(search: Search, checkpoint: Mapping[str, Any]) -> SearchHistory:
     """Rebuild and load each finished iteration's winner, so that generators see what they saw."""
     saved, weights = _entry(checkpoint), checkpoint["state_dict"]
-    history = History(saved["seed"], saved["features"])
+    history = SearchHistory(saved["seed"], saved["features"])
     for verdict in map(_read, saved["verdicts"]):
         winner = rebuild_winner(search, history, verdict.architecture)
         if winner is not history.previous:
@@ -43,12 +43,12 @@ def replay(search: Search, checkpoint: Mapping[str, Any]) -> History:
     return history
 
 
-def has_history(checkpoint: Mapping[str, Any], history: History) -> bool:
+def has_history(checkpoint: Mapping[str, Any], history: SearchHistory) -> bool:
     saved = _entry(checkpoint)
     return (saved["seed"], *map(_read, saved["verdicts"])) == (history.seed, *history.verdicts)
 
 
-def present_verdict(checkpoint: Mapping[str, Any]) -> Verdict | None:
+def present_verdict(checkpoint: Mapping[str, Any]) -> IterationResult | None:
     data = _entry(checkpoint)["present_verdict"]
     return None if data is None else _read(data)
 
@@ -61,14 +61,16 @@ def _entry(checkpoint: Mapping[str, Any]) -> Any:
     return checkpoint[KEY]
 
 
-def _describe(verdict: Verdict) -> dict[str, Any]:
+def _describe(verdict: IterationResult) -> dict[str, Any]:
     reports = [asdict(report) for report in verdict.reports]
     return {"architecture": verdict.architecture.to_dict(), "reports": reports}
 
 
-def _read(data: Mapping[str, Any]) -> Verdict:
+def _read(data: Mapping[str, Any]) -> IterationResult:
     architecture = Architecture.from_dict(data["architecture"], "the checkpoint")
-    return Verdict(architecture, tuple(MaterializedReport(**each) for each in data["reports"]))
+    return IterationResult(
+        architecture, tuple(MaterializedReport(**each) for each in data["reports"])
+    )
 
 
 def _load(module: nn.Module, weights: Mapping[str, Any], prefix: str) -> None:

@@ -1,11 +1,12 @@
 """Checks of arguments and data that several parts of the search share."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from torchport_compat.errors import ConfigError, TorchportError
+from torchport_compat.torch_utils.trees import leaves_with_paths
 
 
 def check_optimizer_fn(name: str, value: object) -> None:
@@ -13,7 +14,7 @@ def check_optimizer_fn(name: str, value: object) -> None:
         raise ConfigError(
             f"{name} must be a function from parameters to an optimizer, since each candidate "
             f"needs its own, not {type(value).__name__}. For example: "
-            "lambda parameters: torchport.optim.create('Adam', parameters, learning_rate=0.01)."
+            "lambda parameters: torchport.optim.create('adam', parameters, learning_rate=0.01)."
         )
 
 
@@ -25,16 +26,9 @@ def check_reusable_input(value: object) -> None:
         )
 
 
-def check_finite(where: str, data: Any) -> None:
+def check_finite_data(where: str, data: Any) -> None:
     """Raise if any tensor in `data` holds a NaN or an infinity. This waits for the device."""
-    for name, tensor in named_tensors(where, data):
-        if tensor.is_floating_point() and not tensor.isfinite().all():
+    for keys, leaf in leaves_with_paths(data):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.isfinite().all():
+            name = where + "".join(f"[{key!r}]" for key in keys)
             raise TorchportError(f"Found NaN or infinity in {name}. Clean the input data.")
-
-
-def named_tensors(name: str, data: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(data, Tensor):
-        yield name, data
-    elif isinstance(data, Mapping | list | tuple):
-        for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):
-            yield from named_tensors(f"{name}[{key!r}]", value)

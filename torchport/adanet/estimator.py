@@ -18,22 +18,21 @@ from torchport.adanet.ensemble import (
     Strategy,
 )
 from torchport.adanet.iteration import Iteration
-from torchport.adanet.output_files import record_verdict
-from torchport.adanet.ranking import rank, reach_verdict
+from torchport.adanet.output_files import write_result
+from torchport.adanet.ranking import make_result, rank, ranking_table
 from torchport.adanet.reports import ReportMaterializer
 from torchport.adanet.scoring import unscoped
 from torchport.adanet.search import MetricFn, Search
 from torchport.adanet.selection import Evaluator
-from torchport.adanet.step_limits import Budget
+from torchport.adanet.step_limits import StepLimit
 from torchport.adanet.subnetwork import Generator
-from torchport.adanet.summaries import ranking_table
 from torchport.data.batches import to_tensors
 from torchport.data.sharding import InputFn, each_batch_once
 from torchport.heads import Head
-from torchport.heads.checks import check_choice, check_count
 from torchport.runtime import Engine, RunConfig
 from torchport.runtime.checkpointing.files import is_native
 from torchport.runtime.predictions import estimator_predictions
+from torchport_compat.checks import choice, optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
@@ -103,8 +102,7 @@ class Estimator:
         verbose: bool = True,
         **ensembler_options: Any,
     ) -> None:
-        if max_iterations is not None:
-            check_count("max_iterations", max_iterations)
+        max_iterations = optional_count("max_iterations", max_iterations)
         self.max_iterations, self.verbose = max_iterations, verbose
         self.config = RunConfig.load(config)
         self.search = Search(
@@ -144,19 +142,19 @@ class Estimator:
         each iteration is one `fit`.
         """
         input_fn = self._bound(input_fn, "train")
-        budget = Budget.of_call(
+        limit = StepLimit.of_call(
             self._engine, steps, max_steps, ends_by_itself=self.max_iterations is not None
         )
         hooks = [hooks] if isinstance(hooks, Callback) else list(hooks or [])
         while True:
             iteration = self.module
             was_stopped = self._engine.train(
-                input_fn, max_steps=budget.max_steps, epochs=budget.epochs, hooks=hooks
+                input_fn, max_steps=limit.max_steps, epochs=limit.epochs, hooks=hooks
             )
             if iteration.global_step < iteration.last_step():
                 return self
             is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
-            goes_on = not (was_stopped or is_last or budget.is_spent(iteration))
+            goes_on = not (was_stopped or is_last or limit.is_spent(iteration))
             if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
                 self._conclude(iteration)
             if not goes_on:
@@ -248,10 +246,10 @@ class Estimator:
     def _conclude(self, iteration: Iteration) -> None:
         measure = partial(self._measure, iteration)
         ranking = rank(iteration, measure)
-        iteration.verdict = reach_verdict(iteration, ranking.winner, measure)
-        record_verdict(iteration, self._engine, self.report_dir)
+        iteration.verdict = make_result(iteration, ranking.winner, measure)
+        write_result(iteration, self._engine, self.report_dir)
         if self.verbose:
-            rank_zero_only(print)(ranking_table(iteration, *ranking), flush=True)
+            rank_zero_only(print)(ranking_table(iteration, ranking), flush=True)
 
     def _measure(
         self, iteration: Iteration, input_fn: InputFn, steps: int | None
@@ -275,7 +273,7 @@ def _ensemblers(
     given: Sequence[Ensembler] | None, options: Mapping[str, Any]
 ) -> Sequence[Ensembler]:
     for name in options:
-        check_choice("An argument that Estimator does not list", name, _ENSEMBLER_OPTIONS)
+        choice("An argument that Estimator does not list", name, _ENSEMBLER_OPTIONS)
     if given and options:
         raise ConfigError(
             f"{', '.join(options)} would have no effect beside ensemblers. Pass them to the "

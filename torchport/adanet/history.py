@@ -15,7 +15,7 @@ from torchport_compat.errors import ConfigError
 _PLACEHOLDER_ROWS = 2  # one row would hide a stray squeeze or broadcast
 
 
-class Verdict(NamedTuple):
+class IterationResult(NamedTuple):
     """How an iteration ended."""
 
     architecture: Architecture
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class SearchHistory:
     """Everything that decides the next iteration's candidates and their initial weights.
 
     Attributes:
@@ -35,7 +35,7 @@ class History:
 
     seed: int
     features: Any
-    verdicts: tuple[Verdict, ...] = ()
+    verdicts: tuple[IterationResult, ...] = ()
     ensembles: tuple[Ensemble, ...] = ()
 
     @property
@@ -58,7 +58,7 @@ class History:
     def previous_members(self) -> Sequence[Member]:
         return self.ensembles[-1].subnetworks if self.ensembles else ()
 
-    def after(self, verdict: Verdict, winner: Ensemble) -> Self:
+    def after(self, verdict: IterationResult, winner: Ensemble) -> Self:
         """Freeze `winner`, and return this history with one more iteration."""
         winner.cpu().eval().mixture.requires_grad_(False)
         for member in winner.needed.values():

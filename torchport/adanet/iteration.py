@@ -12,23 +12,23 @@ from torchmetrics import Metric
 
 from torchport.adanet import checkpoint_state
 from torchport.adanet.architecture import Architecture
-from torchport.adanet.building import Learner, build_iteration
-from torchport.adanet.checks import check_finite
+from torchport.adanet.building import NewSubnetwork, build_iteration
+from torchport.adanet.checks import check_finite_data
 from torchport.adanet.ensemble import Ensemble
-from torchport.adanet.ensemble.member import detached, run_members, with_dependencies
-from torchport.adanet.ensemble.network import Predictor, model_inputs
-from torchport.adanet.history import History, Verdict, placeholder
+from torchport.adanet.history import IterationResult, SearchHistory, placeholder
+from torchport.adanet.modules.ensemble import EnsemblePredictor, model_inputs
+from torchport.adanet.modules.member import detached, run_members, with_dependencies
 from torchport.adanet.scoring import Scorer, scope_of
 from torchport.adanet.search import Search
 from torchport.adanet.selection import MovingAverages, best_of
 from torchport.adanet.subnetwork import Subnetwork
-from torchport.adanet.summaries import iteration_summaries
+from torchport.adanet.summaries import candidate_summaries
 from torchport.data.batches import count_examples
-from torchport.heads.checks import check_instance
 from torchport.runtime import NanLossError, StepModule, lightning_internals
 from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.checks import check_instance
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
 from torchport_compat.files import StrPath
 
@@ -55,14 +55,14 @@ class Iteration(StepModule):
     tolerates_nan = True
 
     def __init__(
-        self, search: Search, history: History | None = None, *, seed: int | None = None
+        self, search: Search, history: SearchHistory | None = None, *, seed: int | None = None
     ) -> None:
         super().__init__()
         self.search = search
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
-        self.history = History(self.seed, None)
-        self.verdict: Verdict | None = None
-        self.learners: list[Learner] = []
+        self.history = SearchHistory(self.seed, None)
+        self.verdict: IterationResult | None = None
+        self.learners: list[NewSubnetwork] = []
         self.candidates: list[Ensemble] = []
         self.subnetworks, self.frozen, self.mixtures = (nn.ModuleDict() for _ in range(3))
         self._preferred: tuple[int, Ensemble] | None = None
@@ -80,14 +80,14 @@ class Iteration(StepModule):
             trainer = lightning_internals.attached_trainer(self)
             seed = gather_objects(trainer, self.seed)[0] if trainer else self.seed
             (features,) = self.example_inputs(batch)
-            self.assemble(History(seed, placeholder(features)))
+            self.assemble(SearchHistory(seed, placeholder(features)))
 
-    def assemble(self, history: History) -> None:
+    def assemble(self, history: SearchHistory) -> None:
         """Become the iteration that follows `history`, with initial weights."""
-        self.learners, self._contenders = build_iteration(self.search, history)
+        self.learners, self._ensembles = build_iteration(self.search, history)
         self.history, self.verdict, self._preferred = history, None, None
         self.tracked = None
-        self.candidates = [each.ensemble for each in self._contenders]
+        self.candidates = [each.ensemble for each in self._ensembles]
         new = [each.member for each in self.learners]
         self.subnetworks = nn.ModuleDict({member.key: member for member in new})
         self.frozen = nn.ModuleDict(
@@ -119,19 +119,35 @@ class Iteration(StepModule):
 
     def import_tf_checkpoint(self, path: StrPath, batch: Any = None, **options: Any) -> Any:
         """Become the iteration that TensorFlow's AdaNet was in. `report_dir` is the one option."""
-        from torchport.adanet.tf_import import import_search
+        from torchport.adanet.tf_import import TFSearch
 
         if batch is not None:
             self.build(batch)
         if not self.candidates:
             raise ConfigError(f"To rebuild the ensemble in {path}, give a batch of features.")
         with open_checkpoint(path) as checkpoint:
-            import_search(self, checkpoint, **options)
+            saved = TFSearch(checkpoint, self.history.features)
+            self.assemble(saved.replay(self.search, self.history.seed, **options))
+            self.global_step, steps = saved.step, saved.step - self.history.last_step
+            averages = saved.moving_averages(self.candidates)
+            goes_on = 0 < steps < self.search.max_iteration_steps
+            saved.load_iteration(
+                [member for member, _ in self.learners],
+                self.candidates[self.number > 0 :],
+                self.named_optimizers if goes_on else {},
+                steps,
+            )
+        correction = self.averages.correction(steps)
+        self.averages.biased.copy_(torch.tensor(list(averages.values())) * correction)
+        self.train()
+        # Until it trains on, the run predicts what it did in TensorFlow, which ignored force_grow.
+        if steps and (served := best_of(averages)):
+            self.prefer(self.candidates[list(averages).index(served)])
         self._imported_step = self.global_step
 
     def following(self) -> "Iteration":
         """Freeze the best candidate, and return the next iteration. This one is then used up."""
-        verdict = self.verdict or Verdict(self.architecture(self.best))
+        verdict = self.verdict or IterationResult(self.architecture(self.best))
         following = Iteration(self.search, self.history.after(verdict, self.best), seed=self.seed)
         following.continue_from(self)
         # A recipe's masks are of subnetworks that will not change again.
@@ -151,7 +167,7 @@ class Iteration(StepModule):
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         subnetworks = [(scope_of(m), m, b.build_subnetwork_optimizer) for m, b in self.learners]
-        mixtures = [(scope_of(each), each.mixture, make) for each, make in self._contenders]
+        mixtures = [(scope_of(each), each.mixture, make) for each, make in self._ensembles]
         optimizers = {}
         for name, module, make in [*subnetworks, *mixtures]:
             parameters = [each for each in module.parameters() if each.requires_grad]
@@ -235,7 +251,15 @@ class Iteration(StepModule):
             self.moving_averages()
 
     def summaries(self) -> Scalars:
-        return iteration_summaries(self)
+        averages = self.moving_averages()
+        scalars = candidate_summaries(self.candidates, averages)
+        scalars["iteration/adanet/iteration"] = self.number
+        if self.tracked is not None:
+            scopes = [*map(scope_of, self.candidates), *(scope_of(m) for m, _ in self.learners)]
+            losses = dict(zip(scopes, self.tracked.tolist()[len(self.candidates) :], strict=True))
+            scalars |= {(scope, "loss"): loss for scope, loss in losses.items()}
+            scalars["loss"] = losses[scope_of(self.choose(averages))]
+        return scalars
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.moving_averages()
@@ -312,7 +336,7 @@ class Iteration(StepModule):
         return self.scorer.scoped_metrics() | self.scorer.metrics[scope_of(self.best)]
 
     def prediction_module(self) -> nn.Module:
-        return Predictor(self.best)
+        return EnsemblePredictor(self.best)
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         return (model_inputs(self.search.head, *super().example_inputs(batch)),)
@@ -328,8 +352,8 @@ class Iteration(StepModule):
             raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
         features, labels = batch
         if self.search.debug:
-            check_finite("features", features)
-            check_finite("labels", labels)
+            check_finite_data("features", features)
+            check_finite_data("labels", labels)
         if self.search.debug or self.averages.biased.is_cpu:  # elsewhere, it waits for the device
             self.search.head.check_labels(labels)
         return features, labels

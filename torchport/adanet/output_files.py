@@ -12,7 +12,7 @@ from torchport.runtime import Engine
 from torchport.runtime.event_files import EventFiles
 
 
-def record_verdict(iteration: Iteration, engine: Engine, report_dir: Path | None) -> None:
+def write_result(iteration: Iteration, engine: Engine, report_dir: Path | None) -> None:
     """Write the iteration's files. Its checkpoint comes last, and makes the verdict final."""
     _write_files(iteration, engine, report_dir)
     if engine.model_dir is not None:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchport.adanet.ensemble import Ensemble
-from torchport.adanet.history import Verdict
+from torchport.adanet.history import IterationResult
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.reports import MaterializedReport, Report, plain_values
 from torchport.adanet.scoring import within
 from torchport.adanet.selection import Evaluator
-from torchport.heads.checks import check_choice
+from torchport_compat.checks import choice
+from torchport_compat.errors import printable
+from torchport_compat.printing import table
 
 Measure = Callable[[Any, int | None], Mapping[str, Any]]  # (input_fn, steps) -> all results
 
@@ -29,7 +31,7 @@ def rank(iteration: Iteration, measure: Measure) -> Ranking:
     results, name = measure(evaluator.input_fn, evaluator.steps), evaluator.metric_name
     for ensemble in iteration.candidates:
         metrics = within(ensemble, results)
-        check_choice("The evaluator's metric_name", name, metrics)
+        choice("The evaluator's metric_name", name, metrics)
         # A metric such as accuracy is finite even where the logits are not.
         is_sound = math.isfinite(scores[ensemble.name]) and math.isfinite(metrics["loss"])
         scores[ensemble.name] = metrics[name] if is_sound else math.nan
@@ -37,13 +39,30 @@ def rank(iteration: Iteration, measure: Measure) -> Ranking:
     return Ranking(f"The evaluator's {name}", scores, winner)
 
 
-def reach_verdict(iteration: Iteration, winner: Ensemble, measure: Measure) -> Verdict:
+def ranking_table(iteration: Iteration, ranking: Ranking) -> str:
+    """Each candidate's score, and the winner's members."""
+    rows = []
+    for ensemble in iteration.candidates:
+        score = ranking.scores[ensemble.name]
+        notes = {
+            "previous": ensemble is iteration.history.previous,
+            "dropped": not math.isfinite(score),
+            "winner": ensemble is ranking.winner,
+        }
+        note = ", ".join(word for word, applies in notes.items() if applies)
+        rows.append([f"  {ensemble.name}", f"{score:10.6f}", note])
+    title = f"Iteration {iteration.number} ended at step {iteration.global_step}."
+    members = " + ".join(printable(member.name) for member in ranking.winner.subnetworks)
+    return f"{title} {ranking.metric_name}:\n{table(rows)}\n  Ensemble: {members}"
+
+
+def make_result(iteration: Iteration, winner: Ensemble, measure: Measure) -> IterationResult:
     architecture = iteration.architecture(winner)
     materializer = iteration.search.report_materializer
     if materializer is None:
-        return Verdict(architecture)
+        return IterationResult(architecture)
     results = measure(materializer.input_fn, materializer.steps)
-    return Verdict(architecture, tuple(_reports(iteration, winner, results)))
+    return IterationResult(architecture, tuple(_reports(iteration, winner, results)))
 
 
 def _reports(

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from torchport.adanet.checks import check_reusable_input
-from torchport.heads.checks import check_count
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import write_text
 
@@ -70,8 +70,7 @@ class ReportMaterializer:
 
     def __post_init__(self) -> None:
         check_reusable_input(self.input_fn)
-        if self.steps is not None:
-            check_count("steps", self.steps)
+        optional_count("steps", self.steps)
 
 
 def plain_values(values: Mapping[str, Any]) -> dict[str, Scalar]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from torchport.adanet.building import Learner
+from torchport.adanet.building import NewSubnetwork
 from torchport.adanet.ensemble import Ensemble, Member
 from torchport.adanet.search import Search
 from torchport.adanet.subnetwork import Subnetwork
@@ -37,7 +37,7 @@ class Scorer(nn.Module):
     """Holds a set of the head's metrics for each candidate and each new subnetwork."""
 
     def __init__(
-        self, search: Search, candidates: Sequence[Ensemble], learners: Sequence[Learner]
+        self, search: Search, candidates: Sequence[Ensemble], learners: Sequence[NewSubnetwork]
     ) -> None:
         super().__init__()
         self._search, self._candidates, self._learners = search, candidates, learners

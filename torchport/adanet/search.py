@@ -14,7 +14,8 @@ from torchport.adanet.ensemble import (
 from torchport.adanet.reports import ReportMaterializer
 from torchport.adanet.selection import Evaluator
 from torchport.adanet.subnetwork import Generator
-from torchport.heads import Head, checks
+from torchport.heads import Head
+from torchport_compat.checks import check_instance, check_unique, choice, count, number
 from torchport_compat.errors import ConfigError
 
 MetricFn = Callable[..., Mapping[str, Any]]
@@ -40,30 +41,29 @@ class Search:
     debug: bool = False
 
     def __post_init__(self) -> None:
-        checks.check_instance("head", self.head, Head)
-        checks.check_instance("subnetwork_generator", self.subnetwork_generator, Generator)
-        checks.check_count("max_iteration_steps", self.max_iteration_steps)
-        checks.check_range("adanet_loss_decay", self.adanet_loss_decay, below=1)
+        check_instance("head", self.head, Head)
+        check_instance("subnetwork_generator", self.subnetwork_generator, Generator)
+        steps = count("max_iteration_steps", self.max_iteration_steps)
+        object.__setattr__(self, "max_iteration_steps", steps)  # 1e3 becomes an int
+        number("adanet_loss_decay", self.adanet_loss_decay, least=0, below=1)
         _check_list("ensemblers", self.ensemblers, Ensembler)
         _check_list("ensemble_strategies", self.ensemble_strategies, Strategy)
-        checks.check_unique("ensemblers", [each.name for each in self.ensemblers])
+        check_unique("ensemblers", [each.name for each in self.ensemblers])
         if self.evaluator is not None:
-            checks.check_instance("evaluator", self.evaluator, Evaluator)
+            check_instance("evaluator", self.evaluator, Evaluator)
         if self.report_materializer is not None:
-            checks.check_instance(
-                "report_materializer", self.report_materializer, ReportMaterializer
-            )
+            check_instance("report_materializer", self.report_materializer, ReportMaterializer)
         if self.metric_fn is not None:
             for name in inspect.signature(self.metric_fn).parameters:
                 choices = ["features", "labels", "predictions"]
-                checks.check_choice("Each argument of metric_fn", name, choices)
+                choice("Each argument of metric_fn", name, choices)
         elif self.evaluator is not None:
             known = ["adanet_loss", "loss", *self.head.create_metrics()]
-            checks.check_choice("The evaluator's metric_name", self.evaluator.metric_name, known)
+            choice("The evaluator's metric_name", self.evaluator.metric_name, known)
 
 
 def _check_list(name: str, values: object, kind: type) -> None:
     if not isinstance(values, Sequence) or not values:
         raise ConfigError(f"{name} must be a list of at least one {kind.__name__}, not {values!r}.")
     for value in values:
-        checks.check_instance(f"Each of {name}", value, kind)
+        check_instance(f"Each of {name}", value, kind)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchport.adanet.checks import check_reusable_input
-from torchport.heads.checks import check_choice, check_count
+from torchport_compat.checks import choice, optional_count
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,8 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         check_reusable_input(self.input_fn)
-        check_choice("objective", self.objective, self.Objective)
-        if self.steps is not None:
-            check_count("steps", self.steps)
+        choice("objective", self.objective, self.Objective)
+        optional_count("steps", self.steps)
 
 
 class MovingAverages(nn.Module):

@@ -16,7 +16,7 @@ from torchport.adanet.checks import check_optimizer_fn
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.reports import MaterializedReport, Report
 from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
-from torchport.heads.checks import check_count, check_range
+from torchport_compat.checks import count, number
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.rng import derive_seed
 
@@ -50,9 +50,9 @@ class Generator(subnetwork.Generator):
 
     def __post_init__(self) -> None:
         check_optimizer_fn("optimizer", self.optimizer)
-        check_count("layer_size", self.layer_size)
-        check_count("initial_num_layers", self.initial_num_layers, least=0)
-        check_range("dropout", self.dropout, below=1)
+        for name, least in (("layer_size", 1), ("initial_num_layers", 0)):
+            object.__setattr__(self, name, count(name, getattr(self, name), least))
+        number("dropout", self.dropout, least=0, below=1)
         columns = self.feature_columns
         if columns is not None and (isinstance(columns, str) or not columns):
             raise ConfigError(f"feature_columns must be a list of keys, or None, not {columns!r}.")

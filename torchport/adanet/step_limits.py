@@ -12,7 +12,7 @@ from torchport_compat.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Budget:
+class StepLimit:
     """Where a call ends: at `max_steps`, when the pass `only_epoch` does, or at neither."""
 
     max_steps: int | None = None

@@ -2,37 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchport.adanet.modules.ensemble import Ensemble
+from torchport.adanet.modules.member import Subnetwork
 from torchport.adanet.reports import MaterializedReport, Report
-from torchport.heads import Logits
 from torchport_compat.errors import ConfigError
-
-if TYPE_CHECKING:
-    from torchport.adanet.ensemble import Ensemble
 
 __all__ = ["Builder", "Generator", "MaterializedReport", "Report", "SimpleGenerator", "Subnetwork"]
 
+
 OptimizerFn = Callable[[list[nn.Parameter]], Optimizer]
-
-
-class Subnetwork(NamedTuple):
-    """What a subnetwork's `forward` returns for one batch.
-
-    Attributes:
-        last_layer: The input of the logits layer. Matrix mixture weights multiply it.
-        logits: The head's input, `[batch, ..., logits_dimension]`, or one for each head by name.
-        complexity: The `r` in the penalty `(lambda * r + beta) * |w|`.
-        shared: Anything that generators or later subnetworks should see.
-    """
-
-    last_layer: Logits
-    logits: Logits
-    complexity: float | Tensor = 0.0
-    shared: Any = None
 
 
 class Builder(ABC):
@@ -45,7 +28,7 @@ class Builder(ABC):
 
     @abstractmethod
     def build_subnetwork(
-        self, features: Any, logits_dimension: int, previous_ensemble: "Ensemble | None"
+        self, features: Any, logits_dimension: int, previous_ensemble: Ensemble | None
     ) -> nn.Module:
         """Return a new module whose `forward(features)` gives a `Subnetwork`.
 
@@ -83,7 +66,7 @@ class Generator(ABC):
     @abstractmethod
     def generate_candidates(
         self,
-        previous_ensemble: "Ensemble | None",
+        previous_ensemble: Ensemble | None,
         iteration_number: int,
         previous_ensemble_reports: Sequence[MaterializedReport],
         all_reports: Sequence[MaterializedReport],
@@ -111,7 +94,7 @@ class SimpleGenerator(Generator):
 
     def generate_candidates(
         self,
-        previous_ensemble: "Ensemble | None",
+        previous_ensemble: Ensemble | None,
         iteration_number: int,
         previous_ensemble_reports: Sequence[MaterializedReport],
         all_reports: Sequence[MaterializedReport],

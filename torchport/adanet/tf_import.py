@@ -1,10 +1,11 @@
-"""Taking up a model directory that TensorFlow's AdaNet wrote."""
+"""Loading a model directory that TensorFlow's AdaNet wrote."""
 
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ from torchport.adanet.building import rebuild_winner
 from torchport.adanet.ensemble import Ensemble, Member
 from torchport.adanet.ensemble.mean import MeanMixture
 from torchport.adanet.ensemble.weighted import WeightedMixture
-from torchport.adanet.history import History, Verdict
+from torchport.adanet.history import IterationResult, SearchHistory
 from torchport.adanet.scoring import scope_of
-from torchport.adanet.selection import best_of
+from torchport.adanet.search import Search
 from torchport.adanet.tf_reports import read_tf_reports
 from torchport.migrate import load_tf_checkpoint
 from torchport.optim import TFOptimizer
@@ -25,79 +26,73 @@ from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, classify
 from torchport_compat.errors import CheckpointError, TorchportWarning
 
-if TYPE_CHECKING:
-    from torchport.adanet.iteration import Iteration
-
 _REMEDY = "Use the generator, ensemblers and strategies that the search was run with."
 
 
-def import_search(
-    iteration: "Iteration", checkpoint: Checkpoint, report_dir: Path | None = None
-) -> None:
-    """Replay the finished iterations, then make `iteration` the one that TensorFlow was in."""
-    if "current_iteration" not in checkpoint or checkpoint.step is None:
-        raise CheckpointError(f"{checkpoint.path} is not of an AdaNet search. Check model_dir.")
-    search, folder = iteration.search, checkpoint.path.parent
-    number = int(checkpoint["current_iteration"])
-    needs_reports = number > 0 and search.report_materializer is not None
-    reports = read_tf_reports(report_dir or folder / "report") if needs_reports else {}
-    history = History(iteration.history.seed, iteration.history.features)
-    variables = _Variables(checkpoint, history.features)
-    for finished in range(number):
-        architecture = read_architecture(architecture_path(folder, finished))
-        winner = rebuild_winner(search, history, architecture)
-        if winner is not history.previous:
-            variables.load_mixture(winner)
-            for member in winner.subnetworks:
-                if member.iteration_number == finished:
-                    variables.load_member(member)
-        history = history.after(Verdict(architecture, reports.get(finished, ())), winner)
-    iteration.assemble(history)
-    iteration.global_step = checkpoint.step
-    _load_candidates(iteration, variables)
+class TFSearch:
+    """A TensorFlow checkpoint of a search. Its variables go by the scopes that AdaNet gave them.
 
-
-def _load_candidates(iteration: "Iteration", variables: "_Variables") -> None:
-    number, steps = iteration.number, iteration.steps_taken
-    names = [_tf_name(ensemble) for ensemble in iteration.candidates]
-    stored = variables.moving_averages(number)
-    if stored.keys() != set(names):
-        raise CheckpointError(
-            f"Iteration {number} of {variables.checkpoint.path} has the candidates "
-            f"{sorted(stored)}, but this search has {sorted(names)}. {_REMEDY}"
-        )
-    averages = torch.tensor([stored[name] for name in names])
-    iteration.averages.biased.copy_(averages * iteration.averages.correction(steps))
-    goes_on = 0 < steps < iteration.search.max_iteration_steps
-    optimizers = iteration.named_optimizers if goes_on else {}
-    for member, _ in iteration.learners:
-        variables.load_member(member, optimizers.get(scope_of(member)), steps)
-        member.probe(iteration.history.features)
-    for ensemble in iteration.candidates[number > 0 :]:
-        variables.load_mixture(ensemble, optimizers.get(scope_of(ensemble)), steps)
-    for optimizer in optimizers.values():
-        if hasattr(optimizer, "set_global_step"):
-            optimizer.set_global_step(steps)  # within an iteration, schedules count from its start
-    iteration.train()
-    # Until it trains on, the run predicts what it did in TensorFlow, which ignored force_grow here.
-    if steps and (served := best_of({name: stored[name] for name in names})):
-        iteration.prefer(iteration.candidates[names.index(served)])
-
-
-class _Variables:
-    """A checkpoint's variables, by the scopes that AdaNet gives them."""
+    Attributes:
+        step: The global step.
+        number: The iteration that the search was in.
+    """
 
     def __init__(self, checkpoint: Checkpoint, features: Any) -> None:
+        if "current_iteration" not in checkpoint or checkpoint.step is None:
+            raise CheckpointError(f"{checkpoint.path} is not of an AdaNet search. Check model_dir.")
         self.checkpoint, self._features = checkpoint, features
+        self.step, self.number = checkpoint.step, int(checkpoint["current_iteration"])
         self._slots: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for name, role in classify(checkpoint).items():
             if role.kind == Kind.SLOT and role.owner and role.slot:
                 self._slots[role.owner][role.slot] = name
 
-    def moving_averages(self, number: int) -> dict[str, float]:
-        pattern = re.compile(rf"adanet/iteration_{number}/candidate_([^/]+)/adanet_loss")
-        matches = filter(None, map(pattern.fullmatch, self.checkpoint))
-        return {match[1]: float(self.checkpoint[match[0]]) for match in matches}
+    def replay(self, search: Search, seed: int, report_dir: Path | None = None) -> SearchHistory:
+        """Rebuild and load the winner of each finished iteration."""
+        folder = self.checkpoint.path.parent
+        needs_reports = self.number > 0 and search.report_materializer is not None
+        reports = read_tf_reports(report_dir or folder / "report") if needs_reports else {}
+        history = SearchHistory(seed, self._features)
+        for finished in range(self.number):
+            architecture = read_architecture(architecture_path(folder, finished))
+            winner = rebuild_winner(search, history, architecture)
+            if winner is not history.previous:
+                self.load_mixture(winner)
+                for member in winner.subnetworks:
+                    if member.iteration_number == finished:
+                        self.load_member(member)
+            result = IterationResult(architecture, reports.get(finished, ()))
+            history = history.after(result, winner)
+        return history
+
+    def moving_averages(self, candidates: Sequence[Ensemble]) -> dict[str, float]:
+        """The average `adanet_loss` of each candidate, in their order."""
+        pattern = re.compile(rf"adanet/iteration_{self.number}/candidate_([^/]+)/adanet_loss")
+        stored = {m[1]: m[0] for m in map(pattern.fullmatch, self.checkpoint) if m}
+        names = list(map(_tf_name, candidates))
+        if stored.keys() != set(names):
+            raise CheckpointError(
+                f"Iteration {self.number} of {self.checkpoint.path} has the candidates "
+                f"{sorted(stored)}, but this search has {sorted(names)}. {_REMEDY}"
+            )
+        return {name: float(self.checkpoint[stored[name]]) for name in names}
+
+    def load_iteration(
+        self,
+        members: Sequence[Member],
+        ensembles: Sequence[Ensemble],
+        optimizers: Mapping[str, Optimizer],
+        steps: int,
+    ) -> None:
+        """Load what is new in the present iteration, which has taken `steps` steps."""
+        for member in members:
+            self.load_member(member, optimizers.get(scope_of(member)), steps)
+            member.probe(self._features)
+        for ensemble in ensembles:
+            self.load_mixture(ensemble, optimizers.get(scope_of(ensemble)), steps)
+        for optimizer in optimizers.values():
+            if hasattr(optimizer, "set_global_step"):
+                optimizer.set_global_step(steps)  # schedules count from the iteration's start
 
     def load_member(
         self, member: Member, optimizer: Optimizer | None = None, steps: int = 0

@@ -10,8 +10,8 @@ from torchport.adanet.iteration import Iteration
 from torchport.adanet.subnetwork import Generator
 from torchport.data.sharding import InputFn
 from torchport.heads import Head
-from torchport.heads.checks import check_count
 from torchport.runtime import Engine, RunConfig
+from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
@@ -84,7 +84,7 @@ class TPUEstimator(Estimator):
 def _per_shard(name: str, batch_size: int | None, config: RunConfig) -> int | None:
     if batch_size is None:
         return None
-    check_count(name, batch_size)
+    batch_size = count(name, batch_size)
     if isinstance(config.devices, str):
         raise ConfigError(f"To divide {name} among the shards, give devices as a number.")
     devices = config.devices if isinstance(config.devices, int) else len(config.devices)

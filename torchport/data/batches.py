@@ -23,6 +23,16 @@ def to_numpy(batch: Any) -> Any:
     return map_arrays(_to_numpy, batch)
 
 
+def copy_arrays(batch: Any) -> Any:
+    """Copy every tensor and NumPy array."""
+    return map_arrays(lambda a: a.clone() if isinstance(a, Tensor) else a.copy(), batch)
+
+
+def detach_arrays(batch: Any) -> Any:
+    """Cut every tensor off from its graph."""
+    return map_arrays(lambda a: a.detach() if isinstance(a, Tensor) else a, batch)
+
+
 def count_examples(batch: Any) -> int:
     """The length of the batch's first array, or 1 if it has none."""
     arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)

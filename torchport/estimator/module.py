@@ -10,17 +10,17 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from torchport import optim
-from torchport.data.batches import map_arrays
+from torchport.data.batches import detach_arrays
 from torchport.estimator.training_metrics import TrainingMetrics
 from torchport.estimator.warm_start import warm_start
 from torchport.recipes import RecipeCallback
 from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.callbacks.base import Scalars
-from torchport.runtime.evaluation import evaluation_mode
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 from torchport_compat.recipes import Recipe
+from torchport_compat.torch_utils.state import dry_run, has_lazy_layers
 
 
 class EstimatorModule(StepModule):
@@ -83,7 +83,8 @@ class EstimatorModule(StepModule):
                 sparse_transfer_learn=sparse_transfer_learn,
                 **(recipe_options or {}),
             )
-        self._training = TrainingMetrics(count("eval_every_n_steps", eval_every_n_steps), logs_dir)
+        window = count("eval_every_n_steps", eval_every_n_steps)
+        self._training = TrainingMetrics(self.training_metrics, window, logs_dir)
         # In a plain dictionary, which keeps them out of checkpoints and of DDP's broadcasts.
         self._metrics: dict[str, Mapping[str, Metric]] = {}
 
@@ -121,12 +122,11 @@ class EstimatorModule(StepModule):
         return tuple(features) if isinstance(features, tuple | list) else (features,)
 
     def build(self, batch: Any) -> None:
-        with evaluation_mode(self):
+        with dry_run(self):
             self(*self.example_inputs(batch))
 
     def ensure_built(self, get_batch: Callable[[], Any]) -> None:
-        is_lazy = any(map(nn.parameter.is_lazy, [*self.parameters(), *self.buffers()]))
-        if is_lazy or type(self).build is not EstimatorModule.build:
+        if has_lazy_layers(self) or type(self).build is not EstimatorModule.build:
             super().ensure_built(get_batch)
 
     def warm_start(self, get_batch: Callable[[], Any]) -> None:
@@ -140,7 +140,7 @@ class EstimatorModule(StepModule):
         net_outputs, labels, loss = self._run(batch)
         metrics = self.training_metrics()
         if metrics and not (self.run_stepper and self.run_stepper.is_filler):
-            self.update_metrics(metrics, map_arrays(_detach, net_outputs), labels)
+            self.update_metrics(metrics, detach_arrays(net_outputs), labels)
         return {"optimizer": loss}
 
     def summaries(self) -> Scalars:
@@ -204,7 +204,3 @@ class _PredictionPath(nn.Module):
             return owner.create_predictions(owner(*args, **kwargs))
 
         self.forward = forward
-
-
-def _detach(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value

@@ -1,8 +1,9 @@
 """The Estimator's metrics on training batches, over windows of steps."""
 
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Mapping
 
 from lightning.pytorch import Trainer
+from torchmetrics import Metric
 
 from torchport.runtime import StepCallback, StepModule
 from torchport.runtime.callbacks.summaries import find_summaries
@@ -10,26 +11,25 @@ from torchport.runtime.evaluation import plain_results
 from torchport.runtime.event_files import EventFiles
 from torchport_compat.files import StrPath
 
-if TYPE_CHECKING:
-    from torchport.estimator.module import EstimatorModule
-
 
 class TrainingMetrics(StepCallback):
     """Writes the training metrics at the end of each window, and resets them for the next."""
 
-    def __init__(self, window: int, logs_dir: StrPath | None) -> None:
-        self._window = window
+    def __init__(
+        self, get_metrics: Callable[[], Mapping[str, Metric]], window: int, logs_dir: StrPath | None
+    ) -> None:
+        self._get_metrics, self._window = get_metrics, window
         self._files = None if logs_dir is None else EventFiles(logs_dir)
 
     def on_step_start(self, trainer: Trainer, module: StepModule, step: int) -> None:
         if step % self._window == 0:
-            for metric in cast("EstimatorModule", module).training_metrics().values():
+            for metric in self._get_metrics().values():
                 metric.reset()
 
     def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
         if step % self._window:
             return
-        metrics = cast("EstimatorModule", module).training_metrics()
+        metrics = self._get_metrics()
         values = plain_results(metrics)
         if not trainer.is_global_zero:
             return

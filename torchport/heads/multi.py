@@ -8,9 +8,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from torchport.heads.base import Head, Logits, MetricInputs
-from torchport.heads.checks import check_instance, check_range, check_unique
 from torchport.heads.single import SingleHead
 from torchport.metrics import Mean
+from torchport_compat.checks import check_instance, check_unique, number
 from torchport_compat.errors import ConfigError
 
 
@@ -38,7 +38,7 @@ class MultiHead(Head):
         if len(self.head_weights) != len(heads):
             raise ConfigError(f"head_weights needs {len(heads)} numbers, one for each head.")
         for weight in self.head_weights:
-            check_range("Each of head_weights", weight)
+            number("Each of head_weights", weight, least=0)
         self.logits_dimension = sum(head.logits_dimension for head in heads)
         self.weight_columns = frozenset().union(*(head.weight_columns for head in heads))
 

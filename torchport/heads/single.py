@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from torchport.heads.base import Head, Logits, MetricInputs
-from torchport.heads.checks import check_choice, check_count
 from torchport.heads.metrics import AreaUnderCurve, MajorityAccuracy
 from torchport.metrics import Mean
+from torchport_compat.checks import choice, count
 from torchport_compat.errors import ConfigError
 
 
@@ -34,7 +34,7 @@ class SingleHead(Head):
         loss_reduction: str = "sum_over_batch_size",
         name: str | None = None,
     ) -> None:
-        check_choice("loss_reduction", loss_reduction, ["sum_over_batch_size", "mean", "sum"])
+        choice("loss_reduction", loss_reduction, ["sum_over_batch_size", "mean", "sum"])
         self.logits_dimension = logits_dimension
         self.weight_column = weight_column
         self.weight_columns = frozenset([] if weight_column is None else [weight_column])
@@ -135,7 +135,7 @@ class RegressionHead(SingleHead):
     """Squared error. Labels are `[batch, label_dimension]`. See `SingleHead` for the options."""
 
     def __init__(self, label_dimension: int = 1, weight_column: str | None = None, **options: Any):
-        check_count("label_dimension", label_dimension)
+        label_dimension = count("label_dimension", label_dimension)
         super().__init__(label_dimension, weight_column, **options)
 
     def create_metrics(self) -> dict[str, Metric]:
@@ -198,7 +198,7 @@ class MultiClassHead(SingleHead):
     """Softmax cross-entropy. Labels are class indices. See `SingleHead` for the options."""
 
     def __init__(self, n_classes: int, weight_column: str | None = None, **options: Any) -> None:
-        check_count("n_classes", n_classes, least=2)
+        n_classes = count("n_classes", n_classes, least=2)
         super().__init__(n_classes, weight_column, **options)
 
     def create_metrics(self) -> dict[str, Metric]:
@@ -228,7 +228,7 @@ class MultiLabelHead(SingleHead):
     """Sigmoid cross-entropy, averaged over classes. Labels are `[batch, n_classes]` of 0 or 1."""
 
     def __init__(self, n_classes: int, weight_column: str | None = None, **options: Any) -> None:
-        check_count("n_classes", n_classes, least=2)
+        n_classes = count("n_classes", n_classes, least=2)
         super().__init__(n_classes, weight_column, **options)
 
     def create_metrics(self) -> dict[str, Metric]:

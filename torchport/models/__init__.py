@@ -1,7 +1,7 @@
 """Two front ends to subclass: hierarchical_loc's `BaseModel`, and tensorlib's `Model`."""
 
+from torchport.models.base_model.checkpoints import RestoreReport
 from torchport.models.base_model.model import BaseModel, Mode
-from torchport.models.base_model.restoring import RestoreReport
 from torchport.models.keras.epochs import History
 from torchport.models.keras.model import Model
 from torchport.models.keras.model_fn import EstimatorSpec

@@ -14,7 +14,7 @@ from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
-Settings = RunConfig | Mapping[str, Any] | StrPath | None
+RunSettings = RunConfig | Mapping[str, Any] | StrPath | None
 
 # The keys of tensorlib's env_cfg.toml, and its values for those that a file leaves out.
 _ENVIRONMENT = {
@@ -33,7 +33,7 @@ _WITHOUT_EFFECT = {
 _KERAS_RATES: dict[type, float] = {torch.optim.SGD: 0.01, optim.GradientDescentOptimizer: 0.01}
 
 
-def towers_config(n_gpus: int, settings: Settings) -> RunConfig:
+def towers_config(n_gpus: int, settings: RunSettings) -> RunConfig:
     """A BaseModel's run: a process for each tower, on a GPU if the machine has any."""
     if isinstance(settings, RunConfig):
         config = settings
@@ -48,7 +48,7 @@ def towers_config(n_gpus: int, settings: Settings) -> RunConfig:
     return config
 
 
-def session_config(settings: Settings) -> RunConfig:
+def session_config(settings: RunSettings) -> RunConfig:
     """A Model's run, from a RunConfig's settings or from tensorlib's."""
     if isinstance(settings, RunConfig):
         return settings

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -166,12 +165,3 @@ def _counts(done: int) -> dict[str, int]:
 def _tracker(begun: int, done: int) -> dict[str, dict[str, int]]:
     counts = {**_counts(done), "ready": begun, "started": begun}
     return {"total": counts, "current": dict(counts)}
-
-
-def monitor_on_validation(callback: Callback) -> bool:
-    """Make a ModelCheckpoint or an EarlyStopping act in `on_validation_end`. False for others."""
-    if isinstance(callback, ModelCheckpoint):
-        callback._save_on_train_epoch_end = False
-    elif isinstance(callback, EarlyStopping):
-        callback._check_on_train_epoch_end = False
-    return isinstance(callback, ModelCheckpoint | EarlyStopping)

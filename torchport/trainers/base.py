@@ -5,7 +5,8 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,32 +18,34 @@ from torch.optim import Optimizer
 from torchport.nn import regularization_loss
 from torchport.optim.settings import check_setting
 from torchport.runtime.distributed.collectives import all_sum
-from torchport.runtime.evaluation import evaluation_mode
 from torchport.runtime.gradients import trainable
-from torchport.trainers.keys import matching_parameters
+from torchport.trainers.callbacks import make_callbacks, run_folder
+from torchport.trainers.checkpointing import TrainerCheckpointing
+from torchport.trainers.config import EdflowSettings, as_number
 from torchport.trainers.losses import (
-    Objective,
+    KeyedLoss,
     check_known,
     check_losses,
     check_reaches,
     differentiable,
     resolve,
-    separate_ops,
-    trial_run,
 )
-from torchport.trainers.monitors import make_monitors, run_folder
-from torchport.trainers.restoring import Restorable
-from torchport.trainers.settings import Settings, as_number
-from torchport.trainers.tf_runs import import_run
+from torchport.trainers.parameters import matching_parameters
+from torchport.trainers.tf_import import import_run
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.state import (
+    dry_run,
+    has_lazy_layers,
+    preserve_state,
+)
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
 
 
-class BaseTrainer(Restorable):
+class BaseTrainer(TrainerCheckpointing):
     """edflow's `TFBaseTrainer`. Subclasses give `make_losses`.
 
     Each key of its result gets an optimizer over the submodule of that name. All gradients of a
@@ -89,7 +92,7 @@ class BaseTrainer(Restorable):
         self.log_ops: dict[str, Any] = {}
         self.img_ops: dict[str, Any] = {}
         self.update_ops: list[Callable[[], object]] = []
-        self._settings = Settings.read(self.config)
+        self._settings = EdflowSettings.read(self.config)
         self._keys: dict[str, str] = {}  # by optimizer, as the next is
         self._rate_factors: dict[str, float] = {}
         self._checked: set[str] = set()
@@ -116,17 +119,17 @@ class BaseTrainer(Restorable):
     # What the runtime asks for.
 
     def build(self, batch: Any) -> None:
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            with evaluation_mode(self.model), separate_ops(self):
+        if has_lazy_layers(self.model):
+            with dry_run(self), self._separate_ops():
                 self._all_losses(batch)
-        with trial_run(self), separate_ops(self), torch.enable_grad():
-            objectives = self._objectives(batch)
-        if not objectives:
+        with preserve_state(self), self._separate_ops(), torch.enable_grad():
+            keyed = self._keyed_losses(batch)
+        if not keyed:
             raise ConfigError("make_losses returned no loss. Return {submodule's name: loss}.")
-        keys = {each.key for each in objectives.values()}
+        keys = {each.key for each in keyed.values()}
         check_known(self._option("slow_keys", ()), keys, "slow_keys")
-        self._keys = {name: each.key for name, each in objectives.items()}
-        self._rate_factors = {name: self._rate_factor(each) for name, each in objectives.items()}
+        self._keys = {name: each.key for name, each in keyed.items()}
+        self._rate_factors = {name: self._rate_factor(each) for name, each in keyed.items()}
         self._plan_turns()
 
     def create_optimizers(self) -> dict[str, Optimizer]:
@@ -179,7 +182,7 @@ class BaseTrainer(Restorable):
 
     def evaluate_batch(self, batch: Any) -> Mapping[str, Tensor]:
         """Every loss as "loss/<name>", their sum as "loss", and the scalars of `log_ops`."""
-        with separate_ops(self, mutes_log=False):
+        with self._separate_ops(mutes_log=False):
             losses = self._all_losses(batch)
             total = torch.stack([loss.reshape(()) for loss in dict.fromkeys(losses.values())]).sum()
             named = {f"loss/{name}": loss.reshape(()) for name, loss in losses.items()}
@@ -201,14 +204,24 @@ class BaseTrainer(Restorable):
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
         self.ensure_built(lambda: batch)
-        self.tf_report = import_run(self, path, batch, options)
+        with self._separate_ops():
+            self.tf_report = import_run(
+                self,
+                path,
+                batch,
+                options,
+                all_losses=self._all_losses,
+                unrestored=self._left_out("restore"),
+                unsaved=self._left_out("checkpoint"),
+                has_stage="stages" in self.config,
+            )
         self._after_restoring()
         return self.tf_report
 
     def configure_callbacks(self) -> Sequence[Callback]:
-        folder = run_folder(self)
-        self._refuse_retraining_in(folder)
-        return [*super().configure_callbacks(), *make_monitors(self, self._settings, folder)]
+        self._refuse_retraining_in(run_folder(self, self.root))
+        own = make_callbacks(self, self._settings, self.root, self._images)
+        return [*super().configure_callbacks(), *own]
 
     def on_train_start(self) -> None:
         # Only now is the length of an epoch known, and with it where `num_epochs` ends.
@@ -235,12 +248,12 @@ class BaseTrainer(Restorable):
 
     # Where the four trainers differ.
 
-    def _read_objectives(self, losses: Any) -> dict[str, Objective]:
+    def _read_losses(self, losses: Any) -> dict[str, KeyedLoss]:
         checked = check_losses(losses, "The result of make_losses")
-        return {key: Objective(key, loss) for key, loss in checked.items()}
+        return {key: KeyedLoss(key, loss) for key, loss in checked.items()}
 
-    def _rate_factor(self, objective: Objective) -> float:
-        return self._slow_factor() if objective.key in self._option("slow_keys", ()) else 1.0
+    def _rate_factor(self, entry: KeyedLoss) -> float:
+        return self._slow_factor() if entry.key in self._option("slow_keys", ()) else 1.0
 
     def _plan_turns(self) -> None:
         """Called once the optimizers' names are known."""
@@ -250,8 +263,8 @@ class BaseTrainer(Restorable):
 
     # The parts of a step.
 
-    def _objectives(self, batch: Any) -> dict[str, Objective]:
-        return self._read_objectives(self.make_losses(self._with_step(batch)))
+    def _keyed_losses(self, batch: Any) -> dict[str, KeyedLoss]:
+        return self._read_losses(self.make_losses(self._with_step(batch)))
 
     def _with_step(self, batch: Any) -> Any:
         if isinstance(batch, MutableMapping):
@@ -259,29 +272,29 @@ class BaseTrainer(Restorable):
             batch["global_step"] = self.global_step
         return batch
 
-    def _compute(self, objectives: Mapping[str, Objective]) -> dict[str, Tensor]:
-        values = {loss: resolve(loss) for loss in _distinct_losses(objectives)}
-        for name, objective in objectives.items():
-            if not isinstance(value := values[objective.loss], Tensor) or value.numel() != 1:
+    def _compute(self, keyed: Mapping[str, KeyedLoss]) -> dict[str, Tensor]:
+        values = {loss: resolve(loss) for loss in _distinct_losses(keyed)}
+        for name, entry in keyed.items():
+            if not isinstance(value := values[entry.loss], Tensor) or value.numel() != 1:
                 found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not"
                 raise ConfigError(f"A loss must be a tensor of one number, and {name!r} {found}.")
         if values and (penalty := regularization_loss(self.model)) is not None:
             values = {loss: value + penalty for loss, value in values.items()}
-        return {name: values[objective.loss] for name, objective in objectives.items()}
+        return {name: values[entry.loss] for name, entry in keyed.items()}
 
     def _all_losses(self, batch: Any) -> dict[str, Tensor]:
         with differentiable(batch) as batch:
-            return self._compute(self._objectives(batch))
+            return self._compute(self._keyed_losses(batch))
 
     def _take_turn(self, batch: Any) -> dict[str, Tensor]:
-        objectives = self._objectives(batch)
-        if objectives.keys() != self._keys.keys():
+        keyed = self._keyed_losses(batch)
+        if keyed.keys() != self._keys.keys():
             raise ConfigError(
-                f"make_losses returned {list(objectives)} at step {self.global_step}, but "
+                f"make_losses returned {list(keyed)} at step {self.global_step}, but "
                 f"{list(self._keys)} at first. Return every key each time; a loss given as a "
                 "function is computed only on its turn."
             )
-        losses = self._compute({name: objectives[name] for name in self._turn_at(self.global_step)})
+        losses = self._compute({name: keyed[name] for name in self._turn_at(self.global_step)})
         for name, loss in losses.items():
             if name not in self._checked or not loss.requires_grad:
                 check_reaches(name, loss, trainable(self.named_optimizers[name]))
@@ -300,9 +313,24 @@ class BaseTrainer(Restorable):
                         tensor.clone() if self.trainer.is_global_zero else torch.zeros_like(tensor)
                     )
                     tensor.copy_(all_sum(self.trainer, own))
-        with trial_run(self), torch.enable_grad():
-            self._objectives(batch)
+        with preserve_state(self, weights=False), torch.enable_grad():
+            self._keyed_losses(batch)  # to have something to log
+            ops = dict(self.log_ops), dict(self.img_ops)
+        self.log_ops, self.img_ops = ops
         return {}
+
+    @contextmanager
+    def _separate_ops(self, *, mutes_log: bool = True) -> Iterator[None]:
+        """Keep what the block logs, and the updates that it asks for, out of training."""
+        before = dict(self.log_ops), dict(self.img_ops), list(self.update_ops), self._is_muted
+        self._is_muted = mutes_log
+        try:
+            yield
+        finally:
+            self.log_ops, self.img_ops, self.update_ops, self._is_muted = before
+
+    def _images(self) -> dict[str, Any]:
+        return {name: resolve(batch) for name, batch in self.img_ops.items()}
 
     def _logged(self) -> dict[str, Tensor]:
         scalars = {}
@@ -329,8 +357,8 @@ class BaseTrainer(Restorable):
         return settings.num_steps
 
 
-def _distinct_losses(objectives: Mapping[str, Objective]) -> list[Any]:
-    return list(dict.fromkeys(objective.loss for objective in objectives.values()))
+def _distinct_losses(keyed: Mapping[str, KeyedLoss]) -> list[Any]:
+    return list(dict.fromkeys(entry.loss for entry in keyed.values()))
 
 
 def _is_of_a_step(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchport.optim.settings import check_setting
 from torchport.trainers.base import BaseTrainer
-from torchport.trainers.losses import Objective, check_losses
+from torchport.trainers.losses import KeyedLoss, check_losses
 from torchport_compat.errors import ConfigError
 
 
@@ -19,24 +19,24 @@ class ListTrainer(BaseTrainer):
         """The factor on the rate of the list's entry `i`."""
         return 1.0
 
-    def _read_objectives(self, losses: Any) -> dict[str, Objective]:
+    def _read_losses(self, losses: Any) -> dict[str, KeyedLoss]:
         if not isinstance(losses, list | tuple):
             raise ConfigError(
                 "A ListTrainer's make_losses must return a list of dictionaries of losses, not "
                 f"{type(losses).__name__}."
             )
         self._turns: list[list[str]] = [[] for _ in losses]
-        objectives = {}
+        keyed = {}
         for turn, entry in enumerate(losses):
             for key, loss in check_losses(entry, f"Entry {turn} of make_losses").items():
-                objectives[f"{turn}/{key}"] = Objective(key, loss, turn)
+                keyed[f"{turn}/{key}"] = KeyedLoss(key, loss, turn)
                 self._turns[turn].append(f"{turn}/{key}")
-        return objectives
+        return keyed
 
-    def _rate_factor(self, objective: Objective) -> float:
-        multiplier = self.get_learning_rate_multiplier(objective.turn)
-        what = f"get_learning_rate_multiplier({objective.turn})"
-        return super()._rate_factor(objective) * check_setting(what, multiplier)
+    def _rate_factor(self, entry: KeyedLoss) -> float:
+        multiplier = self.get_learning_rate_multiplier(entry.turn)
+        what = f"get_learning_rate_multiplier({entry.turn})"
+        return super()._rate_factor(entry) * check_setting(what, multiplier)
 
     def _turn_at(self, step: int) -> Sequence[str]:
         return self._turns[step % len(self._turns)]

@@ -3,23 +3,19 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchport_compat.errors import ConfigError, suggest
-from torchport_compat.torch_utils.rng import preserve_rng
-
-if TYPE_CHECKING:
-    from torchport.trainers.base import BaseTrainer
 
 T = TypeVar("T")
 
 Loss = Tensor | Callable[[], Tensor]
 
 
-class Objective(NamedTuple):
+class KeyedLoss(NamedTuple):
     """What one optimizer minimizes."""
 
     key: str  # chooses the parameters
@@ -82,39 +78,6 @@ def reached_parameters(loss: Tensor) -> set[Tensor]:
         seen |= ahead
         waiting += ahead
     return leaves
-
-
-@contextmanager
-def trial_run(module: "BaseTrainer") -> Iterator[None]:
-    """Undo what a forward pass does to moving statistics, recurrent states and random numbers."""
-    layers: list[Any] = list(module.modules())
-    buffers = [
-        (layer, name, buffer, buffer.clone())
-        for layer in layers
-        for name, buffer in layer.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    states = {layer: layer.states for layer in layers if getattr(layer, "stateful", False)}
-    try:
-        with preserve_rng(module.device):
-            yield
-    finally:
-        with torch.no_grad():
-            for layer, name, buffer, values in buffers:
-                setattr(layer, name, buffer.copy_(values))
-        for layer, state in states.items():
-            layer.states = state
-
-
-@contextmanager
-def separate_ops(module: "BaseTrainer", *, mutes_log: bool = True) -> Iterator[None]:
-    """Keep what the block logs, and the updates that it asks for, out of training."""
-    before = dict(module.log_ops), dict(module.img_ops), list(module.update_ops), module._is_muted
-    module._is_muted = mutes_log
-    try:
-        yield
-    finally:
-        module.log_ops, module.img_ops, module.update_ops, module._is_muted = before
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchport.trainers.base import BaseTrainer
+from torchport.trainers.config import as_number
 from torchport.trainers.losses import check_known
-from torchport.trainers.settings import as_number
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.wrappers import unwrap
 
 
 class Stage(NamedTuple):
@@ -50,7 +51,7 @@ class MultiStageTrainer(BaseTrainer):
         root: StrPath | None = None,
     ) -> None:
         super().__init__(config, model, root)
-        if not isinstance(getattr(model, "_orig_mod", model), MultiStageModel):
+        if not isinstance(unwrap(model), MultiStageModel):
             raise ConfigError(
                 f"A MultiStageTrainer tells its model the stage, so {type(model).__name__} must "
                 "subclass torchport.trainers.MultiStageModel."

@@ -107,6 +107,11 @@ def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return {n: x for table in tables for n, x in table(recurse=False, remove_duplicate=False)}
 
 
+def has_lazy_layers(module: nn.Module) -> bool:
+    """Whether some layer has yet to learn its shape."""
+    return any(map(is_lazy, chain(module.parameters(), module.buffers())))
+
+
 def device_of(module: nn.Module) -> torch.device:
     """Where the module's first tensor is, or the CPU if it has none."""
     first = next(chain(module.parameters(), module.buffers()), None)

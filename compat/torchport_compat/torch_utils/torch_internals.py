@@ -62,6 +62,13 @@ def all_children(layer: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in layer._modules.items() if child is not None}
 
 
+def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    """A view of `module` that calls `forward`, even if `module.compile()` has bound its own."""
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), forward=forward, _compiled_call_impl=None)
+    return view
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this is a view of. Storages can be compared, but lead to no tensor."""
     return tensor._base

@@ -1,9 +1,7 @@
 """Ensembles: which subnetworks make up a candidate, and how their outputs are mixed."""
 
-from torchport.adanet.ensemble.ensembler import Ensembler, Mixture
+from torchport.adanet.ensemble.ensembler import Ensembler
 from torchport.adanet.ensemble.mean import MeanEnsembler
-from torchport.adanet.ensemble.member import Member
-from torchport.adanet.ensemble.network import Ensemble
 from torchport.adanet.ensemble.strategies import (
     AllStrategy,
     Candidate,
@@ -12,6 +10,8 @@ from torchport.adanet.ensemble.strategies import (
     Strategy,
 )
 from torchport.adanet.ensemble.weighted import ComplexityRegularizedEnsembler, MixtureWeightType
+from torchport.adanet.modules.ensemble import Ensemble, Mixture
+from torchport.adanet.modules.member import Member
 
 __all__ = [
     "AllStrategy",

@@ -2,40 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchport.adanet.ensemble.member import Member
-from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
+from torchport.adanet.modules.ensemble import Ensemble, Mixture
+from torchport.adanet.modules.member import Member
+from torchport.adanet.subnetwork import OptimizerFn
 from torchport.heads import Logits
-
-if TYPE_CHECKING:
-    from torchport.adanet.ensemble.network import Ensemble
-
-
-class Mixture(nn.Module, ABC):
-    """Turns the members' outputs into the ensemble's logits. It holds no subnetwork's weights."""
-
-    @abstractmethod
-    def forward(self, subnetworks: Sequence[Subnetwork]) -> Logits: ...
-
-    def penalty(self, subnetworks: Sequence[Subnetwork]) -> Tensor | None:
-        """Return what `adanet_loss` adds to the head's loss."""
-        return None
-
-    def penalized(self, loss: Tensor, subnetworks: Sequence[Subnetwork]) -> Tensor:
-        """Return `adanet_loss`, given the head's loss."""
-        penalty = self.penalty(subnetworks)
-        return loss if penalty is None else loss + penalty
-
-    def predictions(self, subnetworks: Sequence[Subnetwork]) -> dict[str, Tensor]:
-        """Return predictions to give besides the head's."""
-        return {}
-
-    def member_weight(self, index: int) -> Logits | None:
-        """Return the weight of one member, if members have weights."""
-        return None
 
 
 class Ensembler(ABC):
@@ -52,7 +25,7 @@ class Ensembler(ABC):
 
     @abstractmethod
     def build_mixture(
-        self, members: Sequence[Member], previous_ensemble: "Ensemble | None"
+        self, members: Sequence[Member], previous_ensemble: Ensemble | None
     ) -> Mixture:
         """Return a new mixture of `members`. Those from the previous ensemble come first."""
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchport.adanet.ensemble.ensembler import Ensembler, Mixture, for_head
-from torchport.adanet.ensemble.member import Member
-from torchport.adanet.ensemble.network import Ensemble
+from torchport.adanet.ensemble.ensembler import Ensembler, for_head
+from torchport.adanet.modules.ensemble import Ensemble, Mixture
+from torchport.adanet.modules.member import Member
 from torchport.adanet.subnetwork import Subnetwork
 from torchport.heads import Logits
 from torchport_compat.errors import ConfigError

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchport.adanet.ensemble.member import Member
+from torchport.adanet.modules.member import Member
 from torchport.adanet.subnetwork import Builder
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from torchport.adanet.checks import check_optimizer_fn
-from torchport.adanet.ensemble.ensembler import Ensembler, Mixture, for_head
-from torchport.adanet.ensemble.member import Member
-from torchport.adanet.ensemble.network import Ensemble
+from torchport.adanet.ensemble.ensembler import Ensembler, for_head
+from torchport.adanet.modules.ensemble import Ensemble, Mixture
+from torchport.adanet.modules.member import Member
 from torchport.adanet.subnetwork import OptimizerFn, Subnetwork
 from torchport.heads import Logits
-from torchport.heads.checks import check_choice, check_range
+from torchport_compat.checks import choice, number
 from torchport_compat.errors import ConfigError
 
 
@@ -56,9 +56,9 @@ class ComplexityRegularizedEnsembler(Ensembler):
     def __post_init__(self) -> None:
         if self.optimizer is not None:
             check_optimizer_fn("optimizer", self.optimizer)
-        check_choice("mixture_weight_type", self.mixture_weight_type, MixtureWeightType)
-        check_range("adanet_lambda", self.adanet_lambda)
-        check_range("adanet_beta", self.adanet_beta)
+        choice("mixture_weight_type", self.mixture_weight_type, MixtureWeightType)
+        number("adanet_lambda", self.adanet_lambda, least=0)
+        number("adanet_beta", self.adanet_beta, least=0)
 
     def build_mixture(
         self, members: Sequence[Member], previous_ensemble: Ensemble | None

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from torchport.data.sharding import InputFn
-from torchport.models.base_model.examples import Deal, Examples
+from torchport.models.base_model.batching import Batching, Examples
 from torchport.models.base_model.input_spec import Spec
 from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.xla.joining import count_joined
@@ -47,15 +47,15 @@ class Datasets:
     def loader(self, name: str) -> Iterable[Any]:
         """One pass of this rank's batches."""
         self._require(name)
-        return _OwnBatches(self, name)
+        return _RankBatches(self, name)
 
     def sample(self) -> dict[str, Any] | None:
         """A batch, from the training data if there is any."""
         return next((examples.sample for examples in self._examples.values()), None)
 
     def steps_per_epoch(self) -> int | None:
-        deal, examples = self._training_deal(), self._examples["training"].length
-        return examples and math.ceil(examples / (deal.round_size * deal.accumulate))
+        batching, examples = self._training_batching(), self._examples["training"].length
+        return examples and math.ceil(examples / (batching.round_size * batching.accumulate))
 
     def validated_sizes(self) -> set[int]:
         """The batch sizes of training with validation, as far as they are known."""
@@ -70,23 +70,27 @@ class Datasets:
             )
 
     def _batches(self, name: str, size_key: str) -> Iterable[Any]:
-        return self._examples[name].batches(Deal(self._sizes[size_key], self._place()[1]))
+        return self._examples[name].batches(
+            Batching(self._sizes[size_key], self._rank_and_world()[1])
+        )
 
     def _repeating_batches(self) -> Iterable[Any]:
-        return self._examples["training"].batches(self._training_deal())
+        return self._examples["training"].batches(self._training_batching())
 
-    def _training_deal(self) -> Deal:
+    def _training_batching(self) -> Batching:
         settings = self._module.engine_settings
         accumulate = 1 if settings is None else settings[1].accumulate_grad_batches
-        towers = self._place()[1] * (1 if settings is None else count_joined(self._module.trainer))
-        return Deal(self._sizes["batch_size"], towers, True, accumulate)
+        towers = self._rank_and_world()[1] * (
+            1 if settings is None else count_joined(self._module.trainer)
+        )
+        return Batching(self._sizes["batch_size"], towers, True, accumulate)
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_world(self) -> tuple[int, int]:
         trainer = lightning_internals.attached_trainer(self._module)
         return (0, 1) if trainer is None else (trainer.global_rank, trainer.world_size)
 
 
-class _OwnBatches:
+class _RankBatches:
     """For a stock Trainer, which shards only DataLoaders, and repeats examples to do so.
 
     In training, a last round that some rank has no part in is left out.
@@ -96,16 +100,16 @@ class _OwnBatches:
         self._is_training = name == "training"
         size_key = "batch_size" if self._is_training else "eval_batch_size"
         self._batches = partial(datasets._batches, name, size_key)
-        self._place = datasets._place
+        self._rank_and_world = datasets._rank_and_world
 
     def __len__(self) -> int:
-        (rank, world), batches = self._place(), self._batches()
+        (rank, world), batches = self._rank_and_world(), self._batches()
         if not isinstance(batches, Sized):
             raise TypeError("This dataset has no length.")
         return len(batches) // world if self._is_training else len(range(rank, len(batches), world))
 
     def __iter__(self) -> Iterator[Any]:
-        (rank, world), batches = self._place(), iter(self._batches())
-        while dealt := list(islice(batches, world)):
-            if len(dealt) == world or (rank < len(dealt) and not self._is_training):
-                yield dealt[rank]
+        (rank, world), batches = self._rank_and_world(), iter(self._batches())
+        while group := list(islice(batches, world)):
+            if len(group) == world or (rank < len(group) and not self._is_training):
+                yield group[rank]

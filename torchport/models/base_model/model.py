@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim import Optimizer
 
 from torchport.data.batches import take_examples
+from torchport.models.base_model.batching import as_batch
+from torchport.models.base_model.callbacks import IterationReports, IterationSaver
+from torchport.models.base_model.checkpoints import RestoreReport, restore, split_prefix
 from torchport.models.base_model.datasets import Datasets
-from torchport.models.base_model.examples import as_batch
 from torchport.models.base_model.input_spec import (
     Shape,
     blank_batch,
@@ -25,10 +28,8 @@ from torchport.models.base_model.input_spec import (
     with_declared_types,
     with_shapes,
 )
-from torchport.models.base_model.iterations import IterationReports, IterationSaver
-from torchport.models.base_model.restoring import RestoreReport, restore, split_prefix
-from torchport.models.rehearsal import beside_weights, check_batch_sizes, is_lazy, rehearsal
-from torchport.models.settings import Settings, towers_config
+from torchport.models.batch_checks import check_batch_sizes
+from torchport.models.settings import RunSettings, towers_config
 from torchport.optim import RMSPropOptimizer
 from torchport.runtime import Engine, StepModule
 from torchport.runtime.callbacks.defaults import as_callbacks
@@ -37,6 +38,7 @@ from torchport.runtime.predictions import estimator_predictions
 from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.state import device_of, dry_run, has_lazy_layers
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -85,7 +87,7 @@ class BaseModel(StepModule, ABC):
         n_gpus: int = 1,
         data_shape: Mapping[str, Shape] | None = None,
         *,
-        run_config: Settings = None,
+        run_config: RunSettings = None,
         **config: Any,
     ) -> None:
         super().__init__()
@@ -264,15 +266,13 @@ class BaseModel(StepModule, ABC):
     def build(self, batch: Any) -> None:
         if not self.datasets:  # a stock Trainer's loader has not been checked
             conform(batch, self.__prediction_spec, "The batch", any_kind=True)
-        if is_lazy(self):
+        if has_lazy_layers(self):
             sample = self.__data.sample()
             mode, inputs = (Mode.TRAIN, sample) if sample else (Mode.PRED, batch)
-            with rehearsal(self, training=mode is Mode.TRAIN):
-                self._model(
-                    self.__typed(beside_weights(inputs, self)),
-                    mode,
-                    **self.config,
-                )
+            with dry_run(self):
+                self.training = mode is Mode.TRAIN  # the model's own flag, and not its layers'
+                inputs = move_data_to_device(inputs, device_of(self))
+                self._model(self.__typed(inputs), mode, **self.config)
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         if "learning_rate" not in self.config:

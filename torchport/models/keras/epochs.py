@@ -7,10 +7,11 @@ from typing import Any, Self, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from torchport.data.sharding import InputFn
-from torchport.models.keras.objective import Tally
-from torchport.runtime import StepCallback, StepModule, evaluate_in_place, lightning_internals
+from torchport.models.keras.objective import RunningMetrics
+from torchport.runtime import StepCallback, StepModule, evaluate_in_place
 from torchport.runtime.callbacks.base import notify
 from torchport.runtime.callbacks.summaries import find_summaries
 from torchport.runtime.distributed.collectives import connect_metrics
@@ -18,6 +19,8 @@ from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 
 logger = logging.getLogger("torchport")
+
+_MONITORS = (EarlyStopping, ModelCheckpoint)
 
 
 class History(dict[str, list[Any]]):
@@ -54,7 +57,7 @@ def training_limits(
     return {"steps": steps_per_epoch * left}
 
 
-class Epochs(StepCallback):
+class EpochReporter(StepCallback):
     """Closes an epoch at the end of each pass over the input, or of each `steps` steps.
 
     That is also when those of `hooks` that monitor a result look at it. Left to Lightning, they
@@ -63,15 +66,19 @@ class Epochs(StepCallback):
 
     def __init__(
         self,
-        tally: Tally,
+        running: RunningMetrics,
         validation: Validation | None = None,
         steps: int | None = None,
         hooks: Sequence[Callback] = (),
     ) -> None:
-        self._monitors = [hook for hook in hooks if lightning_internals.monitor_on_validation(hook)]
+        self._monitors = [hook for hook in hooks if isinstance(hook, _MONITORS)]
         self.history = History()
-        self.tally, self._validation, self._steps = tally, validation, steps
+        self.running, self._validation, self._steps = running, validation, steps
         self._opened_at = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._monitors:  # this has them act after a validation, and not as a pass ends
+            trainer.check_val_every_n_epoch = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._steps:
@@ -94,12 +101,12 @@ class Epochs(StepCallback):
             self._close(trainer, cast(StepModule, pl_module))
 
     def _open(self, module: LightningModule) -> None:
-        self.tally.start(module.device)
+        self.running.start(module.device)
         self._opened_at = module.global_step
 
     def _close(self, trainer: Trainer, module: StepModule) -> None:
-        connect_metrics(trainer, self.tally.metrics.values())
-        results, step = self.tally.results(), module.global_step
+        connect_metrics(trainer, self.running.metrics.values())
+        results, step = self.running.results(), module.global_step
         numbers = {name: value for name, value in results.items() if isinstance(value, float | int)}
         trainer.callback_metrics.update({name: torch.tensor(n) for name, n in numbers.items()})
         scalars: dict[Any, Any] = {f"epoch_{name}": value for name, value in numbers.items()}

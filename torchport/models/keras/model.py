@@ -8,31 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from torchport.data.batches import count_examples, to_numpy, to_tensors
 from torchport.data.sharding import InputFn
-from torchport.models.keras import feeding
-from torchport.models.keras.epochs import Epochs, History, Validation, training_limits
-from torchport.models.keras.model_fn import ByModelFn, ModelFn, Predictor
-from torchport.models.keras.objective import Objective, Tally
-from torchport.models.keras.outputs import PerOutput
-from torchport.models.rehearsal import (
-    beside_weights,
-    check_batch_sizes,
-    first_batch,
-    is_lazy,
-    rehearsal,
-    stateful_layers,
-)
-from torchport.models.settings import OptimizerChoice, Settings, session_config
+from torchport.models.batch_checks import check_batch_sizes, first_batch, stateful_layers
+from torchport.models.keras import inputs
+from torchport.models.keras.epochs import EpochReporter, History, Validation, training_limits
+from torchport.models.keras.forward_call import ForwardCall
+from torchport.models.keras.model_fn import ModelFn, ModelFnObjective, ModelFnPredictor
+from torchport.models.keras.objective import Objective, RunningMetrics
+from torchport.models.keras.outputs import PerOutputObjective
+from torchport.models.settings import OptimizerChoice, RunSettings, session_config
 from torchport.runtime import Engine, StepModule, lightning_internals
 from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.state import device_of, dry_run, has_lazy_layers
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -63,7 +59,7 @@ class Model(StepModule):
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
         self.name = name or type(self).__name__.lower()
-        self.__call = feeding.ForwardCall(self.forward)
+        self.__call = ForwardCall(self.forward)
         self.__engine = Engine(self)
         Model.compile(self)
 
@@ -80,7 +76,7 @@ class Model(StepModule):
         train_hooks: Hooks = None,
         val_hooks: Hooks = None,
         checkpoint_dir: StrPath | None = None,
-        session_cfg: Settings = None,
+        session_cfg: RunSettings = None,
         tf_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Say how to train. Outputs are named by a dictionary's keys, or `output_1`, `output_2`...
@@ -105,9 +101,9 @@ class Model(StepModule):
         """
         objective: Objective
         if model_fn is None:
-            objective = PerOutput(self.__call, loss, loss_weights, metrics)
+            objective = PerOutputObjective(self.__call, loss, loss_weights, metrics)
         elif all(each is None for each in (loss, loss_weights, metrics)):
-            objective = ByModelFn(model_fn)
+            objective = ModelFnObjective(model_fn)
         else:
             raise ConfigError(
                 "A model_fn gives the loss and the metrics. Leave them out of compile."
@@ -123,7 +119,7 @@ class Model(StepModule):
         )
         self.__objective, self.__optimizer = objective, choice
         self.__train_hooks, self.__val_hooks = hooks
-        self.__training, self.__evaluation = Tally(), Tally()
+        self.__training, self.__evaluation = RunningMetrics(), RunningMetrics()
         self.reset_optimizers()
 
     def fit(
@@ -170,24 +166,24 @@ class Model(StepModule):
         if (validation_data is not None) + (val_x is not None) + bool(validation_split) > 1:
             raise ConfigError("Give one of validation_data, val_x and validation_split.")
         if validation_split:
-            (x, y), validation_data = feeding.hold_out(x, y, validation_split)
+            (x, y), validation_data = inputs.hold_out(x, y, validation_split)
         elif val_x is not None:
             validation_data = (val_x, val_y)
         shuffle = not stateful_layers(self) if shuffle is None else shuffle
-        input_fn = feeding.make_input(x, y, batch_size, shuffle=shuffle)
+        input_fn = inputs.make_input(x, y, batch_size, shuffle=shuffle)
         self.__prepare(input_fn, training=True)
-        validation, sizes = None, feeding.batch_sizes(input_fn)
+        validation, sizes = None, inputs.batch_sizes(input_fn)
         if validation_data is not None:
-            val_input = feeding.make_validation_input(validation_data, batch_size)
+            val_input = inputs.make_validation_input(validation_data, batch_size)
             val_steps = optional_count("validation_steps", validation_steps)
-            sizes |= feeding.batch_sizes(val_input, val_steps)
-            self.__rehearse(feeding.required(first_batch(val_input)), training=False)
+            sizes |= inputs.batch_sizes(val_input, val_steps)
+            self.__dry_run(inputs.required(first_batch(val_input)), training=False)
             validation = Validation(val_input, val_steps, self.__hooks_for_evaluation())
         check_batch_sizes(self, sizes)
         own = [*self.__train_hooks, *self.__objective.train_hooks, *as_callbacks(hooks)]
         val_hooks = *self.__val_hooks, *self.__objective.val_hooks
         own += [hook for hook in val_hooks if isinstance(hook, ModelCheckpoint)]
-        recorder = Epochs(self.__training, validation, steps, own)
+        recorder = EpochReporter(self.__training, validation, steps, own)
         if limits:
             self.__train(input_fn, [recorder, *own], limits, quiet=not verbose)
         return recorder.history
@@ -206,8 +202,8 @@ class Model(StepModule):
         With several outputs there is also each one's loss, and names start with the output's.
         `steps` limits the batches. `verbose` is accepted for Keras's sake, here and in `predict`.
         """
-        input_fn = feeding.make_input(x, y, batch_size)
-        check_batch_sizes(self, feeding.batch_sizes(input_fn, steps))
+        input_fn = inputs.make_input(x, y, batch_size)
+        check_batch_sizes(self, inputs.batch_sizes(input_fn, steps))
         self.__prepare(input_fn, training=False)
         self.__engine.evaluate(input_fn, steps=steps, hooks=self.__hooks_for_evaluation())
         return dict(self.last_evaluation)
@@ -221,11 +217,11 @@ class Model(StepModule):
         verbose: int | str = 0,
     ) -> Any:
         """Return the outputs as NumPy arrays: one, or a list or a dictionary as `forward` gives."""
-        input_fn = feeding.make_input(x, None, batch_size)
-        check_batch_sizes(self, feeding.batch_sizes(input_fn, steps))
+        input_fn = inputs.make_input(x, None, batch_size)
+        check_batch_sizes(self, inputs.batch_sizes(input_fn, steps))
         with closing(self.__engine.predict(input_fn)) as batches:  # type: ignore[type-var]
             parts = [to_numpy(each) for each in islice(batches, optional_count("steps", steps))]
-        return feeding.join_batches(feeding.required(parts or None))
+        return inputs.join_predictions(inputs.required(parts or None))
 
     def save(self, path: StrPath | None = None) -> Path:
         """Write a checkpoint to `path`, or into `checkpoint_dir`."""
@@ -236,7 +232,7 @@ class Model(StepModule):
 
         `x` is some input, which lazy layers need and which shows the order of TensorFlow's layers.
         """
-        self.__engine.restore(None if x is None else feeding.make_input(x, None, None), path)
+        self.__engine.restore(None if x is None else inputs.make_input(x, None, None), path)
 
     def export(self, path: StrPath, example_inputs: Any = None, **options: Any) -> "ExportReport":
         """Write the prediction path as ONNX. The options are those of `export_onnx`."""
@@ -253,9 +249,9 @@ class Model(StepModule):
 
     def build(self, batch: Any) -> None:
         objective = self.__objective
-        can_score = objective.has_loss and feeding.split_batch(batch)[1] is not None
-        if is_lazy(self) or (can_score and not objective.is_ready):
-            self.__rehearse(batch, training=can_score and self.training, score=can_score)
+        can_score = objective.has_loss and inputs.split_batch(batch)[1] is not None
+        if has_lazy_layers(self) or (can_score and not objective.is_ready):
+            self.__dry_run(batch, training=can_score and self.training, score=can_score)
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         return {"loss": self.__optimizer.make(self)} if self.__optimizer.is_given else {}
@@ -268,11 +264,11 @@ class Model(StepModule):
         callbacks = super().configure_callbacks()
         present = lightning_internals.callbacks(self.trainer)
         if self.trainer.state.fn != "fit" or any(
-            isinstance(each, Epochs) and each.tally is self.__training for each in present
+            isinstance(each, EpochReporter) and each.running is self.__training for each in present
         ):
             return callbacks
         # Some other Trainer than `fit`'s runs the model.
-        return [*callbacks, Epochs(self.__training), *self.__train_hooks, *self.__val_hooks]
+        return [*callbacks, EpochReporter(self.__training), *self.__train_hooks, *self.__val_hooks]
 
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:
         is_filler = self.run_stepper is not None and self.run_stepper.is_filler
@@ -290,20 +286,22 @@ class Model(StepModule):
 
     def prediction_module(self) -> nn.Module:
         objective = self.__objective
-        return Predictor(self, objective) if isinstance(objective, ByModelFn) else self
+        return (
+            ModelFnPredictor(self, objective) if isinstance(objective, ModelFnObjective) else self
+        )
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         x = self.__split(batch)[0]
-        return (x,) if isinstance(self.__objective, ByModelFn) else self.__call.positional(x)
+        return (x,) if isinstance(self.__objective, ModelFnObjective) else self.__call.positional(x)
 
     def import_tf_checkpoint(
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
-        if batch is not None and isinstance(self.__objective, ByModelFn):
+        if batch is not None and isinstance(self.__objective, ModelFnObjective):
             # The checkpoint is traced through `forward`, so find what the model_fn hands to that.
             calls: list[tuple[Any, ...]] = []
             with self.register_forward_pre_hook(lambda _, args: calls.append(args)):
-                self.__rehearse(batch, training=False, score=False)
+                self.__dry_run(batch, training=False, score=False)
             options.setdefault("example_inputs", calls[0] if calls else None)
         return super().import_tf_checkpoint(path, batch, **options)
 
@@ -320,20 +318,21 @@ class Model(StepModule):
             engine.config = config
 
     def __split(self, batch: Any) -> tuple[Any, Any]:
-        return feeding.split_batch(feeding.narrowed(batch, self))
+        return inputs.split_batch(inputs.narrowed(batch, self))
 
-    def __score(self, batch: Any, tally: Tally, *, counts: bool = True) -> Tensor:
+    def __score(self, batch: Any, running: RunningMetrics, *, counts: bool = True) -> Tensor:
         x, y = self.__split(batch)
-        return self.__objective.score(self, x, y, tally, count_examples(batch) if counts else 0)
+        return self.__objective.score(self, x, y, running, count_examples(batch) if counts else 0)
 
     def __prepare(self, input_fn: InputFn, *, training: bool) -> None:
         """Settle names, hooks and lazy layers in this process, before any others are started."""
-        if not self.__objective.is_ready or is_lazy(self):
-            self.__rehearse(feeding.required(first_batch(input_fn)), training=training)
+        if not self.__objective.is_ready or has_lazy_layers(self):
+            self.__dry_run(inputs.required(first_batch(input_fn)), training=training)
 
-    def __rehearse(self, batch: Any, *, training: bool, score: bool = True) -> None:
-        batch = beside_weights(batch, self)
-        with rehearsal(self, training=training):
+    def __dry_run(self, batch: Any, *, training: bool, score: bool = True) -> None:
+        batch = move_data_to_device(batch, device_of(self))
+        with dry_run(self):
+            self.training = training  # the model's own flag, and not its layers'
             self.example_inputs(batch)
             if score:
                 self.__score(batch, self.__evaluation)

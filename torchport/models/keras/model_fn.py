@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from torchport.data.batches import leaves
 from torchport.metrics import keep_logits
 from torchport.metrics.names import metric_name
-from torchport.models.keras.objective import Objective, Tally, unique_name
+from torchport.metrics.torchmetrics_internals import count_update
+from torchport.models.keras.objective import Objective, RunningMetrics, unique_name
+from torchport.runtime import StepModule
 from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport_compat.errors import ConfigError, TorchportError
-
-if TYPE_CHECKING:
-    from torchport.models.keras.model import Model
+from torchport_compat.torch_utils.trees import leaves
 
 
 class EstimatorSpec(NamedTuple):
@@ -42,7 +41,7 @@ class EstimatorSpec(NamedTuple):
 ModelFn = Callable[[Any, Any, Any], EstimatorSpec]
 
 
-class ByModelFn(Objective):
+class ModelFnObjective(Objective):
     def __init__(self, model_fn: ModelFn) -> None:
         super().__init__(has_loss=True)
         if not callable(model_fn):
@@ -51,17 +50,13 @@ class ByModelFn(Objective):
             )
         self._model_fn = model_fn
         self._keeps_logits = {True: True, False: True}  # by mode; dropped once it finds none
-        self._passes_outputs_on = (
-            False  # whether a spec's outputs are those of one call of the model
-        )
+        self._passes_outputs_on = False  # a spec's outputs are those of one call of the model
 
-    def predict(self, model: "Model", x: Any) -> Any:
+    def predict(self, model: StepModule, x: Any) -> Any:
         try:
             with _results_of(model) as results:
                 outputs = self._call(model, x, None).outputs
         except (TypeError, AttributeError) as error:
-            if "None" not in str(error):
-                raise
             # The original called a model_fn once, with labels, and predicted from that graph.
             if self._passes_outputs_on and len(results) == 1:
                 return results[0]
@@ -73,7 +68,9 @@ class ByModelFn(Objective):
             raise ConfigError("model_fn gave no outputs to predict. Return EstimatorSpec(outputs).")
         return outputs
 
-    def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
+    def score(
+        self, model: StepModule, x: Any, y: Any, running: RunningMetrics, examples: int
+    ) -> Tensor:
         watch: AbstractContextManager[list[Any]]
         watch = nullcontext([]) if self.is_ready else _results_of(model)
         with (
@@ -85,13 +82,13 @@ class ByModelFn(Objective):
         if not isinstance(spec.loss, Tensor) or spec.loss.numel() != 1:
             raise ConfigError(f"model_fn must give a loss of one number, not {spec.loss!r}.")
         total = model.regularized(spec.loss.reshape(()))
-        tally.add_mean("loss", total, examples)
+        running.add_mean("loss", total, examples)
         for name, metric in _named(spec.metrics).items():
             if isinstance(metric, Metric):
-                _take_over(metric, name, tally, counts=examples > 0)
+                _take_over(metric, name, running, counts=examples > 0)
             else:
                 value = torch.as_tensor(metric, device=total.device)
-                tally.add_mean(name, value.float().mean(), examples)
+                running.add_mean(name, value.float().mean(), examples)
         if not self.is_ready:
             self.train_hooks, self.val_hooks = map(as_callbacks, (spec.train_hooks, spec.val_hooks))
             given, made = ([id(leaf) for leaf in leaves(each)] for each in (spec.outputs, results))
@@ -99,7 +96,7 @@ class ByModelFn(Objective):
             self.is_ready = True
         return total
 
-    def _call(self, model: "Model", x: Any, y: Any) -> EstimatorSpec:
+    def _call(self, model: StepModule, x: Any, y: Any) -> EstimatorSpec:
         spec = self._model_fn(model, x, y)
         if not isinstance(spec, EstimatorSpec):
             raise ConfigError(
@@ -108,10 +105,10 @@ class ByModelFn(Objective):
         return spec
 
 
-class Predictor(nn.Module):
+class ModelFnPredictor(nn.Module):
     """A `model_fn`'s prediction path as a module, with whatever it does around the model."""
 
-    def __init__(self, model: "Model", objective: ByModelFn) -> None:
+    def __init__(self, model: StepModule, objective: ModelFnObjective) -> None:
         super().__init__()
         self.model, self._objective = model, objective
 
@@ -143,15 +140,15 @@ def _named(metrics: Any) -> dict[str, Any]:
     return named
 
 
-def _take_over(metric: Metric, name: str, tally: Tally, *, counts: bool) -> None:
-    """Move one batch's state into the tally, whether or not `model_fn` reuses the metric."""
+def _take_over(metric: Metric, name: str, running: RunningMetrics, *, counts: bool) -> None:
+    """Move one batch's state into `running`, whether or not `model_fn` reuses the metric."""
     if metric.full_state_update is not False:
         raise ConfigError(
             f"The states of the metric {name!r} cannot be added up. Set full_state_update = False "
             "on its class if they can, or return its value for the batch."
         )
-    total = tally.copy_of(metric, name, metric.device)
+    total = running.copy_of(metric, name, metric.device)
     if counts:
-        total._update_count += 1  # merge_state reads it, but does not count
+        count_update(total)
         total.merge_state(metric)
     metric.reset()

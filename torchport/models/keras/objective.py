@@ -1,7 +1,7 @@
 """What a compiled Model is scored by, and the running results of one epoch or evaluation."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback
@@ -9,13 +9,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from torchport.metrics import Mean
+from torchport.runtime import StepModule
 from torchport.runtime.evaluation import plain_results
 
-if TYPE_CHECKING:
-    from torchport.models.keras.model import Model
 
-
-class Tally:
+class RunningMetrics:
     """Metrics by name, in the order in which they are reported."""
 
     def __init__(self) -> None:
@@ -28,7 +26,7 @@ class Tally:
         self.metrics[name].update(value.detach(), examples)
 
     def copy_of(self, metric: Metric, name: str, device: torch.device) -> Metric:
-        """This tally's own copy of a metric, which starts empty."""
+        """Its own copy of a metric, which starts empty."""
         if name not in self.metrics:
             self.metrics[name] = metric.clone().to(device)
             self.metrics[name].reset()
@@ -64,14 +62,16 @@ class Objective:
         self.train_hooks: list[Callback] = []
         self.val_hooks: list[Callback] = []
 
-    def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
-        """Return the batch's total loss, and add it and the metrics to `tally`.
+    def score(
+        self, model: StepModule, x: Any, y: Any, running: RunningMetrics, examples: int
+    ) -> Tensor:
+        """Return the batch's total loss, and add it and the metrics to `running`.
 
         `examples` is 0 for a batch that another rank counts.
         """
         raise NotImplementedError
 
-    def predict(self, model: "Model", x: Any) -> Any:
+    def predict(self, model: StepModule, x: Any) -> Any:
         raise NotImplementedError
 
 

@@ -7,26 +7,24 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from torchport.data.batches import leaves
 from torchport.metrics import Loss, get_loss, get_metric, keep_logits
 from torchport.metrics.logits import detached, has_logits
 from torchport.metrics.names import class_axis, feed_metric, metric_name, takes_probabilities
-from torchport.models.keras.feeding import ForwardCall
-from torchport.models.keras.objective import Objective, Tally, unique_name
+from torchport.models.keras.forward_call import ForwardCall
+from torchport.models.keras.objective import Objective, RunningMetrics, unique_name
+from torchport.runtime import StepModule
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
-
-if TYPE_CHECKING:
-    from torchport.models.keras.model import Model
+from torchport_compat.torch_utils.trees import leaves
 
 
 @dataclass(frozen=True)
-class _Head:
+class _ScoredOutput:
     """An output that has a loss."""
 
     name: str
@@ -54,7 +52,7 @@ class _Head:
         return loss if self.weight == 1 else self.weight * loss
 
 
-class PerOutput(Objective):
+class PerOutputObjective(Objective):
     """The arguments of `compile`, matched to the outputs once the model has given some."""
 
     def __init__(self, call: ForwardCall, loss: Any, loss_weights: Any, metrics: Any) -> None:
@@ -68,11 +66,11 @@ class PerOutput(Objective):
                 raise ConfigError(f"loss_weights must be numbers, but one is {each!r}.")
         self._call, self._loss, self._weights, self._metrics = call, loss, loss_weights, metrics
         self._names: list[str] = []
-        self._heads: list[_Head] = []
+        self._scored: list[_ScoredOutput] = []
         self._device = torch.device("cpu")
         self._keeps_logits = {True: True, False: True}  # by mode; dropped once it finds none
 
-    def predict(self, model: "Model", x: Any) -> Any:
+    def predict(self, model: StepModule, x: Any) -> Any:
         args, kwargs = self._call.arguments(x)
         try:
             return model(*args, **kwargs)
@@ -80,7 +78,9 @@ class PerOutput(Objective):
             self._call.positional(x)  # says so, if it is the inputs that do not fit
             raise
 
-    def score(self, model: "Model", x: Any, y: Any, tally: Tally, examples: int) -> Tensor:
+    def score(
+        self, model: StepModule, x: Any, y: Any, running: RunningMetrics, examples: int
+    ) -> Tensor:
         training = model.training
         with keep_logits() if self._keeps_logits[training] else nullcontext():
             outputs = self.predict(model, x)
@@ -89,29 +89,31 @@ class PerOutput(Objective):
             self._bind(outputs)
         if self._keeps_logits[training]:
             self._keeps_logits[training] = any(map(has_logits, outputs.values()))
-        if (device := self._heads[0].output(outputs).device) != self._device:
+        if (device := self._scored[0].output(outputs).device) != self._device:
             self._move_losses(device)
         targets = self._targets(y)
-        losses = [head.score(targets, outputs) for head in self._heads]
-        total = model.regularized(reduce(operator.add, map(_Head.weigh, self._heads, losses)))
-        tally.add_mean("loss", total, examples)
+        losses = [scored.score(targets, outputs) for scored in self._scored]
+        total = model.regularized(
+            reduce(operator.add, map(_ScoredOutput.weigh, self._scored, losses))
+        )
+        running.add_mean("loss", total, examples)
         if len(self._names) > 1:
-            for head, loss in zip(self._heads, losses, strict=True):
-                tally.add_mean(f"{head.name}_loss", loss, examples)
-        for head in self._heads:
-            for key, prototype in head.metrics.items():
-                metric = tally.copy_of(prototype, key, self._device)
+            for scored, loss in zip(self._scored, losses, strict=True):
+                running.add_mean(f"{scored.name}_loss", loss, examples)
+        for scored in self._scored:
+            for key, prototype in scored.metrics.items():
+                metric = running.copy_of(prototype, key, self._device)
                 if examples:
-                    y_true, y_pred = targets[head.name], detached(outputs[head.name])
-                    feed_metric(metric, y_true, y_pred, class_axis(head.loss))
+                    y_true, y_pred = targets[scored.name], detached(outputs[scored.name])
+                    feed_metric(metric, y_true, y_pred, class_axis(scored.loss))
         self.is_ready = True
         return total
 
     def _move_losses(self, device: torch.device) -> None:
         """A loss module may hold class weights, which are no part of the model's state."""
         self._device = device
-        for head in self._heads:
-            if isinstance(function := getattr(head.loss, "function", None), nn.Module):
+        for scored in self._scored:
+            if isinstance(function := getattr(scored.loss, "function", None), nn.Module):
                 function.to(device)
 
     def _bind(self, outputs: Mapping[str, Tensor]) -> None:
@@ -120,7 +122,7 @@ class PerOutput(Objective):
         weights = _for_each(names, self._weights, "loss_weights")
         given, is_shared = self._metrics, not _is_per_output(self._metrics, len(names))
         metrics = [given] * len(names) if is_shared else _for_each(names, given, "metrics")
-        self._heads = []
+        self._scored = []
         taken = {"loss", *(f"{name}_loss" for name in names)}
         for name, loss, weight, own in zip(names, losses, weights, metrics, strict=True):
             if loss is None:
@@ -141,8 +143,8 @@ class PerOutput(Objective):
                 taken.add(key := unique_name(prefix + metric_name(each), taken))
                 made[key] = get_metric(each, loss=loss, num_classes=classes)
             weight = 1.0 if weight is None else float(weight)
-            self._heads.append(_Head(name, loss, weight, made))
-        if not self._heads:
+            self._scored.append(_ScoredOutput(name, loss, weight, made))
+        if not self._scored:
             raise ConfigError(
                 "No output has a loss. Call compile(loss=...) or compile(model_fn=...)."
             )
@@ -153,7 +155,7 @@ class PerOutput(Objective):
             _check_names(y, self._names, "y")
             return y
         listed = y if isinstance(y, tuple | list) else [] if y is None else [y]
-        scored = [head.name for head in self._heads]
+        scored = [each.name for each in self._scored]
         if listed and len(listed) not in (len(self._names), len(scored)):
             raise ConfigError(
                 f"There are {len(listed)} target arrays, but the outputs with a loss are {scored}. "

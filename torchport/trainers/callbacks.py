@@ -2,8 +2,9 @@
 
 import logging
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -11,23 +12,22 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torchport.runtime import Checkpointer, RunConfig, StepModule, Summaries, lightning_internals
 from torchport.runtime.callbacks.summaries import collect_summaries
 from torchport.runtime.checkpointing.files import list_checkpoints
+from torchport.trainers.config import EdflowSettings
 from torchport.trainers.images import image_grid, write_grid
-from torchport.trainers.keys import parameter_table
-from torchport.trainers.losses import resolve, trial_run
-from torchport.trainers.settings import Settings
+from torchport.trainers.parameters import parameter_table
 from torchport_compat.errors import TorchportWarning
-
-if TYPE_CHECKING:
-    from torchport.trainers.base import BaseTrainer
+from torchport_compat.torch_utils.state import preserve_state
 
 logger = logging.getLogger("torchport")
 
+GetImages = Callable[[], Mapping[str, Any]]
 
-def run_folder(module: "BaseTrainer") -> Path | None:
+
+def run_folder(module: StepModule, root: Path | None) -> Path | None:
     """Where the run writes, if anywhere."""
     trainer = module.trainer
-    if module.root:
-        return module.root
+    if root:
+        return root
     if module.engine_settings:
         return module.engine_settings[0]
     # A Trainer that was given no logger and no folder should leave the working directory clean.
@@ -36,19 +36,21 @@ def run_folder(module: "BaseTrainer") -> Path | None:
     return None
 
 
-def make_monitors(module: "BaseTrainer", settings: Settings, folder: Path | None) -> list[Callback]:
+def make_callbacks(
+    module: StepModule, settings: EdflowSettings, root: Path | None, get_images: GetImages
+) -> list[Callback]:
     """The callbacks that the config asks for, except where the user has chosen otherwise."""
-    trainer, keep = module.trainer, settings.ckpt_keep
+    trainer, folder, keep = module.trainer, run_folder(module, root), settings.ckpt_keep
     run = module.engine_settings[1] if module.engine_settings else RunConfig()
     monitors: list[Callback] = []
     if not _user_brings(trainer, Summaries):
-        monitors.append(DoublingSummaries(folder, settings, run))
+        monitors.append(DoublingSummaries(folder, settings, run, get_images))
     if module.engine_settings:
         each_epoch = not (run.save_checkpoints_steps or run.save_checkpoints_secs)
         if keep is None and run.keep_checkpoint_max != RunConfig().keep_checkpoint_max:
             keep = run.keep_checkpoint_max
     else:
-        each_epoch = bool(module.root or trainer.checkpoint_callbacks)
+        each_epoch = bool(root or trainer.checkpoint_callbacks)
         folder = folder or (Path(trainer.default_root_dir) if settings.ckpt_freq else None)
     if folder and (settings.ckpt_freq or each_epoch) and not _user_brings(trainer, Checkpointer):
         monitors.append(EpochCheckpointer(folder, settings.ckpt_freq, keep))
@@ -58,32 +60,34 @@ def make_monitors(module: "BaseTrainer", settings: Settings, folder: Path | None
 class DoublingSummaries(Summaries):
     """Logs scalars and images under the number of the step that computed them, counted from 0."""
 
-    def __init__(self, folder: Path | None, settings: Settings, run: RunConfig) -> None:
+    def __init__(
+        self, folder: Path | None, settings: EdflowSettings, run: RunConfig, get_images: GetImages
+    ) -> None:
         super().__init__(
             folder,
             every_steps=None,
             count_every_steps=run.log_step_count_steps,
             count_every_secs=run.log_step_count_secs,
         )
-        self._settings = settings
+        self._settings, self._get_images = settings, get_images
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        module = cast("BaseTrainer", pl_module)
+        module = cast(StepModule, pl_module)
         if trainer.is_global_zero:
-            print(parameter_table(module.model, module.named_optimizers), flush=True)
+            print(parameter_table(module.get_network(), module.named_optimizers), flush=True)
 
     def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
         super().on_step_end(trainer, module, step)
         if self._settings.logs_at(step - 1):
-            self._log(trainer, cast("BaseTrainer", module), step - 1)
+            self._log(trainer, module, step - 1)
 
-    def _log(self, trainer: Trainer, module: "BaseTrainer", step: int) -> None:
+    def _log(self, trainer: Trainer, module: StepModule, step: int) -> None:
         assert module.run_stepper is not None
         module.run_stepper.check_losses()
-        with trial_run(module):  # how often we log must not change the run
+        with preserve_state(module, weights=False):  # how often we log must not change the run
             scalars = collect_summaries(trainer, module)
-            images = {name: resolve(batch) for name, batch in module.img_ops.items()}
+            images = self._get_images()
         if not trainer.is_global_zero:
             return
         self.write(trainer, scalars, step)

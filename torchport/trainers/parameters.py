@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.printing import listed, table
+from torchport_compat.torch_utils.wrappers import uncompiled_name
 
 _ROOT = "model"
-_WRAPPERS = ("_orig_mod",)  # what torch.compile puts into names
 
 
 def matching_parameters(model: nn.Module, key: str) -> list[nn.Parameter]:
@@ -27,7 +28,7 @@ def matching_parameters(model: nn.Module, key: str) -> list[nn.Parameter]:
     components = {component for path, _ in paths for component in path}
     raise ConfigError(
         f"The loss key {key!r} matches no parameter of the model.{suggest(key, components)} A key "
-        f"is one or more whole components of a parameter's path, such as: {', '.join(parts[:8])}."
+        f"is one or more whole components of a parameter's path, such as: {listed(parts, 8)}."
     )
 
 
@@ -54,19 +55,20 @@ def parameter_table(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> st
     trained = {name for names in owned.values() for name in names}
     if rest := [name for name in parameters if name not in trained]:
         sections["in no optimizer"] = rest
-    width = max(map(len, parameters))
+    rows = {
+        name: [f"  {name}", str(list(p.shape)), f"{p.numel():,}", "frozen" * (not p.requires_grad)]
+        for name, p in parameters.items()
+    }
+    line_of = dict(zip(rows, table(list(rows.values()), right=(1, 2)).splitlines(), strict=True))
     lines = []
     for title, names in sections.items():
         lines.append(f"{title}: {sum(parameters[name].numel() for name in names):,} values")
-        for name in names:
-            p = parameters[name]
-            note = "" if p.requires_grad else "  frozen"
-            lines.append(f"  {name:<{width}}  {list(p.shape)!s:>20}  {p.numel():>12,}{note}")
+        lines += [line_of[name] for name in names]
     return "\n".join(lines)
 
 
 def _components(path: str) -> list[str]:
-    return [part for part in re.split(r"[./]", path) if part and part not in _WRAPPERS]
+    return [part for part in re.split(r"[./]", uncompiled_name(path)) if part]
 
 
 def _holds(path: list[str], wanted: list[str]) -> bool:

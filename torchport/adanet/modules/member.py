@@ -3,14 +3,31 @@
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from torchport.adanet.subnetwork import Subnetwork
-from torchport.data.batches import map_arrays
+from torchport.data.batches import copy_arrays, detach_arrays
+from torchport.heads import Logits
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.trees import map_arrays
+
+
+class Subnetwork(NamedTuple):
+    """What a subnetwork's `forward` returns for one batch.
+
+    Attributes:
+        last_layer: The input of the logits layer. Matrix mixture weights multiply it.
+        logits: The head's input, `[batch, ..., logits_dimension]`, or one for each head by name.
+        complexity: The `r` in the penalty `(lambda * r + beta) * |w|`.
+        shared: Anything that generators or later subnetworks should see.
+    """
+
+    last_layer: Logits
+    logits: Logits
+    complexity: float | Tensor = 0.0
+    shared: Any = None
 
 
 def scoped_name(iteration_number: int, name: str) -> str:
@@ -52,7 +69,7 @@ class Member(nn.Module):
 
     def forward(self, features: Any, outputs: Mapping[str, Subnetwork]) -> Subnetwork:
         """Run the module. `outputs` holds, by key, the outputs of the members that it reads."""
-        features = map_arrays(_copied, features)  # or a layer that works in place spoils the rest
+        features = copy_arrays(features)  # or a layer that works in place spoils the rest
         extra = {}
         if self.takes_previous:
             extra["previous_subnetworks"] = [outputs[member.key] for member in self.reads]
@@ -113,15 +130,5 @@ def run_members(
 
 def detached(subnetwork: Subnetwork) -> Subnetwork:
     """Cut the gradient, so that what trains a mixture does not reach its subnetworks."""
-    last_layer, logits, complexity = map(_detached, subnetwork[:3])
+    last_layer, logits, complexity = detach_arrays(subnetwork[:3])
     return Subnetwork(last_layer, logits, complexity, subnetwork.shared)
-
-
-def _copied(array: Any) -> Any:
-    return array.clone() if isinstance(array, Tensor) else array.copy()
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {head: tensor.detach() for head, tensor in value.items()}
-    return value.detach() if isinstance(value, Tensor) else value

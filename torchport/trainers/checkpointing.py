@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.checkpointing.files import Checkpoint, is_native, read_checkpoint
 from torchport.runtime.checkpointing.module_state import load_snapshot
-from torchport.trainers.keys import parameter_names
+from torchport.trainers.parameters import parameter_names
 from torchport_compat import open_checkpoint
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
@@ -22,13 +22,13 @@ _PREFIX = "model."
 _LAYOUT = "optimizer_parameters"  # in a checkpoint: whose slots each optimizer's state holds
 
 
-class Restorable(StepModule):
+class TrainerCheckpointing(StepModule):
     """The half of `BaseTrainer` that deals with checkpoints.
 
     A variable is an entry of `model.state_dict()`. Its slots are saved and restored if it is.
 
     Attributes:
-        tf_report: What mapped to what, once a TensorFlow checkpoint has been taken up.
+        tf_report: What mapped to what, once a TensorFlow checkpoint has been loaded.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -95,7 +95,7 @@ class Restorable(StepModule):
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_save_checkpoint(checkpoint)
-        left_out = self.model.state_dict().keys() - self._chosen("checkpoint")
+        left_out = self._left_out("checkpoint")
         for name in left_out:
             checkpoint["state_dict"].pop(_PREFIX + name, None)
         if states := checkpoint.get("optimizer_states"):
@@ -115,14 +115,13 @@ class Restorable(StepModule):
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Put the model's own values in place of those that are not to be restored."""
-        own, restored = self.model.state_dict(), self._chosen("restore")
-        kept = own.keys() - restored
+        own, kept = self.model.state_dict(), self._left_out("restore")
         weights = checkpoint["state_dict"]
-        if type(self).get_restore_variables is not Restorable.get_restore_variables:
+        if type(self).get_restore_variables is not TrainerCheckpointing.get_restore_variables:
             for name in [n for n in weights if n.startswith(_PREFIX)]:
                 if name.removeprefix(_PREFIX) not in own:  # the model has since lost this part
                     del weights[name]
-        unsaved = own.keys() - self._chosen("checkpoint")
+        unsaved = self._left_out("checkpoint")
         for name in kept | {name for name in unsaved if _PREFIX + name not in weights}:
             weights[_PREFIX + name] = own[name]
         if checkpoint.get("optimizer_states") and _LAYOUT in checkpoint:
@@ -172,11 +171,11 @@ class Restorable(StepModule):
             progress.callback_states, self._has_callback_states = loaded.callback_states, True
 
     def _start_afresh(self) -> None:
-        chosen = self._chosen("init")
+        left_out = self._left_out("init")
         kept = {
             name: value.clone()
             for name, value in self.model.state_dict().items()
-            if name not in chosen and isinstance(value, Tensor)
+            if name in left_out and isinstance(value, Tensor)
         }
         with torch.no_grad():
             for layer in self.model.modules():
@@ -186,14 +185,15 @@ class Restorable(StepModule):
         self.run_progress, self._start_from = type(self.run_progress)(), None
         self._after_restoring()
 
-    def _chosen(self, purpose: str) -> set[str]:
+    def _left_out(self, purpose: str) -> set[str]:
+        """The variables that `get_<purpose>_variables` does not list."""
         method = f"get_{purpose}_variables"
         names = set(getattr(self, method)())
         if unknown := names - self.model.state_dict().keys():
             stray = unknown.pop()
             found = repr(stray) if isinstance(stray, str) else f"a {type(stray).__name__}"
             raise ConfigError(f"{method} must return keys of model.state_dict(), not {found}.")
-        return names
+        return self.model.state_dict().keys() - names
 
     def _after_restoring(self) -> None:
         """Called when the step has jumped."""

@@ -16,7 +16,7 @@ from torchport_compat.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Settings:
+class EdflowSettings:
     """Checked values under edflow's names. A config's other keys belong to its model and data."""
 
     lr: float

@@ -1,54 +1,72 @@
-"""Taking up a checkpoint that edflow wrote with TensorFlow."""
+"""Loading a checkpoint that edflow wrote with TensorFlow."""
 
 import copy
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import move_data_to_device
-from torch import nn
+from torch import Tensor, nn
 
-from torchport.runtime.evaluation import evaluation_mode
+from torchport.runtime import StepModule
 from torchport.runtime.gradients import trainable
-from torchport.trainers.losses import reached_parameters, separate_ops, trial_run
+from torchport.trainers.losses import reached_parameters
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.errors import CheckpointError
 from torchport_compat.files import StrPath
 from torchport_compat.mapping.rules import NamePattern, Rules, read_rules
 from torchport_compat.mapping.trace import module_tensors
+from torchport_compat.printing import listed
+from torchport_compat.torch_utils.state import evaluation_mode, preserve_state
+from torchport_compat.torch_utils.torch_internals import with_forward
+from torchport_compat.torch_utils.wrappers import uncompiled_name, unwrap
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
-    from torchport.trainers.base import BaseTrainer
 
 _UNNAMED = re.compile(r"Variable(_\d+)?")
 
 
+AllLosses = Callable[[Any], Mapping[str, Tensor]]
+
+
 def import_run(
-    module: "BaseTrainer", path: StrPath, batch: Any, options: Mapping[str, Any]
+    module: StepModule,
+    path: StrPath,
+    batch: Any,
+    options: Mapping[str, Any],
+    *,
+    all_losses: AllLosses,
+    unrestored: set[str],
+    unsaved: set[str],
+    has_stage: bool,
 ) -> "LoadReport":
-    """Load the weights, every optimizer's slots and the step."""
+    """Load the weights, every optimizer's slots and the step.
+
+    Args:
+        all_losses: Computes every optimizer's loss for a batch.
+        unrestored: Variables that keep their values.
+        unsaved: Variables that the trainer leaves out of its checkpoints.
+        has_stage: Whether the checkpoint also holds a stage.
+    """
     with open_checkpoint(path) as checkpoint:
-        step = completed_steps(checkpoint, has_stage="stages" in module.config)
-    network = getattr(module.model, "_orig_mod", module.model)
+        step = completed_steps(checkpoint, has_stage)
+    network = unwrap(module.get_network())
     options = {"optimizer": list(module.named_optimizers.values()), **options}
     if batch is not None:
         batch = move_data_to_device(batch, module.device)
         if "example_inputs" not in options:
-            network, options["example_inputs"] = _running_all_losses(network, module), (batch,)
-
-    def left_out(purpose: str) -> set[str]:
-        names = module.model.state_dict().keys() - module._chosen(purpose)
-        return {name.removeprefix("_orig_mod.") for name in names}
-
-    kept = left_out("restore")
-    never_saved = kept & left_out("checkpoint")
+            # A model of several networks often has no `forward`, or one that leaves some out.
+            network = with_forward(network, lambda batch: list(all_losses(batch).values()))
+            options["example_inputs"] = (batch,)
+    kept = set(map(uncompiled_name, unrestored))
+    never_saved = set(map(uncompiled_name, unrestored & unsaved))
     if absent := never_saved & module_tensors(network).keys():
         options["name_map"] = _also_keeping(options.get("name_map"), absent)
-    with separate_ops(module), _without_unreached(module, batch), evaluation_mode(module.model):
+    with _without_unreached(module, batch, all_losses), evaluation_mode(module.get_network()):
         report = _load_all_but(kept - never_saved, network, path, options)
     module.global_step = step
     module.tf_import = {**report.carried(), "global_step": step}
@@ -96,7 +114,7 @@ def _load_all_but(
                 optimizer.state[parameter] = before[parameter]
     if is_refused:
         raise CheckpointError(
-            f"{path} has no variable that fits {', '.join(sorted(unfilled)[:5])}. Leave them out "
+            f"{path} has no variable that fits {listed(sorted(unfilled), 5)}. Leave them out "
             "of get_restore_variables, or give a name_map."
         )
     for name in kept:
@@ -112,22 +130,8 @@ def _also_keeping(name_map: Any, names: set[str]) -> Rules:
     return replace(rules, keep=(*rules.keep, *map(NamePattern, sorted(names))))
 
 
-def _running_all_losses(network: nn.Module, module: "BaseTrainer") -> nn.Module:
-    """A view of the network whose `forward` takes a batch and does what training does.
-
-    A model of several networks often has no `forward`, or one that leaves some of them out.
-    """
-    view = object.__new__(type(network))
-    vars(view).update(
-        vars(network),
-        forward=lambda batch: list(module._all_losses(batch).values()),
-        _compiled_call_impl=None,
-    )
-    return view
-
-
 @contextmanager
-def _without_unreached(module: "BaseTrainer", batch: Any) -> Iterator[None]:
+def _without_unreached(module: StepModule, batch: Any, all_losses: AllLosses) -> Iterator[None]:
     """Hide a shared parameter from the optimizers whose loss does not depend on it.
 
     TensorFlow made no slots there, so its `/Adam` belongs to the first loss that does.
@@ -137,8 +141,8 @@ def _without_unreached(module: "BaseTrainer", batch: Any) -> Iterator[None]:
     if batch is None or max(holders.values(), default=0) < 2:
         yield
         return
-    with trial_run(module):
-        losses = module._all_losses(batch)
+    with preserve_state(module):
+        losses = all_losses(batch)
     reached = {name: reached_parameters(losses[name]) & set(held[name]) for name in held}
     used = set().union(*reached.values())
     groups = {name: o.param_groups[0] for name, o in module.named_optimizers.items()}

@@ -1,6 +1,6 @@
 """Batching a BaseModel's datasets of single examples, as the original's towers saw them.
 
-The examples of one step are dealt out in turn: of `n` towers, tower `i` takes every `n`-th from
+The examples of one step are sharded in turn: of `n` towers, tower `i` takes every `n`-th from
 `i`. Training data repeats before it is batched, so no training batch is short.
 """
 
@@ -17,15 +17,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchport.data.arrays import ArrayInput
-from torchport.data.batches import leaves, map_arrays
+from torchport.data.batches import copy_arrays, take_examples
 from torchport.data.replay import Replay
 from torchport.models.base_model.input_spec import Spec, conform, require_dictionary
-from torchport.models.rehearsal import first_batch
+from torchport.models.batch_checks import first_batch
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.trees import leaves, map_arrays
 
 
 @dataclass(frozen=True)
-class Deal:
+class Batching:
     """How to cut examples into batches.
 
     Attributes:
@@ -70,19 +71,19 @@ class Examples:
                 f"arrays, not a {type(source).__name__}."
             )
         self._source = source
-        sample = first_batch(self.batches(Deal(1)))
+        sample = first_batch(self.batches(Batching(1)))
         if sample is None:
             raise ConfigError(f"{self._where} is empty. Give it examples, or leave it out.")
         self.sample = conform(sample, spec, self._where)
 
-    def batches(self, deal: Deal) -> Iterable[Any]:
-        """One pass of the towers' batches, in the order that the runtime deals them to ranks."""
+    def batches(self, batching: Batching) -> Iterable[Any]:
+        """One pass of the towers' batches, in the order that the runtime shards them."""
         source = self._source
         if isinstance(source, ArrayInput) or getattr(source, "batch_sampler", None) is not None:
             return source  # type: ignore[no-any-return]  # it makes batches itself
         if self.length is None:
-            return _Streamed(source, self._collate, deal)
-        indexed = _Indexed(self._take, self.length, deal)
+            return _Streamed(source, self._collate, batching)
+        indexed = _Indexed(self._take, self.length, batching)
         if isinstance(source, Mapping | list | tuple):
             return indexed
         # A Dataset may augment at random. The runtime seeds each batch that a DataLoader makes.
@@ -94,7 +95,7 @@ class Examples:
             return self._collate([self._source[row % self.length] for row in rows])
         if rows[-1] < self.length:
             cut = slice(rows.start, rows.stop, rows.step)
-            return map_arrays(lambda array: _copy(array[cut]), self._source)  # type: ignore[no-any-return]
+            return copy_arrays(take_examples(self._source, cut))  # type: ignore[no-any-return]
         wrapped = np.array(rows) % self.length
         return map_arrays(itemgetter(wrapped), self._source)  # type: ignore[no-any-return]
 
@@ -112,43 +113,51 @@ class Examples:
 
 
 class _Indexed(Sequence[Any], Dataset[Any]):
-    def __init__(self, take: Callable[[range], Any], examples: int, deal: Deal) -> None:
-        self._take, self._deal = take, deal
-        step_size = deal.round_size * deal.accumulate
-        self._examples = math.lcm(examples, step_size) if deal.repeat else examples
+    def __init__(self, take: Callable[[range], Any], examples: int, batching: Batching) -> None:
+        self._take, self._batching = take, batching
+        step_size = batching.round_size * batching.accumulate
+        self._examples = math.lcm(examples, step_size) if batching.repeat else examples
 
     def __len__(self) -> int:
-        rounds, rest = divmod(self._examples, self._deal.round_size)
-        return rounds * self._deal.towers + min(rest, self._deal.towers)
+        rounds, rest = divmod(self._examples, self._batching.round_size)
+        return rounds * self._batching.towers + min(rest, self._batching.towers)
 
     def __getitem__(self, index: Any) -> Any:
-        deal = self._deal
-        round_, tower = divmod(index, deal.towers)
-        first = round_ * deal.round_size
-        rows = range(first + tower, min(first + deal.round_size, self._examples), deal.towers)
+        batching = self._batching
+        round_, tower = divmod(index, batching.towers)
+        first = round_ * batching.round_size
+        rows = range(
+            first + tower, min(first + batching.round_size, self._examples), batching.towers
+        )
         if not rows:
             raise IndexError(index)
         return self._take(rows)
 
 
 class _Streamed:
-    def __init__(self, source: Any, collate: Callable[[list[Any]], Any], deal: Deal) -> None:
-        self._source, self._collate, self._deal = source, collate, deal
+    def __init__(
+        self, source: Any, collate: Callable[[list[Any]], Any], batching: Batching
+    ) -> None:
+        self._source, self._collate, self._batching = source, collate, batching
 
     def __iter__(self) -> Iterator[Any]:
-        examples, towers = self._read(), self._deal.towers
-        while dealt := list(islice(examples, self._deal.round_size)):
-            for tower in range(min(towers, len(dealt))):
-                yield self._collate(dealt[tower::towers])
+        examples, towers = self._read(), self._batching.towers
+        while group := list(islice(examples, self._batching.round_size)):
+            for tower in range(min(towers, len(group))):
+                yield self._collate(group[tower::towers])
 
     def _read(self) -> Iterator[Any]:
-        source, deal, read = self._source, self._deal, 0
+        source, batching, read = self._source, self._batching, 0
         while True:
             before = read
             for example in source if isinstance(source, Iterable) else source():
                 read += 1
-                yield map_arrays(_copy, example)  # a generator may fill the same array again
-            if not deal.repeat or read == before or read % (deal.round_size * deal.accumulate) == 0:
+                yield copy_arrays(example)  # a generator may fill the same array again
+            if (
+                not batching.repeat
+                or read == before
+                or read % (batching.round_size * batching.accumulate) == 0
+            ):
                 return
 
 
@@ -161,10 +170,6 @@ def _as_array(values: Any) -> Any:
     if isinstance(values, Mapping):
         return {key: _as_array(part) for key, part in values.items()}
     return values if isinstance(values, Tensor) else np.asarray(values)
-
-
-def _copy(array: Any) -> Any:
-    return array.clone() if isinstance(array, Tensor) else array.copy()
 
 
 def _stack(values: list[Any], where: str) -> Any:
@@ -186,4 +191,5 @@ def _stack(values: list[Any], where: str) -> Any:
 
 def as_batch(data: Mapping[str, Any], *, add_axis: bool) -> dict[str, Any]:
     """Arrays from features as a user gives them to `predict`."""
-    return map_arrays(lambda array: _copy(array[None] if add_axis else array), _as_array(data))  # type: ignore[no-any-return]
+    arrays: dict[str, Any] = copy_arrays(_as_array(data))
+    return map_arrays(itemgetter(None), arrays) if add_axis else arrays

@@ -1,14 +1,43 @@
 """An ensemble as a plain module, free of the search that found it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchport.adanet.ensemble.ensembler import Mixture
-from torchport.adanet.ensemble.member import Member, run_members, scoped_name, with_dependencies
-from torchport.adanet.subnetwork import Subnetwork
+from torchport.adanet.modules.member import (
+    Member,
+    Subnetwork,
+    run_members,
+    scoped_name,
+    with_dependencies,
+)
 from torchport.heads import Head, Logits
+
+
+class Mixture(nn.Module, ABC):
+    """Turns the members' outputs into the ensemble's logits. It holds no subnetwork's weights."""
+
+    @abstractmethod
+    def forward(self, subnetworks: Sequence[Subnetwork]) -> Logits: ...
+
+    def penalty(self, subnetworks: Sequence[Subnetwork]) -> Tensor | None:
+        """Return what `adanet_loss` adds to the head's loss."""
+        return None
+
+    def penalized(self, loss: Tensor, subnetworks: Sequence[Subnetwork]) -> Tensor:
+        """Return `adanet_loss`, given the head's loss."""
+        penalty = self.penalty(subnetworks)
+        return loss if penalty is None else loss + penalty
+
+    def predictions(self, subnetworks: Sequence[Subnetwork]) -> dict[str, Tensor]:
+        """Return predictions to give besides the head's."""
+        return {}
+
+    def member_weight(self, index: int) -> Logits | None:
+        """Return the weight of one member, if members have weights."""
+        return None
 
 
 class WeightedSubnetwork(NamedTuple):
@@ -73,7 +102,7 @@ class Ensemble(nn.Module):
         return self.pick(run_members(self.needed.values(), model_inputs(self.head, features)))
 
 
-class Predictor(nn.Module):
+class EnsemblePredictor(nn.Module):
     """An ensemble whose `forward` returns its predictions, for export."""
 
     def __init__(self, ensemble: Ensemble) -> None:

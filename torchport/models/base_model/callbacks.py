@@ -7,7 +7,7 @@ from typing import cast
 from lightning.pytorch import LightningModule, Trainer
 
 from torchport.data.sharding import InputFn
-from torchport.models.base_model.restoring import split_prefix
+from torchport.models.base_model.checkpoints import split_prefix
 from torchport.runtime import Checkpointer, StepModule, Summaries, evaluate_in_place
 from torchport.runtime.callbacks.summaries import collect_summaries
 from torchport_compat.files import StrPath

@@ -1,0 +1,1 @@
+"""The torch modules that a search makes: members, their mixture, and the whole ensemble."""
