@@ -11,7 +11,18 @@ from torchport._tpu import keep_torch_xla_offline
 from torchport._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torchport import adanet, data, metrics, nn, ops, optim, recipes, trainers
+    from torchport import (
+        adanet,
+        data,
+        estimator,
+        feature_column,
+        metrics,
+        nn,
+        ops,
+        optim,
+        recipes,
+        trainers,
+    )
     from torchport.estimator import ClassificationEstimatorModule, Estimator, EstimatorModule
     from torchport.export import export_onnx
     from torchport.migrate import load_tf_checkpoint, verify
@@ -36,7 +47,9 @@ __all__ = [
     "adanet",
     "array_input_fn",
     "data",
+    "estimator",
     "export_onnx",
+    "feature_column",
     "load_tf_checkpoint",
     "metrics",
     "nn",

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchport.data.batches import leaves, map_arrays, to_tensors
 from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError
+from torchport_compat.records import Ragged
 from torchport_compat.torch_utils.rng import derive_seed
 
 
@@ -109,11 +110,19 @@ def _take(array: Any, rows: slice, order: Tensor | None) -> Any:
     return array.index_select(0, order[rows].to(array.device))
 
 
-def _as_arrays(data: Any) -> Any:
+def _as_arrays(data: Any, *, is_feature: bool = False) -> Any:
     if data is None or isinstance(data, Tensor | np.ndarray):
         return data
     if isinstance(data, Mapping):
-        return {key: _as_arrays(part) for key, part in data.items()}
+        return {key: _as_arrays(part, is_feature=True) for key, part in data.items()}
+    if isinstance(data, Ragged):
+        return np.fromiter(data.tolist(), object)
     if isinstance(data, tuple | list) and any(getattr(part, "ndim", 0) for part in data):
         return tuple(_as_arrays(part) for part in data)
+    if is_feature and isinstance(data, list) and _are_ragged(data):
+        return np.fromiter(data, object)
     return np.asarray(data)
+
+
+def _are_ragged(rows: list[Any]) -> bool:
+    return all(isinstance(row, list) for row in rows) and len(set(map(len, rows))) > 1

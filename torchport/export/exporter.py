@@ -45,6 +45,7 @@ class ExportReport:
         opset: The version of ONNX's operators.
         step: The training step in the metadata.
         difference: The largest that the checks found between ONNX Runtime and torch.
+        notes: What a server must do besides running the file.
     """
 
     path: Path
@@ -54,6 +55,7 @@ class ExportReport:
     opset: int
     step: int | None
     difference: float
+    notes: tuple[str, ...] = ()
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -64,7 +66,8 @@ class ExportReport:
         lines = [f"Wrote {files} (opset {self.opset}{step})"]
         for kind, shapes in (("input ", self.inputs), ("output", self.outputs)):
             lines += [f"  {kind} {name} [{', '.join(map(str, s))}]" for name, s in shapes.items()]
-        return "\n".join([*lines, f"ONNX Runtime agrees with torch within {self.difference:.1e}"])
+        lines.append(f"ONNX Runtime agrees with torch within {self.difference:.1e}")
+        return "\n".join([*lines, *self.notes])
 
 
 def export_onnx(

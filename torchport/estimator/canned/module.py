@@ -1,0 +1,126 @@
+"""`CannedModule`: the LightningModule of all six canned estimators."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from torchport.estimator.canned.networks import CannedNetwork
+from torchport.estimator.canned.optimizers import OptimizerFn, match_sparsity
+from torchport.estimator.canned.task import Task
+from torchport.estimator.canned.tf_variables import name_map
+from torchport.feature_column.base import IDS
+from torchport.feature_column.encoding import encode_features, ragged_axes
+from torchport.feature_column.features import Features
+from torchport.metrics import Mean
+from torchport.runtime import StepModule
+from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.files import StrPath
+from torchport_compat.printing import listed
+
+if TYPE_CHECKING:
+    from torchport.export import ExportReport
+    from torchport.migrate import LoadReport
+
+
+class CannedModule(StepModule):
+    """A canned network, its task, and an optimizer for each of its parts.
+
+    Attributes:
+        model: The network from features to logits, with a `dnn`, a `linear` or both.
+    """
+
+    def __init__(
+        self, model: CannedNetwork, task: Task, optimizer_fns: Mapping[str, OptimizerFn]
+    ) -> None:
+        super().__init__()
+        self.model, self.task, self.optimizer_fns = model, task, optimizer_fns
+        self.loss_reduction = "sum" if task.reduction == "sum" else "mean"
+        # In a plain dictionary, which keeps them out of checkpoints and of DDP's broadcasts.
+        self._metrics = {"loss": Mean(), **task.head.create_metrics()}
+        _ = self.named_optimizers  # DDP must know which gradients are sparse before it starts
+
+    def forward(self, features: Features) -> Tensor:
+        logits: Tensor = self.model(features)
+        return logits
+
+    def get_network(self) -> nn.Module:
+        return self.model
+
+    def create_optimizers(self) -> dict[str, Optimizer]:
+        made = {name: self.optimizer_fns[name](part) for name, part in self.model.parts().items()}
+        for optimizer in made.values():
+            if not isinstance(optimizer, Optimizer):
+                raise ConfigError(f"An optimizer's function returned {optimizer!r}.")
+        match_sparsity(self.model, list(made.values()))
+        return made
+
+    def compute_losses(self, batch: Any) -> dict[str, Tensor]:
+        return dict.fromkeys(self.named_optimizers, self.task.loss(*self._run(batch)))
+
+    def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
+        results, metrics = self._run(batch), self.evaluation_metrics()
+        metrics["loss"].update(self.task.loss(*results))  # TensorFlow's is a mean over batches
+        for name, arguments in self.task.head.metric_inputs(*results).items():
+            metrics[name].update(*arguments)
+        return {}
+
+    def evaluation_metrics(self) -> Mapping[str, Metric]:
+        for metric in self._metrics.values():
+            if metric.device != self.device:
+                metric.to(self.device)
+        return self._metrics
+
+    def predict_batch(self, batch: Any) -> dict[str, Any]:
+        predictions = self.task.predictions(self(*self.example_inputs(batch)))
+        return predictions | self.task.class_names(predictions)
+
+    def prediction_module(self) -> nn.Module:
+        return _PredictionPath(self.model, self.task)
+
+    def import_tf_checkpoint(
+        self, path: StrPath, batch: Any = None, **options: Any
+    ) -> "LoadReport":
+        """Carry on from a run of TensorFlow's estimator, whose names need no map and no batch."""
+        if "name_map" not in options:
+            with open_checkpoint(path) as checkpoint:
+                strict = options.get("strict", True)
+                options["name_map"] = name_map(self.model, checkpoint, strict=strict)
+        report = super().import_tf_checkpoint(path, None, **options)
+        report.notes = [note for note in report.notes if "example_inputs" not in note]
+        return report
+
+    def export(self, path: StrPath, example_inputs: Any = None, **options: Any) -> "ExportReport":
+        """Write the predictions as ONNX, whose inputs are the result of `encode_features`."""
+        (features,) = self.example_inputs(example_inputs)
+        inputs = encode_features(features, self.model.columns)
+        options.setdefault("dynamic_axes", ragged_axes(inputs, self.model.columns))
+        report = super().export(path, (inputs,), **options)
+        if not (outside := [name for name in inputs if name.endswith(IDS)]):
+            return report
+        note = (
+            f"Strings are hashed and looked up outside the ONNX model, for {listed(outside)}. "
+            "Feed it torchport.feature_column.encode_features(features, columns)."
+        )
+        warnings.warn(note, TorchportWarning, stacklevel=2)
+        return replace(report, notes=(*report.notes, note))
+
+    def _run(self, batch: Any) -> tuple[Tensor, Tensor, Any]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2 or batch[1] is None:
+            raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
+        logits = self(batch[0])
+        return logits, *self.task.targets(*batch, logits)
+
+
+class _PredictionPath(nn.Module):
+    def __init__(self, model: CannedNetwork, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, features: Features) -> dict[str, Tensor]:
+        return self.task.predictions(self.model(features))
