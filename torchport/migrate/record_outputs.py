@@ -62,7 +62,7 @@ def load_checkpoint(tf: Any, path: str, meta: str) -> Model:
     meta = meta or re.sub(r"-\?{5}-of-\d+$", "", prefix) + ".meta"
     if not os.path.isfile(meta):
         raise fail(f"{meta} is missing. Give the graph with --meta, or export a SavedModel.")
-    session = tf.Session(graph=tf.ForwardGraph())
+    session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         saver = tf.train.import_meta_graph(meta, clear_devices=True)
         saver.restore(session, os.path.abspath(prefix))
@@ -71,7 +71,7 @@ def load_checkpoint(tf: Any, path: str, meta: str) -> Model:
 
 
 def load_saved_model(tf: Any, path: str, key: str) -> Model:
-    session = tf.Session(graph=tf.ForwardGraph())
+    session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         signatures = tf.saved_model.load(session, ["serve"], path, clear_devices=True).signature_def
     keys = sorted(name for name in signatures if not name.startswith("__"))
@@ -106,7 +106,7 @@ def inlined(tf: Any, path: str, key: str, model: Model) -> Model:
     function = convert_variables_to_constants_v2(loaded.signatures[key], lower_control_flow=False)
     if len(function.inputs) != len(model.inputs):
         raise ValueError("the model holds a lookup table or another resource")
-    session = tf.Session(graph=tf.ForwardGraph())
+    session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         tf.import_graph_def(function.graph.as_graph_def(), name="")
     placeholders = {tensor.op.name.lower(): tensor.name for tensor in function.inputs}
