@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torchport.models import BaseModel, EstimatorSpec, Mode, Model
     from torchport.recipes import RecipeCallback
     from torchport.runtime import RunConfig, array_input_fn
+    from torchport.translating import load_tf_model, translate
     from torchport_compat import TorchportError
 
 keep_torch_xla_offline()  # before anyone makes a Trainer
@@ -51,12 +52,14 @@ __all__ = [
     "export_onnx",
     "feature_column",
     "load_tf_checkpoint",
+    "load_tf_model",
     "metrics",
     "nn",
     "ops",
     "optim",
     "recipes",
     "trainers",
+    "translate",
     "verify",
 ]
 
@@ -74,6 +77,8 @@ _HOMES = {
     "array_input_fn": "torchport.runtime",
     "export_onnx": "torchport.export",
     "load_tf_checkpoint": "torchport.migrate",
+    "load_tf_model": "torchport.translating",
+    "translate": "torchport.translating",
     "verify": "torchport.migrate",
 }
 

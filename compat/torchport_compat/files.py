@@ -4,6 +4,7 @@ import codecs
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,6 +63,44 @@ def atomic_path(path: StrPath, *, overwrite: bool = True, sync: bool = True) -> 
                 _sync(target.parent, os.O_RDONLY)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def refuse_filled_folder(path: StrPath, *, overwrite: bool) -> None:
+    """Raise unless `path` is absent, an empty folder, or a folder that may be written over."""
+    target = Path(path)
+    if os.path.lexists(target) and not target.is_dir():
+        raise TorchportError(f"{target} is a file. Give the name of a folder to write.")
+    if not overwrite and target.is_dir() and any(target.iterdir()):
+        raise TorchportError(
+            f"{target} is not empty. Choose another folder, or replace its files with --force "
+            "(overwrite=True)."
+        )
+
+
+@contextmanager
+def atomic_folder(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a temporary folder whose files come to `path` only if the block succeeds.
+
+    A new folder appears whole. In one that is there already, files of other names stay.
+    """
+    target = Path(path)
+    refuse_filled_folder(target, overwrite=overwrite)
+    home = target if target.is_dir() else target.parent
+    partial = home / f".{target.name[:100]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+    with room_to_write(target):
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            files = sorted(file for file in partial.iterdir() if file.is_file())
+            for file in files:
+                _sync(file, os.O_RDWR)
+            if home is not target:
+                partial.rename(target)
+            else:
+                for file in files:
+                    os.replace(file, target / file.name)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def draft_map(plan: Plan, rules: Rules) -> str:
     for sources, targets in plan.ambiguous:
         entries.append("  # These layers have one shape. The pairs are a guess: correct them.")
         for source, target in zip(sources, targets, strict=False):
-            pair = {"from": _literal(source.name), "to": target.name}
+            pair = {"from": literal(source.name), "to": target.name}
             entries.append(f"  - {_flow(pair)}")
             guessed.update(port.name for port in (*source.ports, *target.ports))
     lines += ["rules:", *entries] if entries else ["rules: []  # - {from: a/kernel, to: b.weight}"]
@@ -126,7 +126,7 @@ def draft_map(plan: Plan, rules: Rules) -> str:
         ("ignore", "variables that are not loaded", rules.ignore, unused),
         ("keep", "parameters that stay as they are", rules.keep, missing),
     ):
-        left = [_literal(name) for name in dict.fromkeys(names) if name not in guessed]
+        left = [literal(name) for name in dict.fromkeys(names) if name not in guessed]
         if texts := [pattern.text for pattern in patterns] + left:
             lines += [f"{key}:  # {meaning}", *(f"  - {_flow([text])[1:-1]}" for text in texts)]
     if rules.masks:
@@ -134,7 +134,8 @@ def draft_map(plan: Plan, rules: Rules) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _literal(name: str) -> str:
+def literal(name: str) -> str:
+    """The pattern that matches just this name."""
     return f"re:{re.escape(name)}" if "*" in name or name.startswith("re:") else name
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value, python_data
 from torchport.translation.lowering.operands import number, sizes, torch_dtype

@@ -4,10 +4,9 @@ from functools import partial
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
+from torchport.translation.lowering.arguments import cast, is_constant, is_integer, method, setting
 from torchport.translation.lowering.operands import operand, operands, torch_dtype
 from torchport.translation.lowering.table import lowers, template
-
-from torchport.translation.lowering.arguments import cast, is_constant, is_integer, method, setting
 
 _SAME_NAME = """Abs Acos Acosh Angle Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Exp
     Expm1 Floor Igamma Igammac IsFinite IsInf IsNan Lgamma Log Log1p NextAfter Round Rsqrt Sigmoid

@@ -4,10 +4,9 @@ from typing import Any
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
+from torchport.translation.lowering.arguments import as_tuple, only_set, pairs, setting
 from torchport.translation.lowering.operands import number, operand, sizes
 from torchport.translation.lowering.table import Unsupported, lowers, template
-
-from torchport.translation.lowering.arguments import as_tuple, only_set, pairs, setting
 
 template("RGBToHSV", "ops.rgb_to_hsv({0})")
 template("HSVToRGB", "ops.hsv_to_rgb({0})")

@@ -4,9 +4,6 @@ from typing import Any
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
-from torchport.translation.lowering.operands import number, operands, sizes, static, torch_dtype
-from torchport.translation.lowering.table import lowers, template
-
 from torchport.translation.lowering.arguments import (
     as_tuple,
     cast,
@@ -18,6 +15,8 @@ from torchport.translation.lowering.arguments import (
     placed,
     zeros,
 )
+from torchport.translation.lowering.operands import number, operands, sizes, static, torch_dtype
+from torchport.translation.lowering.table import lowers, template
 
 _ALL = slice(None)
 

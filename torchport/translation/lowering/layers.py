@@ -5,9 +5,6 @@ from typing import Any
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
-from torchport.translation.lowering.operands import number, sizes, static
-from torchport.translation.lowering.table import Unsupported, lowers
-
 from torchport.translation.lowering.arguments import (
     as_tuple,
     brief,
@@ -18,6 +15,8 @@ from torchport.translation.lowering.arguments import (
     to_long,
 )
 from torchport.translation.lowering.images import resize_channels_last
+from torchport.translation.lowering.operands import number, sizes, static
+from torchport.translation.lowering.table import Unsupported, lowers
 
 Outputs = tuple[Code | None, ...]
 

@@ -4,10 +4,9 @@ from functools import partial
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
+from torchport.translation.lowering.arguments import as_tuple, is_constant, method, only_set
 from torchport.translation.lowering.operands import number, sizes, static
 from torchport.translation.lowering.table import Unsupported, lowers, template
-
-from torchport.translation.lowering.arguments import as_tuple, is_constant, method, only_set
 
 template("Cholesky", "torch.linalg.cholesky({0})")
 template("Cross", "torch.linalg.cross({0}, {1})")

@@ -2,10 +2,9 @@
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
+from torchport.translation.lowering.arguments import as_tuple, from_long, placed
 from torchport.translation.lowering.operands import number, sizes
 from torchport.translation.lowering.table import lowers, template
-
-from torchport.translation.lowering.arguments import as_tuple, from_long, placed
 
 _FUNCTIONS = {
     "RandomUniform": "torch.rand",

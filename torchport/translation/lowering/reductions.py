@@ -4,9 +4,6 @@ from functools import partial
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
-from torchport.translation.lowering.operands import number, torch_dtype
-from torchport.translation.lowering.table import lowers, template
-
 from torchport.translation.lowering.arguments import (
     cast,
     from_long,
@@ -16,6 +13,8 @@ from torchport.translation.lowering.arguments import (
     method,
     only_set,
 )
+from torchport.translation.lowering.operands import number, torch_dtype
+from torchport.translation.lowering.table import lowers, template
 
 _METHODS = {
     "Sum": "sum",

@@ -4,9 +4,6 @@ from typing import Any
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
-from torchport.translation.lowering.operands import number, operand, sizes, static
-from torchport.translation.lowering.table import lowers, template
-
 from torchport.translation.lowering.arguments import (
     as_tuple,
     from_long,
@@ -19,6 +16,8 @@ from torchport.translation.lowering.arguments import (
     spread,
     zeros,
 )
+from torchport.translation.lowering.operands import number, operand, sizes, static
+from torchport.translation.lowering.table import lowers, template
 
 template("StopGradient", "{0}.detach()")
 template("DeepCopy", "{0}.clone()")

@@ -1,0 +1,166 @@
+"""Translating what TensorFlow saved: into a folder of source and weights, or into a module."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from safetensors.torch import save_file
+from torch import nn
+
+from torchport.translation.choosing import Choice, choose
+from torchport.translation.ir import Request
+from torchport.translation.normalize.modes import mode_placeholders
+from torchport.translation.pipeline import STAGES, Translation, translate_graph
+from torchport.translation.report import TranslationReport
+from torchport.translation.writing.model_file import WEIGHTS_FILE
+from torchport_compat.errors import TorchportWarning, printable
+from torchport_compat.files import StrPath, atomic_folder, refuse_filled_folder
+from torchport_compat.graph import Graph, read_graph
+
+
+def translate(
+    path: StrPath,
+    output: StrPath,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    train_op: str | Literal[False] | None = None,
+    loss: str | None = None,
+    signature: str | None = None,
+    allow_missing: bool = False,
+    check: bool = True,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> TranslationReport:
+    """Write a TensorFlow model as PyTorch source, with its weights, into a folder.
+
+    The folder gets `model.py`, whose `load()` returns the network, `weights.safetensors` and
+    `map.yaml`. If anything raises, nothing is written.
+
+    Args:
+        path: A model directory, a checkpoint with its `.meta`, a SavedModel or a frozen graph.
+        output: The folder to write.
+        inputs: The tensors that are given, or a signature's keys. Any tensor can be one.
+        outputs: The tensors that `forward` returns. What is not named is chosen from the graph.
+        fixed: Tensors to replace by constants, such as `{"keep_prob": 1.0}`.
+        train_op: The op that trains, or False to leave training out.
+        loss: The tensor to report as the loss.
+        signature: Which of a SavedModel's signatures to use.
+        allow_missing: Leave a function to fill in for each op that has no translation.
+        check: Test the layers against an op-by-op translation, and drop any that disagree.
+        overwrite: Replace these files in a folder that is not empty.
+        progress: Show a progress bar, if standard error is a terminal.
+
+    Returns:
+        What was chosen, the layers, and what the check showed. Print it.
+
+    Raises:
+        CheckpointError: If the graph or its checkpoint is missing, damaged or past a limit.
+        ConfigError: If a name is wrong, or a choice is not evident.
+        TorchportError: If ops have no translation, or the folder is not empty.
+    """
+    folder = Path(output)
+    refuse_filled_folder(folder, overwrite=overwrite)
+    with _progress_bar(progress) as begin, _opened(path, begin) as graph:
+        choice = choose(
+            graph,
+            inputs=inputs,
+            outputs=outputs,
+            fixed=fixed,
+            train_op=train_op,
+            loss=loss,
+            signature=signature,
+            modes=mode_placeholders(graph),
+        )
+        translation = _translate(graph, choice, allow_missing, check, begin)
+        begin("Writing")
+        report = TranslationReport.of(translation, folder, choice.reasons)
+        report.notes += choice.notes
+        report.warnings += choice.warnings
+        with atomic_folder(folder, overwrite=overwrite) as partial:
+            _write_network(translation, partial)
+            report.files = sorted(file.name for file in partial.iterdir())
+            _warn(report.warnings)  # before the folder is there, since a filter may raise
+    return report
+
+
+def load_tf_model(
+    path: StrPath,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    signature: str | None = None,
+    train_op: str | Literal[False] | None = None,
+    loss: str | None = None,
+    allow_missing: bool = False,
+    check: bool = True,
+) -> nn.Module:
+    """The network that `translate` would write, built in memory, in evaluation mode.
+
+    It takes the arguments of `translate`. A training op only helps to choose inputs and outputs.
+    """
+    with _opened(path) as graph:
+        choice = choose(
+            graph,
+            inputs=inputs,
+            outputs=outputs,
+            fixed=fixed,
+            train_op=False if inputs and outputs else train_op,
+            loss=loss,
+            signature=signature,
+            modes=mode_placeholders(graph),
+        )
+        choice.training = None
+        translation = _translate(graph, choice, allow_missing, check)
+        _warn(translation.warnings)
+        return translation.module()
+
+
+def _translate(
+    graph: Graph,
+    choice: Choice,
+    allow_missing: bool,
+    check: bool,
+    begin: Callable[[str], None] = lambda stage: None,
+) -> Translation:
+    request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
+    return translate_graph(graph, request, allow_missing=allow_missing, check=check, progress=begin)
+
+
+def _write_network(translation: Translation, folder: Path) -> None:
+    (folder / "model.py").write_text(translation.source(), encoding="utf-8")
+    save_file(translation.state(), folder / WEIGHTS_FILE, {"format": "pt"})
+    (folder / "map.yaml").write_text(translation.map_text(), encoding="utf-8")
+
+
+def _warn(messages: Sequence[str]) -> None:
+    for message in messages:
+        warnings.warn(printable(message), TorchportWarning, stacklevel=3)
+
+
+@contextmanager
+def _opened(path: StrPath, begin: Callable[[str], None] = lambda stage: None) -> Iterator[Graph]:
+    begin("Reading")
+    graph = read_graph(path)
+    try:
+        yield graph
+    finally:
+        if graph.checkpoint is not None:
+            graph.checkpoint.close()
+
+
+@contextmanager
+def _progress_bar(is_wanted: bool) -> Iterator[Callable[[str], None]]:
+    """Yield a function that is told of each stage as it begins."""
+    stages, console = ("Reading", *STAGES, "Writing"), Console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
+    is_shown = is_wanted and console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=not is_shown) as bar:
+        task = bar.add_task("", total=len(stages))
+        yield lambda stage: bar.update(task, description=stage, completed=stages.index(stage))

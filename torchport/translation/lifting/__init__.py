@@ -1,0 +1,1 @@
+"""Patterns that replace parts of a program by layers. One that is missed costs no correctness."""

@@ -1,0 +1,1 @@
+"""Functions that are copied into generated files, for ops that take more than one line."""

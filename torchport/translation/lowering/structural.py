@@ -1,0 +1,65 @@
+"""The operations that the stages add, and arithmetic on Python's own numbers."""
+
+from typing import Any
+
+from torchport.translation.code import Code, call, code, map_leaves
+from torchport.translation.inference import HOST_SCALAR_OPS
+from torchport.translation.ir import Op, Value
+from torchport.translation.layers import Slot
+from torchport.translation.lowering.helpers.structural import shared_dropout
+from torchport.translation.lowering.operands import native, number, sizes
+from torchport.translation.lowering.table import lowers, template
+
+template("ListUnstack", "list({}.unbind())")
+template("ListStack", "torch.stack({})")
+template("ListConcat", "torch.cat({})")
+template("ListLength", "len({})")
+template("Training", "self.training")
+template("Shape", "{}.shape")
+template("Size", "{}.numel()")
+template("Rank", "{}.dim()")
+
+
+def lower_on_host(op: Op) -> Any:
+    """The expression for arithmetic whose inputs and result are not tensors."""
+    inputs, (result,) = [native(value) for value in op.inputs], op.outputs
+    if op.kind == "Pack":
+        return inputs
+    if op.kind == "Cast":
+        kind = "float" if result.is_float else "bool" if result.dtype == "bool" else "int"
+        return call(kind, inputs[0])
+    return code(HOST_SCALAR_OPS[op.kind], *inputs)
+
+
+@lowers("Dim")
+def dim(op: Op, x: Value) -> Code:
+    return code("{}.shape[{}]", x, op.attrs["axis"])
+
+
+@lowers("ListNew")
+def new_list(op: Op, size: Value) -> Code:
+    return code("[None] * {}", number(size))
+
+
+@lowers("ListGet")
+def list_item(op: Op, items: Value, index: Value) -> Code:
+    return code("{}[{}]", items, number(index))
+
+
+@lowers("Dropout")
+def dropout(op: Op, x: Value, rate: Value, mask_shape: Value | None = None) -> Code:
+    """Unless it is `always` on, it follows the module's mode."""
+    mode = () if op.attrs.get("always") else (code("self.training"),)
+    if mask_shape is None:
+        return call("F.dropout", x, number(rate), *mode)
+    return call(shared_dropout, x, number(rate), sizes(mask_shape), *mode)
+
+
+@lowers("Code")
+def expression(op: Op, *inputs: Value) -> Any:
+    def fill(leaf: Any) -> Any:
+        if not isinstance(leaf, Slot):
+            return leaf
+        return native(inputs[leaf.index]) if leaf.native else inputs[leaf.index]
+
+    return map_leaves(op.attrs["code"], fill)

@@ -1,0 +1,68 @@
+"""From a graph to a program: cut, inlined, folded, and with structured control flow.
+
+Importing a file of rules enters them in the builder's table.
+"""
+
+from collections.abc import Mapping
+
+from torchport.translation.ir import FORWARD, Program, Request
+from torchport.translation.normalize import algebra, dropout, leaves, lists, sizes  # noqa: F401
+from torchport.translation.normalize.builder import build
+from torchport.translation.normalize.importer import Importer, Shared
+from torchport.translation.normalize.modes import PLACEHOLDERS
+from torchport.translation.normalize.tidying import merge_twins, tidy_loops
+from torchport_compat.errors import ConfigError, printable
+from torchport_compat.graph import Graph, Ref, Shape
+from torchport_compat.printing import listed
+
+__all__ = ["build", "normalize"]
+
+
+def normalize(graph: Graph, request: Request) -> Program:
+    """The part of `graph` that the request asks for, with no op that only TensorFlow needs.
+
+    Raises:
+        ConfigError: If it needs a placeholder that is neither an input nor fixed.
+        CheckpointError: If the graph is malformed, or past a limit.
+    """
+    fixed = {ref: leaves.fixed_value(graph, ref, value) for ref, value in request.fixed.items()}
+    inputs = leaves.given_inputs(graph, request, _shapes_at_the_cut(graph, request))
+    shared = Shared(graph, {name: position for position, name in enumerate(graph.nodes)})
+    wanted = {FORWARD: request.outputs, **request.extras}
+    targets = [ref for refs in wanted.values() for ref in refs]
+    values = iter(Importer(shared, graph.nodes, inputs | fixed).run(targets))
+    results = {key: tuple(next(values) for _ in refs) for key, refs in wanted.items()}
+    program = Program(inputs, results, shared.positions, _gradient_warnings(shared))
+    program = merge_twins(tidy_loops(program))
+    if unfed := [f"{op.name}:0" for op in program.ops if op.kind in PLACEHOLDERS]:
+        raise ConfigError(
+            printable(
+                f"The outputs also need {listed(unfed, 10)}. Add each to the inputs (--input), or "
+                "give it a value (--fix NAME=VALUE)."
+            )
+        )
+    return program
+
+
+def _shapes_at_the_cut(graph: Graph, request: Request) -> Mapping[Ref, Shape]:
+    """Infer the shapes of inputs that lie inside the graph, from what comes before them."""
+    inner = [
+        ref
+        for ref in request.inputs
+        if graph.spec(ref).shape is None and graph.nodes[ref.node].inputs
+    ]
+    if not inner:
+        return {}
+    placeholders = [Ref(node.name) for node in graph.nodes.values() if node.op == "Placeholder"]
+    given = leaves.given_inputs(graph, Request(placeholders, ()), {})
+    values = Importer(Shared(graph), graph.nodes, given).run(inner)
+    return {ref: value.shape for ref, value in zip(inner, values, strict=True)}
+
+
+def _gradient_warnings(shared: Shared) -> tuple[str, ...]:
+    if not shared.custom_gradients:
+        return ()
+    return (
+        f"The graph gives {listed(shared.custom_gradients)} a custom gradient, which no file "
+        "holds. The outputs are right, but training will use the ordinary gradient.",
+    )

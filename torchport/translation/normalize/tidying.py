@@ -1,0 +1,88 @@
+"""Passes over a whole program: loops lose the variables they do not need, and twins become one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchport.translation.inference import make, rewrite
+from torchport.translation.ir import Op, Program, Value, loop_parts, uniform
+from torchport.translation.normalize.builder import simplified
+from torchport.translation.patterns import P, match
+
+_COUNTED = P("Add", "counter", P("Const", name="step"))
+
+
+def tidy_loops(program: Program) -> Program:
+    """Drop the loop variables that nothing reads, and make counters Python's own integers."""
+    ends = {op.inputs[1].op: op for op in program.ops if op.kind == "While"}
+    if not ends:
+        return program
+    live, replacements = _live_values(program, ends), {}
+    for loop, end in ends.items():
+        parts = loop_parts(end)
+        # Counters that run alike have the same key, and any other variable a key of its own.
+        keys = [_counter(*triple) or triple[1] for triple in zip(*parts[:3], strict=True)]
+        kept: dict[Any, int] = {}
+        for index, key in enumerate(keys):
+            if parts.current[index] in live:
+                kept.setdefault(key, index)
+        kept = kept or {keys[0]: 0}
+        indices, places = list(kept.values()), {key: place for place, key in enumerate(kept)}
+        counters = {place for key, place in places.items() if isinstance(key, tuple)}
+        types = [(end.outputs[index].dtype, None) for index in indices]
+        initial = [parts.initial[index] for index in indices]
+        current = make("Loop", initial, {"counters": counters}, loop.name, types).outputs
+        inputs = [parts.condition, *current, *(parts.next[index] for index in indices)]
+        final = make("While", inputs, {}, end.name, types).outputs
+        for index, key in enumerate(keys):
+            # One that is dropped is still needed to say which loop an op belongs to.
+            replacements[parts.current[index]] = current[places.get(key, 0)]
+            replacements[end.outputs[index]] = final[places.get(key, 0)]
+    return rewrite(program, replacements, simplified)
+
+
+def merge_twins(program: Program) -> Program:
+    """Compute each size, and each transposition of a tensor, once."""
+    seen: dict[Any, Sequence[Value]] = {}
+
+    def first(op: Op) -> Sequence[Value]:
+        results = simplified(op)
+        if len(results) != 1 or results[0].kind in ("Loop", "While", "Code", "Setting"):
+            return results
+        value = results[0]
+        if value.host and value.const is not None:
+            return seen.setdefault((value.dtype, value.shape, value.const.tobytes()), results)
+        if not value.host and value.kind != "Transpose":
+            return results
+        inputs = tuple(
+            x.const.tobytes() if x.host and x.const is not None else x for x in value.op.inputs
+        )
+        key = (value.kind, value.dtype, inputs, value.op.attrs.get("axis"))
+        return seen.setdefault(key, results)
+
+    return rewrite(program, rule=first)
+
+
+def _counter(initial: Value, current: Value, following: Value) -> tuple[Any, ...] | None:
+    found = match(_COUNTED, following, {"counter": current})
+    if not found or not initial.host or initial.rank != 0 or not initial.dtype.startswith("int"):
+        return None
+    start = initial if initial.const is None else uniform(initial)
+    return (start, uniform(found["step"]), initial.dtype) if found["step"].rank == 0 else None
+
+
+def _live_values(program: Program, ends: dict[Op, Op]) -> set[Value]:
+    pending = [value for values in program.results.values() for value in values]
+    live, visited = set(pending), set()
+    while pending:
+        value = pending.pop()
+        op = value.op
+        if op.kind == "While":
+            needs = [op.inputs[0], op.inputs[1 + value.index]]
+        elif op in ends:
+            needs = [op.inputs[value.index], ends[op].inputs[1 + len(op.outputs) + value.index]]
+        else:
+            needs = [] if op in visited else list(op.inputs)
+            visited.add(op)
+        pending += [needed for needed in needs if needed not in live]
+        live.update(needs)
+    return live

@@ -1,0 +1,244 @@
+"""The stages in a row: from a graph and a request to source and weights."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchport.translation import weights
+from torchport.translation.building import construct, run_source
+from torchport.translation.identifiers import Namespace, identifier
+from torchport.translation.ir import FORWARD, Program, Request, Value
+from torchport.translation.layers import Layer
+from torchport.translation.lifting.context import Context
+from torchport.translation.lifting.driver import lift as lift_layers
+from torchport.translation.normalize import normalize
+from torchport.translation.writing.functions import Scope, function_tree
+from torchport.translation.writing.inlining import compact
+from torchport.translation.writing.model_file import global_names, model_file
+from torchport.translation.writing.network import NETWORK, Network, lay_out, needed_inputs
+from torchport.translation.writing.scheduling import Missing, Scheduler
+from torchport.translation.writing.source import SourceFile, name
+from torchport.translation.writing.statements import Function, Local
+from torchport_compat.errors import TorchportError, printable
+from torchport_compat.graph import Graph, Ref, TensorSpec
+from torchport_compat.mapping.plan import Match, Plan
+from torchport_compat.mapping.rules import Rules, draft_map
+from torchport_compat.printing import counted, listed
+
+STAGES = ("Normalizing", "Finding layers", "Checking")
+
+
+class MissingOpsError(TorchportError):
+    """A graph has operations that cannot be translated."""
+
+
+class LayerRow(NamedTuple):
+    """One of the network's layers."""
+
+    path: str
+    constructor: str
+    weights: int
+
+
+@dataclass(eq=False)
+class Translation:
+    """A translated graph.
+
+    Attributes:
+        arguments: The inputs that `forward` and each further function take.
+        input_names: What the source calls each input.
+        masks: The mask of each pruned variable. The weights have it applied.
+        check: What the self-check showed, or None if it was not asked for.
+    """
+
+    graph: Graph
+    request: Request
+    program: Program
+    network: Network
+    arguments: Mapping[str, Sequence[Ref]]
+    input_names: Mapping[Ref, str]
+    masks: Mapping[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    check: Any = None
+
+    @property
+    def specs(self) -> dict[Ref, TensorSpec]:
+        """The type and the declared shape of each input and output."""
+        outputs = zip(self.request.outputs, self.program.results[FORWARD], strict=True)
+        values = {**dict(outputs), **self.program.inputs}
+        return {ref: TensorSpec(ref, value.dtype, value.shape) for ref, value in values.items()}
+
+    @property
+    def missing(self) -> list[Missing]:
+        """The operations that are left for the user to write."""
+        return self.network.missing
+
+    @cached_property
+    def homes(self) -> dict[str, list[Match]]:
+        """For each variable's node, the parameters and buffers that it fills."""
+        return weights.find_matches(self.graph, self.network)
+
+    @cached_property
+    def updated(self) -> set[str]:
+        """The variables that the generated code updates by itself."""
+        tracked = (s for path, s in weights.placements(self.network) if ".running_" in path)
+        return {x.op.name for x in (*self.network.assigned, *(s.value for s in tracked))}
+
+    @cached_property
+    def rules(self) -> Rules:
+        """The map with which the run's checkpoints load into the network."""
+        return weights.make_rules(self.graph, self.network, self.masks)
+
+    @cached_property
+    def layers(self) -> list[LayerRow]:
+        """The layers that have weights."""
+        file, names, rows = SourceFile(""), global_names(self.network), []
+        for layer, path in self.network.paths.items():
+            if isinstance(layer, Layer) and layer.weights:
+                values: Any = {part.value for parts in layer.weights.values() for part in parts}
+                tree = file.expression(layer.constructor, lambda op: name(names[op]))
+                rows.append(LayerRow(path, ast.unparse(tree), sum(prod(x.shape) for x in values)))
+        return rows
+
+    @property
+    def weight_count(self) -> int:
+        """How many numbers the variables and the stored constants hold."""
+        values: Any = {source.value for _, source in weights.placements(self.network)}
+        return sum(prod(value.shape) for value in values)
+
+    def map_text(self) -> str:
+        """`map.yaml`."""
+        return draft_map(Plan(), self.rules)
+
+    def source(self) -> str:
+        """`model.py`."""
+        return self._file.text()
+
+    def module(self) -> nn.Module:
+        """A new network with its weights, in evaluation mode."""
+        module = construct(self._namespace)
+        weights.fill(module, self.network, weights.reader(self.graph, self.masks))
+        return module.eval()
+
+    def state(self) -> dict[str, Tensor]:
+        """The network's `state_dict`."""
+        return self.module().state_dict()
+
+    def method(self, key: str, file: SourceFile, about: str = "") -> ast.FunctionDef:
+        """One of the request's extras, as a method of an object that has a `network`."""
+        names = global_names(self.network)
+        scope = Scope(NETWORK, self.network.paths, names)
+        tree = function_tree(self.network.extras[key], key, scope, file, about)
+        used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        file.imports.update(f"from model import {text}" for text in used & {*names.values()})
+        return tree
+
+    @cached_property
+    def _namespace(self) -> dict[str, Any]:
+        return run_source(self._file.plain_text())
+
+    @cached_property
+    def _file(self) -> SourceFile:
+        takes = [
+            _described(self.input_names[ref], self.program.inputs[ref])
+            for ref in self.arguments[FORWARD]
+        ]
+        gives = [
+            _described(self.request.names.get(ref, ref.node)[-60:], value)
+            for ref, value in zip(self.request.outputs, self.program.results[FORWARD], strict=True)
+        ]
+        about = f"Takes {listed(takes, 20) or 'nothing'}. Returns {listed(gives, 20)}."
+        title = f"The network of {self.graph.path.name}, translated from TensorFlow by torchport."
+        return model_file(self.network, title, about)
+
+
+def translate_graph(
+    graph: Graph,
+    request: Request,
+    *,
+    allow_missing: bool = False,
+    check: bool = True,
+    lift: bool = True,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Translation:
+    """Translate the part of a graph that a request names.
+
+    Args:
+        graph: The graph.
+        request: Its inputs, outputs and fixed tensors.
+        allow_missing: Whether to leave a function to the user for each op that has no translation.
+        check: Whether to test the layers against the plain translation.
+        lift: Whether to look for layers at all.
+        progress: Is told of each stage as it begins.
+
+    Raises:
+        MissingOpsError: If ops have no translation, unless that is allowed.
+    """
+    program = normalize(graph, request)
+    arguments, input_names = needed_inputs(program), _input_names(graph, request)
+    if lift:
+        context = Context(graph, program)
+        lift_layers(context)
+        program = context.program
+    network = lay_out(program, arguments, input_names)
+    if network.missing and not allow_missing:
+        raise _refusal(graph, network.missing)
+    return Translation(graph, request, program, network, arguments, input_names)
+
+
+def plain_function(
+    graph: Graph, request: Request, title: str, file: SourceFile, about: str = ""
+) -> ast.FunctionDef:
+    """A function of all the request's inputs that needs no module, so no other variable."""
+    program, names = normalize(graph, request), _input_names(graph, request)
+    given = {value: Local(value, names[ref]) for ref, value in program.inputs.items()}
+    scheduler, results = Scheduler(given, program.positions, None), program.results[FORWARD]
+    body = compact(scheduler.statements(results))
+    if scheduler.missing:
+        raise _refusal(graph, scheduler.missing)
+    function = Function(list(given.values()), body, (None,) * len(results))
+    return function_tree(function, title, Scope(), file, about)
+
+
+def _input_names(graph: Graph, request: Request) -> dict[Ref, str]:
+    wanted = []
+    for ref in request.inputs:
+        node = graph.nodes[ref.node]
+        leaf = identifier(request.names.get(ref) or node.name.rpartition("/")[2], "input")
+        is_untold = ref not in request.names and leaf.startswith(identifier(node.op))
+        wanted.append("x" if is_untold else leaf)
+    return dict(zip(request.inputs, Namespace().take_all(wanted), strict=True))
+
+
+def _described(label: str, value: Value) -> str:
+    sizes = ["?" if size is None else str(size) for size in value.shape or ()]
+    kind = "" if value.dtype == "float32" else f" {value.dtype}"
+    return label + kind + ("" if value.shape is None else f" [{', '.join(sizes)}]")
+
+
+def _refusal(graph: Graph, missing: Sequence[Missing]) -> MissingOpsError:
+    groups = defaultdict(list)
+    for op, reason in missing:
+        groups[op.kind, reason].append(op.name[-100:])
+    lines = [
+        printable(f"  {kind[:80]}, {counted(len(nodes), 'node')}: {listed(nodes, 3)}")
+        + printable(f" ({reason[:300]})" if reason else "")
+        for (kind, reason), nodes in sorted(groups.items())
+    ]
+    return MissingOpsError(
+        "\n".join(
+            [
+                printable(f"{graph.path} needs operations that have no translation:"),
+                *lines,
+                "If they read or prepare data, give a tensor after them with --input. Or pass "
+                "--allow-missing, which leaves a function for you to write in place of each.",
+            ]
+        )
+    )

@@ -1,0 +1,94 @@
+"""What a translation chose, made and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from textwrap import indent
+from typing import Any, Self
+
+from torchport.translation.ir import FORWARD
+from torchport.translation.pipeline import LayerRow, Translation
+from torchport.translation.writing.model_file import global_names
+from torchport_compat.errors import printable
+from torchport_compat.graph import TensorSpec
+from torchport_compat.printing import counted, first_lines, listed, table
+
+_MOST_LAYERS = 40
+
+
+@dataclass
+class TranslationReport:
+    """The result of `translate`. `str()` gives it as text.
+
+    Attributes:
+        path: The graph's file.
+        folder: What was written.
+        inputs: A whole batch, in order.
+        arguments: Those of the inputs that `forward` takes.
+        outputs: What `forward` returns.
+        reasons: Why the "inputs" and the "outputs" were chosen, unless they were named.
+        layers: The path, the constructor and the number of weights of each layer.
+        weights: How many numbers all variables hold, in layers or not.
+        check: What the self-check showed, or None if it was switched off.
+        missing: The functions of `model.py` that are left to write.
+    """
+
+    path: Path
+    folder: Path
+    inputs: list[TensorSpec]
+    arguments: list[TensorSpec]
+    outputs: list[TensorSpec]
+    reasons: Mapping[str, str]
+    layers: list[LayerRow]
+    weights: int
+    check: Any
+    missing: list[str]
+    files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, translation: Translation, folder: Path, reasons: Mapping[str, str]) -> Self:
+        """The report on a translation's network."""
+        specs, names = translation.specs, global_names(translation.network)
+        return cls(
+            translation.graph.path,
+            folder,
+            [specs[ref] for ref in translation.request.inputs],
+            [specs[ref] for ref in translation.arguments[FORWARD]],
+            [specs[ref] for ref in translation.request.outputs],
+            reasons,
+            translation.layers,
+            translation.weight_count,
+            translation.check,
+            [names[op] for op, _ in translation.missing],
+            notes=list(translation.notes),
+            warnings=list(translation.warnings),
+        )
+
+    def __str__(self) -> str:
+        lines = [printable(f"Translated {self.path} into {self.folder}: {', '.join(self.files)}.")]
+        for key, specs in (("inputs", self.inputs), ("outputs", self.outputs)):
+            reason = f" ({self.reasons[key]})" if key in self.reasons else ""
+            rows = [self._row(spec, is_input=key == "inputs") for spec in specs]
+            lines += ["", printable(f"{key.capitalize()}{reason}:"), indent(table(rows), "  ")]
+        if self.layers:
+            share = sum(layer.weights for layer in self.layers) / max(self.weights, 1)
+            rows = [[x.path, x.constructor, f"{x.weights:,}"] for x in self.layers]
+            shown = first_lines(table(rows, right=[2]).splitlines(), _MOST_LAYERS)
+            heading = (
+                f"{counted(len(rows), 'layer')}, with {share:.1%} of the {self.weights:,} weights:"
+            )
+            lines += ["", heading, *(f"  {line}" for line in shown)]
+        lines += ["", str(self.check or "The self-check was switched off.")]
+        lines.append(
+            "Only `torchport verify`, against a recording, compares with TensorFlow itself."
+        )
+        if self.missing:
+            lines.append(f"Left for you to write in model.py: {listed(self.missing, 10)}.")
+        return "\n".join([*lines, *map(printable, self.notes)])
+
+    def _row(self, spec: TensorSpec, *, is_input: bool) -> list[str]:
+        sizes = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
+        use = "not needed by forward" if is_input and spec not in self.arguments else ""
+        return [str(spec.ref), spec.dtype or "", "" if spec.shape is None else f"[{sizes}]", use]

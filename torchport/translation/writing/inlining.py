@@ -1,0 +1,136 @@
+"""Joining short statements into the lines that a person would write."""
+
+from collections import Counter
+from typing import Any
+
+from torchport.translation.code import Code, code, leaves, map_leaves, templates
+from torchport.translation.ir import Value
+from torchport.translation.writing.statements import Local, Member, Statement, reads, walk
+
+_WIDEST = 80  # of an expression, by a rough count
+_MOST_LAYERS = 2  # in one line
+_REACH = 12  # how many statements a size may move past
+
+
+def compact(body: list[Statement]) -> list[Statement]:
+    """Put each value that is used once into its use, where the line stays short and in order."""
+    uses = Counter(local for statement in walk(body) for local in reads(statement))
+    definitions = Counter(local for statement in walk(body) for local in statement.targets)
+    single = {local for local, count in definitions.items() if count == 1}
+    return _compact(body, {local for local in single if uses[local] == 1}, single)
+
+
+def _compact(block: list[Statement], once: set[Local], single: set[Local]) -> list[Statement]:
+    done: list[Statement] = []
+    for statement in block:
+        if statement.body:
+            statement.body = _compact(statement.body, once, single)
+            statement.orelse = _compact(statement.orelse, once, single)
+            _shorten(statement, single)
+        if not (statement.pinned and statement.kind == "assign" and _is_update(statement)):
+            _absorb(statement, done, once)
+        done.append(statement)
+    return done
+
+
+def _absorb(statement: Statement, done: list[Statement], once: set[Local]) -> None:
+    """Take in the statements just before. Only those that compute no tensor may be passed."""
+    wanted, place, passed = once.intersection(reads(statement)), len(done), 0
+    is_adjacent = True
+    while wanted and place and passed < _REACH:
+        place -= 1
+        earlier = done[place]
+        if earlier.kind != "assign":
+            return
+        is_light = _is_light(earlier)
+        is_wanted = len(earlier.targets) == 1 and earlier.targets[0] in wanted
+        if is_wanted and (is_adjacent or is_light) and _fits(earlier, statement):
+            statement.value = _substituted(statement.value, {earlier.targets[0]: earlier.value})
+            wanted = wanted - set(earlier.targets) | once.intersection(reads(earlier))
+            del done[place]
+        else:
+            is_adjacent, passed = is_adjacent and is_light, passed + 1
+
+
+def _is_light(statement: Statement) -> bool:
+    is_host = all(local.value is not None and local.value.host for local in statement.targets)
+    return not statement.pinned and (is_host or not reads(statement))
+
+
+def _is_update(statement: Statement) -> bool:
+    return type(statement.value) in (Local, tuple)
+
+
+def _fits(earlier: Statement, statement: Statement) -> bool:
+    if type(statement.value) is Local or type(earlier.value) is Local:
+        return True
+    if earlier.pinned or _width(earlier.value) + _width(statement.value) > _WIDEST:
+        return False
+    inner, outer = _layers(earlier.value), _layers(statement.value)
+    is_bare = type(earlier.value) is Code and earlier.value.template.startswith("{}(")
+    # A layer with its activation is a line of its own, and so is each of several results.
+    if inner and ((outer and not is_bare) or type(statement.value) is tuple):
+        return False
+    return inner + outer <= _MOST_LAYERS and not (outer and _is_layout(earlier))
+
+
+def _is_layout(statement: Statement) -> bool:
+    value = statement.targets[0].value
+    return value is not None and value.kind == "Transpose"
+
+
+def _layers(item: Any) -> int:
+    return sum(type(x) is Member and type(x.target) is not Value for x in leaves(item))
+
+
+def _width(item: Any) -> int:
+    widths = {Local: 4, Member: 16}
+    text = sum(len(template) - 2 * template.count("{") for template in templates(item))
+    return text + sum(
+        widths.get(type(leaf)) or min(len(str(leaf)) + 1, 14) for leaf in leaves(item)
+    )
+
+
+def _substituted(item: Any, values: dict[Local, Any]) -> Any:
+    return map_leaves(item, lambda leaf: values.get(leaf, leaf) if type(leaf) is Local else leaf)
+
+
+def _shorten(statement: Statement, single: set[Local]) -> None:
+    """Use a conditional expression or a loop's own test, and update a loop's variables in place."""
+    first = statement.body[0]
+    if statement.kind == "if":
+        branches = [*statement.body, *statement.orelse]
+        if len(branches) == 2 and all(x.kind == "assign" and x.targets for x in branches):
+            joined = code("{} if {} else {}", first.value, statement.value, branches[1].value)
+            if first.targets == branches[1].targets and _width(joined) <= _WIDEST:
+                statement.kind, statement.targets, statement.value = "assign", first.targets, joined
+                statement.body, statement.orelse = [], []
+        return
+    if statement.kind == "while" and first.kind == "if" and not first.orelse:
+        statement.value = statement.body.pop(0).value.args[0]
+    if statement.body and statement.body[-1].pinned and statement.body[-1].kind == "assign":
+        _update_in_place(statement.body, single)
+    statement.body = statement.body or [Statement("do", (), code("pass"))]
+
+
+def _update_in_place(body: list[Statement], single: set[Local]) -> None:
+    """Write `h = f(h)` for `new = f(h)` and `h = new`, unless the old value is read in between."""
+    update = body[-1]
+    values = update.value if len(update.targets) > 1 else (update.value,)
+    last_read = {x: i for i, top in enumerate(body) for s in walk([top]) for x in reads(s)}
+    defined = {x: i for i, statement in enumerate(body[:-1]) for x in statement.targets}
+    renamed: dict[Local, Any] = {}
+    left = []
+    for target, value in zip(update.targets, values, strict=True):
+        is_new = type(value) is Local and value in single and value in defined
+        if is_new and value not in renamed and last_read.get(target, 0) <= defined[value]:
+            renamed[value] = target
+        else:
+            left.append((target, value))
+    update.targets = tuple(target for target, _ in left)
+    update.value = left[0][1] if len(left) == 1 else tuple(value for _, value in left)
+    if not left:
+        body.pop()
+    for statement in walk(body):
+        statement.value = _substituted(statement.value, renamed)
+        statement.targets = tuple(renamed.get(local, local) for local in statement.targets)
