@@ -14,6 +14,11 @@ def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(y == 0, 0, x / torch.where(y == 0, 1, y))
 
 
+def selu(x: Tensor) -> Tensor:
+    """`F.selu`, whose gradient at 0 is that of the positive side."""
+    return torch.where(x == 0, 1.0507009873554805 * x, torch.selu(x))
+
+
 def shift_bits(x: Tensor, count: Tensor, left: bool) -> Tensor:
     """Shift by `count` bits, which is held within the width of the type."""
     count = count.clamp(0, 8 * x.element_size() - 1)
@@ -75,7 +80,8 @@ def accumulate(
     if exclusive:
         shape = list(x.shape)
         shape[dim] = 1
-        start = x.new_full(shape, {"cumsum": 0, "cumprod": 1, "logcumsumexp": -math.inf}[how])
+        first = torch.finfo(x.dtype).min if how == "logcumsumexp" else int(how == "cumprod")
+        start = x.new_full(shape, first)
         x = torch.cat([start, x], dim).narrow(dim, 0, x.shape[dim])
     result: Tensor = getattr(x, how)(dim)
     return result.to(x.dtype)

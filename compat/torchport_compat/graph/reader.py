@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -36,17 +35,6 @@ def read_graph(
         CheckpointError: If there is no graph, or it is damaged or past a limit.
     """
     file, named = locate_graph(path)
-    graph, restore_op = read_structure(file, tags)
-    if not any(node.op in VARIABLE_OPS for node in graph.nodes.values()):
-        return graph
-    source = checkpoint or named
-    with reading(file):
-        saved = open_checkpoint(source) if source else checkpoint_beside(file)
-        return replace(graph, variables=find_variables(graph, restore_op, saved), checkpoint=saved)
-
-
-def read_structure(file: Path, tags: Collection[str] | None = None) -> tuple[Graph, str]:
-    """A graph's file alone, without its variables, and the op by which its saver restores them."""
     with reading(file):
         format, graph_def, meta = read_meta_graph(file, tags)
         library = graph_def.library
@@ -66,7 +54,12 @@ def read_structure(file: Path, tags: Collection[str] | None = None) -> tuple[Gra
             signatures=_signatures(meta, nodes),
             producer=graph_def.versions.producer,
         )
-        return graph, Ref.parse(meta.saver_def.restore_op_name).node
+        if not any(node.op in VARIABLE_OPS for node in nodes.values()):
+            return graph
+        source = checkpoint or named
+        saved = open_checkpoint(source) if source else checkpoint_beside(file)
+        restore_op = Ref.parse(meta.saver_def.restore_op_name).node
+        return replace(graph, variables=find_variables(graph, restore_op, saved), checkpoint=saved)
 
 
 def _collections(meta: Any, nodes: dict[str, Node]) -> dict[str, tuple[str, ...]]:

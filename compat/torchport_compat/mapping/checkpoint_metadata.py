@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from torchport_compat.checkpoint import Checkpoint
+from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
-from torchport_compat.errors import CheckpointError, TorchportWarning
-from torchport_compat.graph.reader import read_structure
+from torchport_compat.errors import TorchportWarning
+from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.names import NameParts
 
@@ -183,11 +184,12 @@ def _read_graph(path: Path) -> ForwardGraph | None:
     try:
         if path.suffix == ".pbtxt" and path.stat().st_size > MAX_TEXT_GRAPH_BYTES:
             raise ValueError(f"it is over the limit of {MAX_TEXT_GRAPH_BYTES:,} bytes")
-        return ForwardGraph(read_structure(path)[0])
-    except (OSError, ValueError, CheckpointError) as error:
+        _, graph_def, _ = read_meta_graph(path)
+        return ForwardGraph(graph_def.node)
+    except (OSError, ValueError, RecursionError, Damage) as error:
         warnings.warn(
-            f"Cannot read the graph in {path} ({str(error.__cause__ or error)[:200]}). Variables "
-            "are matched without it, and the module's settings are not checked.",
+            f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "
+            "it, and the module's settings are not checked.",
             TorchportWarning,
             stacklevel=2,
         )

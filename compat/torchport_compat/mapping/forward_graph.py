@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torchport_compat.graph import Graph, Node, Ref
-from torchport_compat.graph.variables import VARIABLE_OPS
+from tensorboard.util.tensor_util import make_ndarray
+
 from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, Value
+
+NodeDef = Any  # TensorBoard's message has no types
 
 FORMS = {
     "MatMul": "dense",
@@ -21,6 +23,7 @@ FORMS = {
     "GatherV2": "embedding",
     "ResourceGather": "embedding",
 }
+_VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 _INPUTS = re.compile(r"Placeholder.*|IteratorGetNext.*|QueueDequeue.*|Parse.*Example.*")
 _NO_DATA = re.compile(
     r"Assign.*|.*Apply.*|(Resource)?Scatter(?!Nd$).*|Save.*|Restore.*|.*Initialized.*|.*Summary|Assert"
@@ -42,7 +45,7 @@ class Use(NamedTuple):
         partners: The other variables in that input, such as a pruning mask.
     """
 
-    node: Node
+    node: NodeDef
     transposed: bool
     channels_first: bool | None
     partners: tuple[str, ...]
@@ -51,10 +54,10 @@ class Use(NamedTuple):
 class ForwardGraph:
     """A graph's forward pass, read in the order in which it was made."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, nodes: Sequence[NodeDef]) -> None:
         self.nodes = {
             node.name: node
-            for node in graph.nodes.values()
+            for node in nodes
             if node.op not in _SAVING and not _NOT_FORWARD.search(f"/{node.name}")
         }
         self.flow = Flow()
@@ -62,8 +65,8 @@ class ForwardGraph:
         self._values: dict[str, Value] = {}
         self._transposed: set[str] = set()
         self._channel_axes: dict[str, int] = {}  # 1, -1 or another, for what derives from a map
-        for name, node in self.nodes.items():
-            self._values[name] = self._visit(node, _input_names(node))
+        for name, inputs in self._inputs_first():
+            self._values[name] = self._visit(self.nodes[name], inputs)
 
     @cached_property
     def channels_first(self) -> bool:
@@ -72,28 +75,28 @@ class ForwardGraph:
         return bool(convolutions) and all(map(_is_channels_first, convolutions))
 
     @cached_property
-    def pools(self) -> list[Node]:
+    def pools(self) -> list[NodeDef]:
         return [node for node in self.nodes.values() if re.fullmatch("(Max|Avg)Pool(3D)?", node.op)]
 
-    def inputs(self, node: Node) -> list[Node | None]:
+    def inputs(self, node: NodeDef) -> list[NodeDef | None]:
         """The nodes that give `node` its data. None stands for one that is absent."""
         return [self.nodes.get(name) for name in _input_names(node)] or [None]
 
-    def consumers(self, node: Node) -> list[Node]:
+    def consumers(self, node: NodeDef) -> list[NodeDef]:
         return self._consumers.get(node.name, [])
 
-    def writers(self, variable: str) -> list[Node]:
+    def writers(self, variable: str) -> list[NodeDef]:
         """The operations that update a variable: an optimizer's, or a moving average's."""
         return self._writers.get(variable, [])
 
-    def applies(self, variable: str) -> list[Node]:
+    def applies(self, variable: str) -> list[NodeDef]:
         """The operations by which optimizers update a variable, in the order they were made."""
         return [node for node in self.writers(variable) if "Apply" in node.op]
 
-    def variables_read(self, node: Node) -> set[str]:
+    def variables_read(self, node: NodeDef) -> set[str]:
         return {v for name in _input_names(node) for v in self._values.get(name, CONSTANT).weights}
 
-    def readers(self, variable: str) -> Iterator[tuple[Node, int]]:
+    def readers(self, variable: str) -> Iterator[tuple[NodeDef, int]]:
         """Each operation that takes a variable as it is, and as which of its inputs."""
         pending = [variable]
         while pending:
@@ -105,7 +108,7 @@ class ForwardGraph:
                 elif index == 0:
                     pending.append(node.name)
 
-    def constants(self, node: Node | None, depth: int = 8) -> set[float]:
+    def constants(self, node: NodeDef | None, depth: int = 8) -> set[float]:
         """The values that a scalar can take, or none if it is not made of constants."""
         if node is None or not depth:
             return set()
@@ -120,7 +123,7 @@ class ForwardGraph:
             return {a - b for a in operands[0] for b in operands[1]}
         return set()
 
-    def argument(self, node: Node, index: int) -> list[int]:
+    def argument(self, node: NodeDef, index: int) -> list[int]:
         """One of an operation's inputs, if it is a short constant list."""
         source = next(iter(self.inputs(node)[index:]), None)
         return _small_constant(source) if source is not None and source.op == "Const" else []
@@ -130,20 +133,20 @@ class ForwardGraph:
         if bias not in self.uses:
             return None
         node = self.uses[bias].node
-        if "forget_bias" in node.attrs:
-            return float(node.attrs["forget_bias"])
+        if "forget_bias" in node.attr:
+            return float(node.attr["forget_bias"].f)
         for split in (n for n in self.consumers(node) if n.op == "Split"):
             for add in (n for n in self.consumers(split) if n.op in ("Add", "AddV2")):
                 values = set().union(*map(self.constants, self.inputs(add)))
-                if Ref(split.name, 2) in add.inputs and len(values) == 1:
+                if f"{split.name}:2" in add.input and len(values) == 1:
                     return values.pop()
         return None
 
-    def in_scope(self, scope: str) -> Iterator[Node]:
+    def in_scope(self, scope: str) -> Iterator[NodeDef]:
         return (node for name, node in self.nodes.items() if name.startswith(f"{scope}/"))
 
     @cached_property
-    def _consumers(self) -> dict[str, list[Node]]:
+    def _consumers(self) -> dict[str, list[NodeDef]]:
         consumers = defaultdict(list)
         for node in self.nodes.values():
             for name in _input_names(node):
@@ -151,7 +154,7 @@ class ForwardGraph:
         return consumers
 
     @cached_property
-    def _writers(self) -> dict[str, list[Node]]:
+    def _writers(self) -> dict[str, list[NodeDef]]:
         writers = defaultdict(list)
         for node in self.nodes.values():
             is_update = "Apply" in node.op or node.op.startswith("AssignSub")
@@ -160,16 +163,33 @@ class ForwardGraph:
                     writers[variable].append(node)
         return writers
 
+    def _inputs_first(self) -> Iterator[tuple[str, list[str]]]:
+        """Each node with its inputs, in stored order; but a loop stores its way in too late."""
+        waiting = {name: _input_names(node) for name, node in self.nodes.items()}
+        for first in self.nodes:
+            path = [(first, waiting.pop(first))] if first in waiting else []
+            while path:
+                for name in path[-1][1]:
+                    if name in self._values or name not in self.nodes:
+                        continue
+                    if self.nodes[name].op not in ("NextIteration", "RefNextIteration"):
+                        if name not in waiting:
+                            raise ValueError(f"{name} depends on itself")
+                        path.append((name, waiting.pop(name)))
+                        break
+                else:
+                    yield path.pop()
+
     def _loop_result(self, names: list[str]) -> list[str]:
         """An Exit reads a Switch, which reads a Merge of the first value and the body's result."""
         for _ in range(2):
             names = _input_names(self.nodes[names[0]]) if names and names[0] in self.nodes else []
         return names
 
-    def _visit(self, node: Node, names: list[str]) -> Value:
+    def _visit(self, node: NodeDef, names: list[str]) -> Value:
         op = node.op
         names = self._loop_result(names) if op == "Exit" else names
-        if op in VARIABLE_OPS:
+        if op in _VARIABLES:
             return Value(weights=(re.sub(r"/part_\d+$", "", node.name),))
         if _INPUTS.fullmatch(op):
             return INPUT
@@ -193,11 +213,11 @@ class ForwardGraph:
                     self.uses.setdefault(variable, use)
         return result
 
-    def _is_out_by_in(self, product: Node, index: int, operand: str) -> bool:
-        flag = product.attrs.get("transpose_b" if index else "transpose_a")
-        return (index == 0) ^ bool(flag) ^ (operand in self._transposed)
+    def _is_out_by_in(self, product: NodeDef, index: int, operand: str) -> bool:
+        flag = product.attr.get("transpose_b" if index else "transpose_a")
+        return (index == 0) ^ bool(flag and flag.b) ^ (operand in self._transposed)
 
-    def _follow_channels(self, node: Node, axis: int | None, permutation: list[int]) -> None:
+    def _follow_channels(self, node: NodeDef, axis: int | None, permutation: list[int]) -> None:
         form = FORMS.get(node.op)
         if form in ("conv", "depthwise", "transposed"):
             self._channel_axes[node.name] = 1 if _is_channels_first(node) else -1
@@ -208,15 +228,21 @@ class ForwardGraph:
             self._channel_axes[node.name] = axis
 
 
-def _input_names(node: Node) -> list[str]:
-    return [ref.node for ref in node.inputs]
+def _input_names(node: NodeDef) -> list[str]:
+    return [name.partition(":")[0] for name in node.input if not name.startswith("^")]
 
 
-def _is_channels_first(node: Node) -> bool:
-    return bool(node.attrs.get("data_format", "").startswith("NC"))
+def _is_channels_first(node: NodeDef) -> bool:
+    return "data_format" in node.attr and bool(node.attr["data_format"].s.startswith(b"NC"))
 
 
-def _small_constant(node: Node) -> list[Any]:
-    array = node.attrs["value"]
-    is_small = array.ndim <= 1 and array.size <= 8 and array.dtype.kind in "if"
-    return list(array.reshape(-1).tolist()) if is_small else []
+def _small_constant(node: NodeDef) -> list[Any]:
+    tensor = node.attr["value"].tensor
+    sizes = [dim.size for dim in tensor.tensor_shape.dim]
+    if len(sizes) > 1 or sum(sizes) > 8:
+        return []
+    try:
+        array = make_ndarray(tensor)
+    except (TypeError, ValueError, KeyError):
+        return []
+    return list(array.reshape(-1).tolist()) if array.dtype.kind in "if" else []

@@ -143,7 +143,8 @@ case("GatherV2", X, i32(), axis=0)
 case("GatherV2", VECTOR, TWO, axis=0)
 built("GatherV2", lambda x: tf.gather(tf.shape(x), [2, 0]), CUBE)
 built("GatherV2", lambda x, i: tf.gather(x, i, batch_dims=1), CUBE, PICKS)
-built("GatherV2", lambda x, i: tf.gather(x, i, axis=2, batch_dims=1), CUBE, PICKS)
+# TensorFlow 1.15 takes the gradient of this one as if it had no batch_dims.
+built("GatherV2", lambda x, i: tf.gather(x, i, axis=2, batch_dims=1), CUBE, PICKS, gradients=False)
 built("GatherV2", lambda x: tf.boolean_mask(x, x[..., 0] > 0), CUBE)
 for indices in (PICKS, PICKS[..., None], i32(1, 2, 3), np.zeros((2, 0), np.int32)):
     case("GatherNd", CUBE, indices, gradients=indices.size > 3)

@@ -67,8 +67,9 @@ case("MaxPool", np.float32(IMAGES > 0), ksize=[1, 2, 2, 1], strides=UNIT, paddin
 across = {"ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2], "padding": "VALID"}
 case("MaxPool", noise(1, 2, 2, 4), gradients=False, **across)
 mirrored = {"paddings": [[0, 0], [1, 1], [2, 0], [0, 0]], "strides": UNIT, "padding": "VALID"}
-case("FusedPadConv2D", IMAGES, KERNEL, mode="REFLECT", **mirrored)
-case("FusedResizeAndPadConv2D", IMAGES, KERNEL, size=[7, 4], mode="SYMMETRIC", **mirrored)
+# These kernels of TensorFlow are only right for the first image of a batch.
+case("FusedPadConv2D", IMAGES[:1], KERNEL, mode="REFLECT", **mirrored)
+case("FusedResizeAndPadConv2D", IMAGES[:1], KERNEL, size=[7, 4], mode="SYMMETRIC", **mirrored)
 
 case("BiasAdd", IMAGES, CHANNELS)
 case("BiasAdd", FIRST, CHANNELS, data_format="NCHW")
@@ -153,7 +154,7 @@ case("BatchToSpace", noise(8, 2, 3, 1), crops=[[1, 0], [0, 0]], block_size=2)
 BOXES = f32([0, 0, 1, 1], [0.1, 0.2, 0.7, 0.9], [0.9, 0.6, 0.2, -0.3], [0.3, 0.3, 1.4, 0.8])
 for size in ([3, 4], [1, 1]):
     case("CropAndResize", IMAGES, BOXES, i32(0, 1, 1, 0), crop_size=size, extrapolation_value=-3.0)
-case("CropAndResize", IMAGES, BOXES, i32(0, 1, 1, 0), crop_size=[3, 4], method="nearest")
+case("CropAndResize", IMAGES, boxes=BOXES, box_ind=[0, 1, 1, 0], crop_size=[3, 4], method="nearest")
 SCORES = f32(0.5, 0.9, 0.2, 0.7)
 case("NonMaxSuppression", BOXES, SCORES, max_output_size=3, iou_threshold=0.3)
 case("NonMaxSuppressionV2", BOXES, SCORES, max_output_size=2, iou_threshold=0.5)

@@ -224,9 +224,10 @@ case("MatrixDiag", X)
 case("MatrixDiagPart", CUBE)
 case("MatrixSetDiag", CUBE, X)
 case("MatrixDiagV2", X, k=0, num_rows=-1, num_cols=-1, padding_value=0.0)
+# TensorFlow 1.15 takes the gradients of these as if k were 0.
 case("MatrixDiagV2", X, k=-1, num_rows=-1, num_cols=-1, padding_value=0.0, gradients=False)
 case("MatrixDiagPartV2", CUBE, k=1, padding_value=0.0, gradients=False)
-case("MatrixSetDiagV2", CUBE, X, k=1)
+case("MatrixSetDiagV2", CUBE, X, k=1, gradients=False)
 for lower, upper in ((-1, 0), (0, -1), (1, 2), (-1, -1), (0, 0)):
     case("MatrixBandPart", CUBE, num_lower=lower, num_upper=upper)
 case("MatrixBandPart", CUBE, np.int32(-1), np.int32(1))

@@ -25,9 +25,9 @@ _TEMPLATES = {
     "BesselI1e": "torch.special.i1e({0})",
     "Zeta": "torch.special.zeta({0}, {1})",
     "Xlogy": "torch.xlogy({0}, torch.where({0} == 0, 1, {1}))",
-    "Xdivy": "{0} / torch.where({0} == 0, 1, {1})",
+    "Xdivy": "torch.where({0} == 0, 0, {0} / torch.where({0} == 0, 1, {1}))",
     "DivNoNan": "ops.divide_no_nan({0}, {1})",
-    "MulNoNan": "torch.where({1} == 0, 0, {0} * {1})",
+    "MulNoNan": "torch.where(({1} == 0) & ~{0}.isfinite(), 0, {0}) * {1}",
     "LeftShift": "ops.shift_bits({0}, {1}, left=True)",
     "RightShift": "ops.shift_bits({0}, {1}, left=False)",
     "Complex": "torch.complex({0}, {1})",
@@ -38,7 +38,7 @@ _TEMPLATES = {
     "Relu": "F.relu({0})",
     "Relu6": "F.relu6({0})",
     "Elu": "F.elu({0})",
-    "Selu": "F.selu({0})",
+    "Selu": "ops.selu({0})",
     "Softplus": "F.softplus({0})",
     "Softsign": "F.softsign({0})",
     "Softmax": "F.softmax({0}, dim=-1)",
@@ -123,7 +123,7 @@ def bound(op: Op, x: Value, y: Value) -> Code:
         return method(x.op.inputs[0], "clamp", operand(y), operand(x.op.inputs[1]))
     if op.kind == "Minimum" and x.kind == "Maximum" and _ordered(x.op.inputs[1], y):
         return method(x.op.inputs[0], "clamp", operand(x.op.inputs[1]), operand(y))
-    return method(x, "clamp", **{op.kind[:3].lower(): operand(y)})
+    return method(x, "clamp", **{"min" if op.kind == "Maximum" else "max": operand(y)})
 
 
 @lowers("ClipByValue")

@@ -102,7 +102,8 @@ def one_hot(op: Op, indices: Value, depth: Value, on: Value, off: Value) -> Code
         options |= {} if on.dtype == "float32" else {"dtype": torch_dtype(on.dtype)}
         return call("ops.one_hot", indices, number(depth), **options)
     matches = call("ops.one_hot", indices, number(depth), **options, dtype=torch_dtype("bool"))
-    return call("torch.where", matches, *operands(on, off))
+    chosen = call("torch.where", matches, *operands(on, off))
+    return chosen if on.host and off.host else method(chosen, "detach")
 
 
 @lowers("Unique", "UniqueWithCounts")

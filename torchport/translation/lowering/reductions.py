@@ -37,8 +37,9 @@ template("L2Loss", "({0} ** 2).sum() / 2")
 def reduce(op: Op, x: Value, axes: Value) -> Code:
     name, keep = _METHODS[op.kind], only_set(keepdim=op.attrs.get("keep_dims"))
     dims = [] if axes.const is None else list(dict.fromkeys(axes.const.reshape(-1).tolist()))
-    if axes.const is not None and not dims and name != "norm":
+    if axes.const is not None and not dims:
         return code("{}", x)
+    source = method(x, "detach") if name == "norm" else x  # as in TensorFlow 1
     if x.rank:
         dims = list({dim % x.rank: dim for dim in dims}.values())
     whole = not keep and (len(dims) == x.rank or _is_every_axis(axes, x))
@@ -48,9 +49,9 @@ def reduce(op: Op, x: Value, axes: Value) -> Code:
         or (name == "mean" and is_integer(x))
         or (name in ("amax", "amin") and _may_be_empty(x))
     ):
-        return call("ops.reduce", x, name, integers(axes), **keep)
+        return call("ops.reduce", source, name, integers(axes), **keep)
     keywords = {} if whole else {"dim": dims[0] if len(dims) == 1 else tuple(dims), **keep}
-    return method(x, name, **keywords, **_own_type(x, name))
+    return method(source, name, **keywords, **_own_type(x, name))
 
 
 @lowers(*_RUNNING)

@@ -1,0 +1,58 @@
+"""Comparing a translation with a case that tools/record/_graphs/ops.py recorded."""
+
+import numpy as np
+import torch
+
+from torchport.translation.ir import FORWARD, Request
+from torchport.translation.pipeline import translate_graph
+from torchport_compat.graph import Ref, read_graph
+
+
+def translate_case(stem, lift=False):
+    """The translated module, the inputs that it takes, and all the recorded tensors."""
+    recorded = dict(np.load(stem.with_suffix(".npz")))
+    inputs, outputs = ([Ref(key) for key in recorded if key.startswith(x)] for x in ("in_", "out_"))
+    request = Request(inputs, outputs)
+    found = translate_graph(read_graph(stem.with_suffix(".pb")), request, lift=lift, check=False)
+    recorded["taken"] = [ref.node for ref in found.arguments[FORWARD]]
+    return found.module(), [torch.tensor(recorded[key]) for key in recorded["taken"]], recorded
+
+
+def compare_case(stem, lift=False, tolerance=1e-5):
+    module, inputs, recorded = translate_case(stem, lift)
+    floats = {
+        key.replace("in_", "grad_"): x.requires_grad_()
+        for key, x in zip(recorded["taken"], inputs, strict=True)
+        if x.is_floating_point()
+    }
+    outputs = module(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    assert len(outputs) == sum(key.startswith("out_") for key in recorded)
+    for index, output in enumerate(outputs):
+        _compare(output, recorded[f"out_{index}"], f"out_{index}", tolerance)
+    if floats := {key: x for key, x in floats.items() if key in recorded}:
+        (_weighted_sum(outputs) + torch.zeros((), requires_grad=True)).backward()
+        for key, x in floats.items():
+            gradient = torch.zeros_like(x) if x.grad is None else x.grad
+            _compare(gradient, recorded[key], key, tolerance)
+
+
+def _compare(found, expected, name, tolerance):
+    expected = torch.tensor(expected)
+    is_exact = not (expected.is_floating_point() or expected.is_complex())
+    finite = torch.zeros(0) if is_exact else expected[expected.isfinite()].abs()
+    scale = min(finite.max().item(), 10) if finite.numel() else 0
+    limits = {"rtol": 0 if is_exact else tolerance, "atol": tolerance * max(scale, not is_exact)}
+    torch.testing.assert_close(
+        found.detach(), expected, equal_nan=True, msg=lambda text: f"{name}: {text}", **limits
+    )
+
+
+def _weighted_sum(outputs):
+    total = 0
+    for output in outputs:
+        parts = [output.real, output.imag] if output.is_complex() else [output]
+        for offset, part in enumerate(part for part in parts if part.is_floating_point()):
+            weights = (torch.arange(part.numel()) + offset).float().cos()
+            total = total + (part.flatten().float() * weights).sum()
+    return total

@@ -1,0 +1,49 @@
+"""Each op of the table against TensorFlow's outputs and gradients, from tools/record/graph_ops.py."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers.archives import folders_in, unpacked
+from tests.helpers.translations import compare_case, translate_case
+from torchport import ops
+
+ARCHIVE = "translation/ops.tar.xz"
+CASES = [name.removesuffix(".pb") for name in folders_in(ARCHIVE) if name.endswith(".pb")]
+RANDOM = [name for name in CASES if name.startswith(("Random", "TruncatedNormal", "Multinomial"))]
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return unpacked(ARCHIVE)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in RANDOM])
+def test_an_op_gives_tensorflows_outputs_and_gradients(cases, name):
+    compare_case(cases / name)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_a_random_op_has_tensorflows_distribution(cases, name):
+    module, inputs, recorded = translate_case(cases / name)
+    torch.manual_seed(0)
+    first, second, expected = module(*inputs), module(*inputs), torch.as_tensor(recorded["out_0"])
+    assert (first.shape, first.dtype) == (expected.shape, expected.dtype)
+    assert not first.equal(second)
+    levels = np.quantile(expected.float(), np.linspace(0, 1, 11))
+    shares = [[(x <= level).float().mean() for level in levels] for x in (first, expected)]
+    # Two samples of 2,000 differ by more in one of a thousand draws.
+    np.testing.assert_allclose(*shares, atol=0.06)
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+@pytest.mark.parametrize("name", ["GatherV2-0", "GatherV2-2", "Gather-0", "GatherNd-0"])
+def test_an_index_out_of_range_is_an_error_as_in_tensorflow(cases, name, index):
+    module, (x, indices), _ = translate_case(cases / name)
+    indices.view(-1)[-1] = index
+    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+        module(x, indices)
+
+
+def test_truncated_noise_stays_within_two_deviations():
+    assert 1.9 < ops.truncated_normal([10_000]).abs().max() <= 2
