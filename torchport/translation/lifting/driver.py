@@ -9,19 +9,32 @@ from torchport.translation.lifting.dense import lift_dense
 from torchport.translation.normalize.builder import simplified
 
 Lift = Callable[[Op, Context], dict[Value, Value] | None]
+Pass = Callable[[Program, Context], Program]  # it gives the same program if it finds nothing
+
+
+def each_op(function: Lift) -> Pass:
+    """The pass that offers each operation to a lift."""
+
+    def run(program: Program, context: Context) -> Program:
+        replacements = _search(function, context)
+        return rewrite(program, replacements, simplified) if replacements else program
+
+    return run
+
 
 # Larger patterns come first, before smaller ones take their parts.
-LIFTS: dict[str, Lift] = {
-    "dense layers": lift_dense,
+LIFTS: dict[str, Pass] = {
+    "dense layers": each_op(lift_dense),
 }
 
 
 def lift(context: Context, without: Collection[str] = ()) -> list[str]:
     """Replace what the lifts find in `context.program`, and return the names of those that did."""
     used = []
-    for name, function in LIFTS.items():
-        if name not in without and (replacements := _search(function, context)):
-            context.program = rewrite(context.program, replacements, simplified)
+    for name, run in LIFTS.items():
+        before = context.program
+        context.program = before if name in without else run(before, context)
+        if context.program.results != before.results:
             used.append(name)
     return used
 
