@@ -173,7 +173,9 @@ def test_evaluation_takes_one_example_at_a_time_so_that_sizes_may_differ():
     ragged = [{"v": np.ones(2)}, {"v": np.zeros(3)}]
     assert Echo({"test": ragged}).evaluate("test")["mean"] == 0.5
     with pytest.raises(ConfigError, match="'v' cannot be batched"):
-        Echo({"test": ragged}, eval_batch_size=2).evaluate("test")
+        Echo({"test": [{"v": np.ones(2)}, {"v": np.ones((2, 2))}]}, eval_batch_size=2).evaluate(
+            "test"
+        )
 
 
 def test_validation_and_saving_follow_zero_based_iterations(tmp_path, caplog):

@@ -11,6 +11,7 @@ from torchport.adanet.building import rebuild_winner
 from torchport.adanet.history import IterationResult, SearchHistory
 from torchport.adanet.reports import MaterializedReport
 from torchport.adanet.search import Search
+from torchport.runtime.checkpointing.partial import under_prefix
 from torchport_compat.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -74,9 +75,8 @@ def _read(data: Mapping[str, Any]) -> IterationResult:
 
 
 def _load(module: nn.Module, weights: Mapping[str, Any], prefix: str) -> None:
-    own = {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}
     try:
-        module.load_state_dict(own)
+        module.load_state_dict(under_prefix(weights, prefix))
     except RuntimeError as error:
         raise CheckpointError(
             f"The saved {prefix[:-1]} does not fit what was built for it. Use the generator and "

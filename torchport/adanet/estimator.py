@@ -1,10 +1,10 @@
 """`Estimator`: the whole search, one iteration after another, over a model directory."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
@@ -14,7 +14,6 @@ from torchport.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
     Ensemble,
     Ensembler,
-    GrowStrategy,
     Strategy,
 )
 from torchport.adanet.iteration import Iteration
@@ -29,17 +28,15 @@ from torchport.adanet.subnetwork import Generator
 from torchport.data.batches import to_tensors
 from torchport.data.sharding import InputFn, each_batch_once
 from torchport.heads import Head
-from torchport.runtime import Engine, RunConfig
+from torchport.runtime import Engine, RunConfig, StepModule
+from torchport.runtime.base_estimator import BaseEstimator, Purpose
 from torchport.runtime.checkpointing.files import is_native
-from torchport.runtime.predictions import estimator_predictions
 from torchport_compat.checks import choice, optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
-
-Purpose = Literal["train", "evaluate", "select", "predict"]
 
 _ENSEMBLER_OPTIONS = (
     "mixture_weight_type",
@@ -51,8 +48,12 @@ _ENSEMBLER_OPTIONS = (
 )
 
 
-class Estimator:
+class Estimator(BaseEstimator):
     """Grows an ensemble. Each iteration trains new subnetworks and keeps the best candidate.
+
+    `train` searches up to its limit, or else for `max_iterations`, or else to the end of the input.
+    To its `hooks`, each iteration is one `fit`. The other calls use the best ensemble so far, and
+    `evaluate` also returns its `adanet_loss` and the `iteration`.
 
     Args:
         head: The task.
@@ -104,13 +105,13 @@ class Estimator:
     ) -> None:
         max_iterations = optional_count("max_iterations", max_iterations)
         self.max_iterations, self.verbose = max_iterations, verbose
-        self.config = RunConfig.load(config)
+        config = RunConfig.load(config)
         self.search = Search(
             head,
             subnetwork_generator,
             max_iteration_steps,
             ensemblers=_ensemblers(ensemblers, ensembler_options),
-            ensemble_strategies=ensemble_strategies or [GrowStrategy()],
+            ensemble_strategies=ensemble_strategies or [],
             evaluator=evaluator,
             report_materializer=report_materializer,
             metric_fn=metric_fn,
@@ -119,80 +120,21 @@ class Estimator:
             adanet_loss_decay=adanet_loss_decay,
             debug=debug,
         )
-        self.model_dir = None if model_dir is None else Path(model_dir)
-        in_model_dir = self.model_dir and self.model_dir / "report"
+        in_model_dir = None if model_dir is None else Path(model_dir, "report")
         self.report_dir = in_model_dir if report_dir is None else Path(report_dir)
-        self.module = Iteration(self.search, seed=self.config.seed)
-        self._engine = self._new_engine(self.module)
+        self.module = Iteration(self.search, seed=config.seed)
+        tf_options = {"report_dir": self.report_dir}
+        self._engine = Engine(self.module, model_dir, config, tf_options=tf_options)
 
-    def latest_checkpoint(self) -> Path | None:
-        """The newest native checkpoint, or else the TensorFlow one, or None."""
-        return self._engine.latest_checkpoint()
-
-    def train(
-        self,
-        input_fn: InputFn,
-        hooks: Iterable[Callback] | None = None,
-        steps: int | None = None,
-        max_steps: int | None = None,
+    @classmethod
+    def from_iteration(
+        cls, iteration: Iteration, model_dir: StrPath | None = None, config: Any = None
     ) -> Self:
-        """Search for `steps` more steps or up to `max_steps`, repeating the input as needed.
-
-        With neither, search for `max_iterations`, or else to the end of the input. To `hooks`,
-        each iteration is one `fit`.
-        """
-        input_fn = self._bound(input_fn, "train")
-        limit = StepLimit.of_call(
-            self._engine, steps, max_steps, ends_by_itself=self.max_iterations is not None
-        )
-        hooks = [hooks] if isinstance(hooks, Callback) else list(hooks or [])
-        while True:
-            iteration = self.module
-            was_stopped = self._engine.train(
-                input_fn, max_steps=limit.max_steps, epochs=limit.epochs, hooks=hooks
-            )
-            if iteration.global_step < iteration.last_step():
-                return self
-            is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
-            goes_on = not (was_stopped or is_last or limit.is_spent(iteration))
-            if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
-                self._conclude(iteration)
-            if not goes_on:
-                return self
-            self.module = iteration.following()
-            self._engine = self._new_engine(self.module, restore=False)
-
-    def evaluate(
-        self,
-        input_fn: InputFn,
-        steps: int | None = None,
-        hooks: Iterable[Callback] | None = None,
-        checkpoint_path: StrPath | None = None,
-        name: str | None = None,
-    ) -> dict[str, Any]:
-        """Return the best ensemble's `loss`, `adanet_loss` and metrics, `iteration` and the step.
-
-        Every candidate's metrics are written as summaries to `eval` or `eval_<name>`.
-        """
-        input_fn = self._bound(input_fn, "evaluate")
-        iteration = self._settled(input_fn, checkpoint_path)
-        engine = self._new_engine(iteration, restore=False)
-        results = engine.evaluate(input_fn, steps=steps, hooks=hooks, name=name)
-        return {**unscoped(results), "iteration": iteration.number}
-
-    def predict(
-        self,
-        input_fn: InputFn,
-        predict_keys: str | Iterable[str] | None = None,
-        hooks: Iterable[Callback] | None = None,
-        checkpoint_path: StrPath | None = None,
-        yield_single_examples: bool = True,
-    ) -> Iterator[Any]:
-        """Yield the best ensemble's predictions, as dictionaries of NumPy arrays."""
-        input_fn = self._bound(input_fn, "predict")
-        engine = self._host_engine(self._settled(input_fn, checkpoint_path))
-        batches = engine.predict(input_fn, hooks=hooks)
-        return estimator_predictions(batches, predict_keys, yield_single_examples)
+        """The estimator that runs the whole of an iteration's search, starting with that module."""
+        estimator = cls(**vars(iteration.search), model_dir=model_dir, config=config)
+        estimator.search, estimator.module = iteration.search, iteration
+        estimator._engine = estimator._new_engine(iteration)
+        return estimator
 
     def export(
         self,
@@ -225,6 +167,42 @@ class Estimator:
         for member in ensemble.needed.values():
             member.frozen = False
         return ensemble.eval().requires_grad_(True)
+
+    def _train(
+        self, input_fn: InputFn, hooks: list[Callback], steps: int | None, max_steps: int | None
+    ) -> None:
+        limit = StepLimit.of_call(
+            self._engine, steps, max_steps, ends_by_itself=self.max_iterations is not None
+        )
+        while True:
+            iteration = self.module
+            was_stopped = self._engine.train(
+                input_fn, max_steps=limit.max_steps, epochs=limit.epochs, hooks=hooks
+            )
+            if iteration.global_step < iteration.last_step():
+                return
+            is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
+            goes_on = not (was_stopped or is_last or limit.is_spent(iteration))
+            if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
+                self._conclude(iteration)
+            if not goes_on:
+                return
+            self.module = iteration.following()
+            self._engine = self._new_engine(self.module, restore=False)
+
+    def _engine_for(
+        self, purpose: Purpose, input_fn: InputFn, checkpoint_path: StrPath | None
+    ) -> tuple[Engine, None]:
+        iteration = self._settled(input_fn, checkpoint_path)
+        if purpose == "predict":
+            return self._host_engine(iteration), None
+        return self._new_engine(iteration, restore=False), None
+
+    def _reported(self, results: dict[str, Any], module: StepModule) -> dict[str, Any]:
+        return {**unscoped(results), "iteration": cast(Iteration, module).number}
+
+    def _evaluates_as_trained(self) -> bool:
+        return self.search.evaluator is None  # during training, the moving average chooses
 
     def _example_batches(self, inputs: Any) -> list[Any]:
         if callable(inputs) or isinstance(inputs, DataLoader):
@@ -263,10 +241,6 @@ class Estimator:
     def _host_engine(self, iteration: Iteration) -> Engine:
         """An engine for selection and prediction, which write nothing."""
         return Engine(iteration, None, self.config)
-
-    def _bound(self, input_fn: InputFn, purpose: Purpose) -> InputFn:
-        """The input as the runtime calls it."""
-        return input_fn
 
 
 def _ensemblers(

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from torchport.adanet import checkpoint_state
 from torchport.adanet.architecture import Architecture
-from torchport.adanet.building import NewSubnetwork, build_iteration
+from torchport.adanet.building import CandidateEnsemble, NewSubnetwork, build_iteration
 from torchport.adanet.checks import check_finite_data
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.history import IterationResult, SearchHistory, placeholder
@@ -24,16 +24,17 @@ from torchport.adanet.selection import MovingAverages, best_of
 from torchport.adanet.subnetwork import Subnetwork
 from torchport.adanet.summaries import candidate_summaries
 from torchport.data.batches import count_examples
-from torchport.runtime import NanLossError, StepModule, lightning_internals
+from torchport.runtime import NanLossError, lightning_internals
 from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.distributed.collectives import gather_objects
+from torchport.runtime.front_end import FrontEnd
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import check_instance
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
 from torchport_compat.files import StrPath
 
 
-class Iteration(StepModule):
+class Iteration(FrontEnd):
     """Trains all of an iteration's subnetworks and candidate ensembles on the same batches.
 
     Each member runs once per batch, whatever the number of candidates that use it. A subnetwork
@@ -53,6 +54,7 @@ class Iteration(StepModule):
     """
 
     tolerates_nan = True
+    _run_arguments = ("history",)  # a checkpoint has its own
 
     def __init__(
         self, search: Search, history: SearchHistory | None = None, *, seed: int | None = None
@@ -64,6 +66,7 @@ class Iteration(StepModule):
         self.verdict: IterationResult | None = None
         self.learners: list[NewSubnetwork] = []
         self.candidates: list[Ensemble] = []
+        self._ensembles: list[CandidateEnsemble] = []
         self.subnetworks, self.frozen, self.mixtures = (nn.ModuleDict() for _ in range(3))
         self._preferred: tuple[int, Ensemble] | None = None
         self._dropped: set[str] = set()
@@ -150,6 +153,14 @@ class Iteration(StepModule):
         verdict = self.verdict or IterationResult(self.architecture(self.best))
         following = Iteration(self.search, self.history.after(verdict, self.best), seed=self.seed)
         following.continue_from(self)
+        following.label_key, following.example_input_array = (
+            self.label_key,
+            self.example_input_array,
+        )
+        following._arguments, following._unsaved_arguments = (
+            self._arguments,
+            self._unsaved_arguments,
+        )
         # A recipe's masks are of subnetworks that will not change again.
         following.run_progress.callback_states.pop("RecipeCallback", None)
         return following
@@ -267,8 +278,8 @@ class Iteration(StepModule):
         checkpoint[checkpoint_state.KEY] = checkpoint_state.describe(self.history, self.verdict)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
         self.adapt_checkpoint(checkpoint)
+        super().on_load_checkpoint(checkpoint)
 
     # Selection.
 
@@ -335,11 +346,15 @@ class Iteration(StepModule):
     def evaluation_metrics(self) -> Mapping[str, Metric]:
         return self.scorer.scoped_metrics() | self.scorer.metrics[scope_of(self.best)]
 
+    def forward(self, features: Any = None, **named: Any) -> dict[str, Tensor]:
+        """The best candidate's predictions. Features in a dictionary may also come as keywords."""
+        return self.best.predict(named if features is None else features)
+
     def prediction_module(self) -> nn.Module:
         return EnsemblePredictor(self.best)
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
-        return (model_inputs(self.search.head, *super().example_inputs(batch)),)
+        return (model_inputs(self.search.head, *super().example_inputs(self._as_pair(batch))),)
 
     def _run_members(self, features: Any) -> dict[str, Subnetwork]:
         inputs = model_inputs(self.search.head, features)
@@ -348,6 +363,7 @@ class Iteration(StepModule):
         return run_members(self._learning, inputs, earlier)
 
     def _unpack(self, batch: Any) -> tuple[Any, Any]:
+        batch = self._as_pair(batch, needs_labels=True)
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
         features, labels = batch

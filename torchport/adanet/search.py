@@ -28,10 +28,9 @@ class Search:
     head: Head
     subnetwork_generator: Generator
     max_iteration_steps: int
-    ensemblers: Sequence[Ensembler] = field(
-        default_factory=lambda: [ComplexityRegularizedEnsembler()]
-    )
-    ensemble_strategies: Sequence[Strategy] = field(default_factory=lambda: [GrowStrategy()])
+    # Their defaults are filled in below, since LightningCLI cannot save one that is an object.
+    ensemblers: Sequence[Ensembler] = field(default_factory=list)
+    ensemble_strategies: Sequence[Strategy] = field(default_factory=list)
     evaluator: Evaluator | None = None
     report_materializer: ReportMaterializer | None = None
     metric_fn: MetricFn | None = None
@@ -44,7 +43,11 @@ class Search:
         check_instance("head", self.head, Head)
         check_instance("subnetwork_generator", self.subnetwork_generator, Generator)
         steps = count("max_iteration_steps", self.max_iteration_steps)
-        object.__setattr__(self, "max_iteration_steps", steps)  # 1e3 becomes an int
+        vars(self).update(
+            max_iteration_steps=steps,
+            ensemblers=self.ensemblers or [ComplexityRegularizedEnsembler()],
+            ensemble_strategies=self.ensemble_strategies or [GrowStrategy()],
+        )
         number("adanet_loss_decay", self.adanet_loss_decay, least=0, below=1)
         _check_list("ensemblers", self.ensemblers, Ensembler)
         _check_list("ensemble_strategies", self.ensemble_strategies, Strategy)
@@ -63,7 +66,7 @@ class Search:
 
 
 def _check_list(name: str, values: object, kind: type) -> None:
-    if not isinstance(values, Sequence) or not values:
-        raise ConfigError(f"{name} must be a list of at least one {kind.__name__}, not {values!r}.")
+    if not isinstance(values, Sequence):
+        raise ConfigError(f"{name} must be a list of {kind.__name__} objects, not {values!r}.")
     for value in values:
         check_instance(f"Each of {name}", value, kind)

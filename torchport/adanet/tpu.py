@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torchport.adanet.estimator import Estimator, Purpose
+from torchport.adanet.estimator import Estimator
 from torchport.adanet.iteration import Iteration
 from torchport.adanet.subnetwork import Generator
 from torchport.data.sharding import InputFn
 from torchport.heads import Head
 from torchport.runtime import Engine, RunConfig
+from torchport.runtime.base_estimator import Purpose
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath

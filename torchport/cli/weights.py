@@ -1,6 +1,5 @@
 """Loading the user's module from whichever kind of checkpoint a command was given."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torchport.migrate import load_tf_checkpoint
 from torchport.runtime import StepModule
 from torchport.runtime.checkpointing.files import is_native, read_checkpoint
 from torchport.runtime.checkpointing.model_dir import load_any
+from torchport.runtime.checkpointing.partial import load_partial
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 
@@ -49,7 +49,7 @@ def load_weights(
     else:
         report = load_tf_checkpoint(module, path, example_inputs=example_inputs, **tf_options)
         return report.global_step
-    _load_part(module, state, path)
+    load_partial(module, state, path, strict=True)
     return step
 
 
@@ -63,30 +63,3 @@ def _read_safetensors(path: StrPath) -> tuple[dict[str, Any], int | None]:
             ) if step.isdecimal() else None
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Check the file.") from error
-
-
-def _load_part(module: nn.Module, state: Mapping[str, Any], path: StrPath) -> None:
-    """Load all of `state`, or the one submodule in it that has this module's names."""
-    names = list(module.state_dict())
-    ends = [key.removesuffix(names[0]) for key in state if names and key.endswith(names[0])]
-    prefixes = [
-        prefix
-        for prefix in ends
-        if prefix[-1:] in ("", ".") and all(prefix + name in state for name in names)
-    ]
-    # Front ends keep the user's network as `model`.
-    prefixes = sorted({"", "model."}.intersection(prefixes))[:1] or prefixes
-    if len(prefixes) > 1:
-        raise CheckpointError(
-            f"{path} holds several networks like this one, under {prefixes}. Have the factory "
-            "return the whole module that wrote it."
-        )
-    prefix = prefixes[0] if prefixes else ""
-    part = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    try:
-        module.load_state_dict(part)
-    except RuntimeError as error:
-        faults = " ".join(str(error).partition("\n")[2].split())[:600]
-        raise CheckpointError(
-            f"{path} does not fit this module. {faults} Use the module that wrote it."
-        ) from error

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import is_dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,12 @@ def detach_arrays(batch: Any) -> Any:
 
 
 def count_examples(batch: Any) -> int:
-    """The length of the batch's first array, or 1 if it has none."""
-    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
+    """The length of the batch's first array, or 1 if it has none.
+
+    A dictionary's own arrays come first, since a list in it may hold an array for each example.
+    """
+    parts = chain(batch.values(), leaves(batch)) if isinstance(batch, dict) else leaves(batch)
+    arrays = (leaf for leaf in parts if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
     return next((len(array) for array in arrays), 1)
 
 

@@ -1,5 +1,6 @@
 """`ClassificationEstimatorModule`: SparseML's `ClassificationEstimatorModelFn`."""
 
+import argparse
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,17 @@ from torchport.metrics.names import metric_name
 from torchport_compat.errors import ConfigError
 
 
+class _Unset(str):
+    """A default that means None, and that keeps LightningCLI from passing the argument at all."""
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+# jsonargparse fails on passing any argument called `class_type`, which is a name of its own.
+_UNSET = _Unset(argparse.SUPPRESS)
+
+
 class ClassificationEstimatorModule(EstimatorModule):
     """Trains a network that returns logits, with the classes along the last axis.
 
@@ -24,6 +36,7 @@ class ClassificationEstimatorModule(EstimatorModule):
             label. The others get the `probabilities` and the labels as they come.
         apply_softmax: False says that the network's outputs are probabilities already.
         class_type: "single" (a softmax, the default) or "multi" (a sigmoid for each class).
+        multi_label: The same as `class_type="multi"`, which a stock LightningCLI cannot pass.
         **params: Those of `EstimatorModule`: `optimizer`, `optimizer_params`, `recipe_path`, ...
 
     Example:
@@ -39,13 +52,18 @@ class ClassificationEstimatorModule(EstimatorModule):
         loss: str | Callable[..., Tensor] = "cross_entropy",
         metrics: Sequence[Any] | Mapping[str, Any] | None = (),
         apply_softmax: bool | None = None,
-        class_type: str | None = None,
+        class_type: str | None = _UNSET,
+        multi_label: bool = False,
         **params: Any,
     ) -> None:
         super().__init__(model, **params)
         if loss != "cross_entropy" and not callable(loss):
             raise ConfigError(f"loss must be 'cross_entropy' or a function, not {loss!r}.")
-        self.apply_softmax, self.class_type = apply_softmax, class_type
+        class_type = None if class_type == _UNSET else class_type
+        if multi_label and class_type == "single":
+            raise ConfigError("multi_label contradicts class_type='single'. Give one of them.")
+        self.apply_softmax = apply_softmax
+        self.class_type = class_type or ("multi" if multi_label else None)
         self._loss = softmax_cross_entropy if loss == "cross_entropy" else get_loss(loss)
         listed = [metrics] if isinstance(metrics, str | Metric) else metrics or ()
         named = listed if isinstance(listed, Mapping) else {metric_name(m): m for m in listed}

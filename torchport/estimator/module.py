@@ -1,5 +1,6 @@
 """`EstimatorModule`: SparseML's `EstimatorModelFn` as a LightningModule."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any
@@ -11,28 +12,36 @@ from torchmetrics import Metric
 
 from torchport import optim
 from torchport.data.batches import detach_arrays
+from torchport.estimator.features import keyword_features
 from torchport.estimator.training_metrics import TrainingMetrics
 from torchport.estimator.warm_start import warm_start
 from torchport.recipes import RecipeCallback
-from torchport.runtime import StepModule, lightning_internals
+from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import Scalars
+from torchport.runtime.front_end import FrontEnd
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
-from torchport_compat.files import StrPath
+from torchport_compat.files import StrPath, read_text
 from torchport_compat.recipes import Recipe
+from torchport_compat.torch_utils.binding import forward_signature
 from torchport_compat.torch_utils.state import dry_run, has_lazy_layers
+from torchport_compat.torch_utils.wrappers import unwrap
+
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
-class EstimatorModule(StepModule):
+class EstimatorModule(FrontEnd):
     """A network with its loss, metrics, predictions, optimizer and recipe.
 
     Subclasses give `create_loss`, and may override the other `create_*` methods. A batch is
-    `(features, labels)`. The network gets the features as its one argument, or as several if they
-    are a tuple. Features, labels and the network's outputs may be tensors or dictionaries of them.
+    `(features, labels)`, or a dictionary that holds both; see `label_key`. The network gets the
+    features as its one argument, or as several if they are a tuple, or a dictionary whose keys name
+    its parameters. Labels and the network's outputs may be dictionaries too.
 
     Args:
         model: The network.
         optimizer: A name for `torchport.optim.create`, or a function from parameters to one.
+            It may return a list or a dictionary of several, which all minimize the loss.
         optimizer_params: Its keyword arguments, such as `learning_rate`.
         recipe_path: A SparseML or native recipe.
         steps_per_epoch: What the recipe's epochs mean. By default, the input's length.
@@ -49,7 +58,7 @@ class EstimatorModule(StepModule):
         self,
         model: nn.Module,
         *,
-        optimizer: str | Callable[..., Optimizer] = "AdamOptimizer",
+        optimizer: str | Callable[..., Optimizer] | Callable[..., Optimizers] = "AdamOptimizer",
         optimizer_params: Mapping[str, Any] | None = None,
         recipe_path: StrPath | Recipe | None = None,
         steps_per_epoch: int | None = None,
@@ -83,6 +92,10 @@ class EstimatorModule(StepModule):
                 sparse_transfer_learn=sparse_transfer_learn,
                 **(recipe_options or {}),
             )
+        saved_recipe = self._arguments.get("recipe_path")
+        if isinstance(saved_recipe, str) and os.path.isfile(saved_recipe):
+            self._arguments["recipe_path"] = read_text(saved_recipe) + "\n"  # the file may move
+        self._keywords: dict[tuple[str, ...], list[str]] = {}  # by the features' keys
         window = count("eval_every_n_steps", eval_every_n_steps)
         self._training = TrainingMetrics(self.training_metrics, window, logs_dir)
         # In a plain dictionary, which keeps them out of checkpoints and of DDP's broadcasts.
@@ -105,7 +118,8 @@ class EstimatorModule(StepModule):
         for metric in metrics.values():
             metric.update(net_outputs, labels)
 
-    def create_optimizer(self) -> Optimizer:
+    def create_optimizer(self) -> Optimizers:
+        """The optimizer, or several in the order in which TensorFlow made them."""
         parameters: Iterable[nn.Parameter] = self.parameters()
         if isinstance(self.optimizer, str):
             return optim.create(self.optimizer, parameters, **self.optimizer_params)
@@ -117,13 +131,18 @@ class EstimatorModule(StepModule):
     def get_network(self) -> nn.Module:
         return self.model
 
-    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
-        (features,) = super().example_inputs(batch)
-        return tuple(features) if isinstance(features, tuple | list) else (features,)
+    def example_inputs(self, batch: Any) -> Any:
+        """The network's arguments: a tuple, or a dictionary if some can only be keywords."""
+        args, kwargs = self._network_arguments(batch)
+        if not kwargs:
+            return args
+        bound = forward_signature(unwrap(self._called())).bind(**kwargs)
+        bound.apply_defaults()
+        return kwargs if bound.kwargs.keys() & kwargs.keys() else bound.args
 
     def build(self, batch: Any) -> None:
         with dry_run(self):
-            self(*self.example_inputs(batch))
+            self._outputs(batch)
 
     def ensure_built(self, get_batch: Callable[[], Any]) -> None:
         if has_lazy_layers(self) or type(self).build is not EstimatorModule.build:
@@ -134,18 +153,28 @@ class EstimatorModule(StepModule):
             warm_start(self, self.checkpoint_path, get_batch(), scope=self.base_name_scope)
 
     def create_optimizers(self) -> dict[str, Optimizer]:
-        return {"optimizer": self.create_optimizer()}
+        made = self.create_optimizer()
+        if not isinstance(made, Mapping):
+            listed = made if isinstance(made, Sequence) else [made]
+            made = {f"optimizer_{i}" if i else "optimizer": each for i, each in enumerate(listed)}
+        if not made or not all(isinstance(each, Optimizer) for each in made.values()):
+            raise ConfigError(
+                "The optimizer must be an Optimizer, or a list or a dictionary of at least one, "
+                f"not {list(made.values())}."
+            )
+        return dict(made)
 
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:
         net_outputs, labels, loss = self._run(batch)
         metrics = self.training_metrics()
         if metrics and not (self.run_stepper and self.run_stepper.is_filler):
             self.update_metrics(metrics, detach_arrays(net_outputs), labels)
-        return {"optimizer": loss}
+        return dict.fromkeys(self.named_optimizers, loss)
 
     def summaries(self) -> Scalars:
-        rate = self.named_optimizers["optimizer"].param_groups[0]["lr"]
-        return {"learning_rate": rate}
+        rates = {name: each.param_groups[0]["lr"] for name, each in self.named_optimizers.items()}
+        by_name = {f"learning_rate/{name}": rate for name, rate in rates.items()}
+        return {"learning_rate": next(iter(rates.values())), **(by_name if len(rates) > 1 else {})}
 
     def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
         net_outputs, labels, loss = self._run(batch)
@@ -160,7 +189,7 @@ class EstimatorModule(StepModule):
         return self._metrics_for("eval")
 
     def predict_batch(self, batch: Any) -> Any:
-        return self.create_predictions(self(*self.example_inputs(batch)))
+        return self.create_predictions(self._outputs(batch))
 
     def prediction_module(self) -> nn.Module:
         return _PredictionPath(self)
@@ -174,14 +203,37 @@ class EstimatorModule(StepModule):
             raise ConfigError("Give the recipe as recipe_path or as a RecipeCallback, not both.")
         return [*recipe, self._training, *super().configure_callbacks()]
 
+    def _called(self) -> nn.Module:
+        """The module whose `forward` says what the features are called."""
+        return self.model if type(self).forward is EstimatorModule.forward else self
+
+    def _network_arguments(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        (features,) = super().example_inputs(self._as_pair(batch))
+        if not isinstance(features, Mapping):
+            return tuple(features) if isinstance(features, tuple | list) else (features,), {}
+        if (keys := tuple(features)) not in self._keywords:
+            names = keyword_features(self._called(), features)
+            self._keywords[keys] = names
+        keywords = {name: features[name] for name in self._keywords[keys]}
+        return () if keywords else (features,), keywords
+
+    def _outputs(self, batch: Any) -> Any:
+        inputs = self.example_inputs(batch)
+        return self(**inputs) if isinstance(inputs, Mapping) else self(*inputs)
+
+    def _runs_with_labels(self) -> bool:
+        reads_own_batches = type(self).compute_losses is not EstimatorModule.compute_losses
+        return not reads_own_batches and super()._runs_with_labels()
+
     def _run(self, batch: Any) -> tuple[Any, Any, Tensor]:
+        batch = self._as_pair(batch, needs_labels=True)
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
             raise ConfigError(
                 f"A batch must be (features, labels), not a {type(batch).__name__}{size}. "
                 "Put several features or labels in a dictionary."
             )
-        net_outputs = self(*self.example_inputs(batch))
+        net_outputs = self._outputs(batch)
         return net_outputs, batch[1], self.regularized(self.create_loss(net_outputs, batch[1]))
 
     def _metrics_for(self, mode: str) -> Mapping[str, Metric]:

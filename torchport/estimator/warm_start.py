@@ -1,13 +1,14 @@
 """Starting a new run from another's weights and masks, but not its step or optimizer."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from torchport.runtime import StepModule
 from torchport.runtime.checkpointing.files import is_native, read_checkpoint
-from torchport_compat.errors import CheckpointError, TorchportWarning
+from torchport.runtime.checkpointing.partial import load_partial, nothing_fits, tf_restore_report
+from torchport_compat.errors import TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.printing import listed
 
 
 def warm_start(
@@ -25,52 +26,34 @@ def warm_start(
     """
     scope = scope.rstrip("/.") if scope else None
     if is_native(path):
-        loaded, carried = _load_native(module, path, scope)
+        checkpoint = read_checkpoint(path)
+        report = load_partial(module.get_network(), checkpoint["state_dict"], path, scope=scope)
+        carried = _carried_by(checkpoint, set(report.found))
     else:
         options = {"strict": False, **options, "optimizer": None, "scope": scope}
-        report = module.import_tf_checkpoint(path, batch, **options)
-        carried = report.carried()
-        loaded = [*(match.parameter for match in report.matches), *report.constants]
-        if scope and (report.unused or report.mismatched):
-            _warn(f"Some variables under {scope!r} in {path} fit nothing in the network:\n{report}")
+        loaded = module.import_tf_checkpoint(path, batch, **options)
+        report, carried = tf_restore_report(loaded), loaded.carried()
     module.global_step, module.tf_import = 0, {**carried, "global_step": 0}
-    left = [name for name, _ in module.get_network().named_parameters() if name not in loaded]
-    if not loaded:
-        under = f" under {scope!r}" if scope else ""
-        raise CheckpointError(
-            f"Nothing{under} in {path} fits the network. Check the scope and path."
-        )
-    if left and not scope:
-        _warn(f"{path} has nothing that fits {_some(left)}, which keep their first values.")
+    if not report.found:
+        raise nothing_fits(path, scope)
+    left = [name for name, _ in module.get_network().named_parameters() if name not in report.found]
+    if scope and (misfits := report.mismatched + report.unused):
+        _warn(f"{listed(misfits, 8)} under {scope!r} in {path} fit nothing in the network.")
+    elif left and not scope:
+        _warn(f"{path} has nothing that fits {listed(left, 8)}, which keep their first values.")
 
 
-def _load_native(
-    module: StepModule, path: StrPath, scope: str | None
-) -> tuple[list[str], dict[str, Any]]:
-    checkpoint, network = read_checkpoint(path), module.get_network()
-    own = network.state_dict()
-    saved = checkpoint["state_dict"]
-    if all(name.startswith("model.") for name in saved) and not saved.keys() <= own.keys():
-        saved = {name.removeprefix("model."): value for name, value in saved.items()}
-    if scope:
-        saved = {name: v for name, v in saved.items() if f"{name}.".startswith(f"{scope}.")}
-    fitting = {name: v for name, v in saved.items() if name in own and v.shape == own[name].shape}
-    if scope and (misfits := [name for name in saved if name not in fitting]):
-        _warn(f"{_some(misfits)} in {path} fit nothing in the network, and are left out.")
-    network.load_state_dict(fitting, strict=False)
+def _carried_by(checkpoint: dict[str, Any], loaded: set[str]) -> dict[str, Any]:
+    """The TensorFlow names and the masks of the weights that were loaded."""
     recipe = checkpoint.get("callbacks", {}).get("RecipeCallback", {})
     origin = recipe.get("origin") or checkpoint.get("torchport", {}).get("tf_import") or {}
     masks = recipe.get("masks") or origin.get("masks", {})
-    return list(fitting), {
+    return {
         "names": origin.get("names", {}),
-        "transforms": {n: t for n, t in origin.get("transforms", {}).items() if n in fitting},
-        "masks": {name: mask for name, mask in masks.items() if name in fitting},
+        "transforms": {n: t for n, t in origin.get("transforms", {}).items() if n in loaded},
+        "masks": {name: mask for name, mask in masks.items() if name in loaded},
         "unmasked": {},
     }
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _warn(message: str) -> None:

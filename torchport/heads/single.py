@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from torchport.heads.base import Head, Logits, MetricInputs
-from torchport.heads.metrics import AreaUnderCurve, MajorityAccuracy
+from torchport.heads.metrics import HeadAUC, MajorityAccuracy
 from torchport.metrics import Mean
 from torchport_compat.checks import choice, count
 from torchport_compat.errors import ConfigError
@@ -162,8 +162,8 @@ class BinaryClassHead(SingleHead):
         return {
             **{name: Mean() for name in means},
             "accuracy_baseline": MajorityAccuracy(),
-            "auc": AreaUnderCurve(),
-            "auc_precision_recall": AreaUnderCurve(precision_recall=True),
+            "auc": HeadAUC(),
+            "auc_precision_recall": HeadAUC(precision_recall=True),
         }
 
     def check_labels(self, labels: Any) -> None:
@@ -234,8 +234,8 @@ class MultiLabelHead(SingleHead):
     def create_metrics(self) -> dict[str, Metric]:
         return {
             "average_loss": Mean(),
-            "auc": AreaUnderCurve(),
-            "auc_precision_recall": AreaUnderCurve(precision_recall=True),
+            "auc": HeadAUC(),
+            "auc_precision_recall": HeadAUC(precision_recall=True),
         }
 
     def check_labels(self, labels: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.classification import BinaryAUROC, MulticlassJaccardIndex
+from torchmetrics.classification import MulticlassJaccardIndex
 
 from torchport.metrics.functional import EPSILON
 from torchport.metrics.means import KerasNames
@@ -107,41 +107,61 @@ class Recall(_PositiveCounts):
         return self._share_of(self.actual)
 
 
-class AUC(KerasNames, BinaryAUROC):
+class AUC(KerasNames, Metric):
     """The area under the ROC curve, through Keras's `num_thresholds` evenly spaced points.
 
-    Predictions are probabilities, unless `from_logits` is set.
+    Predictions are probabilities, unless `from_logits` is set. One that is NaN makes the area NaN.
+
+    Example:
+        >>> AUC()(torch.tensor([0.1, 0.6, 0.4, 0.9]), torch.tensor([0, 0, 1, 1]))
+        tensor(0.7500)
     """
 
+    # torchmetrics' AUROC has no weights, and guesses for each batch whether it holds logits.
+    full_state_update = False
+    higher_is_better = True
+    thresholds: Tensor
+    positives: Tensor
+    negatives: Tensor
     out_of_range: Tensor
 
     def __init__(
         self, num_thresholds: int = 200, name: str | None = None, *, from_logits: bool = False
     ) -> None:
+        super().__init__()
         if num_thresholds < 2:
             raise ConfigError(f"num_thresholds must be 2 or more, but is {num_thresholds!r}.")
+        self.name, self.from_logits = name, from_logits
         levels = np.linspace(0, 1, num_thresholds).astype(np.float32)
         levels[[0, -1]] = -EPSILON, 1 + EPSILON
-        # torchmetrics counts a prediction that equals a threshold, and Keras does not.
-        above = torch.from_numpy(np.nextafter(levels, np.float32(2)))
-        super().__init__(thresholds=above, validate_args=False)
-        self.name = name
-        self.from_logits = from_logits
+        self.register_buffer("thresholds", torch.from_numpy(levels), persistent=False)
+        for state in ("positives", "negatives"):  # entry k: those above exactly k thresholds
+            self.add_state(state, torch.zeros(num_thresholds + 1), dist_reduce_fx="sum")
         self.add_state("out_of_range", torch.zeros(()), dist_reduce_fx="sum")
 
-    def update(self, preds: Tensor, target: Tensor) -> None:
+    def update(self, preds: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> None:
         target, preds = _indicators(target, preds)
         preds = preds.sigmoid() if self.from_logits else preds
-        # torchmetrics would guess, for each batch apart, whether these are logits.
         self.out_of_range.add_(((preds < 0) | (preds > 1)).sum())
-        super().update(preds, (target != 0).long())
+        weights = 1.0 if sample_weight is None else spread(sample_weight, preds)
+        weights = (weights + 0 * preds).flatten().to(self.positives)  # the zeros carry a NaN
+        preds, is_true = preds.flatten(), (target != 0).flatten()
+        nearest = (preds.nan_to_num(0.5).clamp(0, 1) * (len(self.thresholds) - 1)).round().long()
+        bins = nearest + (preds > self.thresholds[nearest])
+        for counts, chosen in ((self.positives, is_true), (self.negatives, ~is_true)):
+            counts.add_(torch.zeros_like(counts).index_add(0, bins, weights * chosen))
 
-    def compute(self) -> Tensor:  # type: ignore[override]
+    def compute(self) -> Tensor:
+        true, false = (torch.where(n[0] == 0, 0.0, n / n[0]) for n in self._above_thresholds())
+        return torch.trapezoid(true.flip(0), false.flip(0))
+
+    def _above_thresholds(self) -> list[Tensor]:
+        """The weight of the true positives at each threshold, and that of the false ones."""
         if self.out_of_range:
             raise ConfigError(
                 "AUC needs predictions from 0 to 1, and some were not. Use AUC(from_logits=True)."
             )
-        return super().compute()
+        return [n[1:].flip(0).cumsum(0).flip(0) for n in (self.positives, self.negatives)]
 
 
 class MeanIoU(KerasNames, MulticlassJaccardIndex):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -23,6 +24,20 @@ _BATCH_HOOKS = [
     "transfer_batch_to_device",
     "on_after_batch_transfer",
 ]
+
+
+def cli_hyperparameters() -> dict[str, Any] | None:
+    """The configuration of the module that LightningCLI is making, if it is making one.
+
+    Only `save_hyperparameters` reads this, and that also copies every argument.
+    """
+    given: dict[str, Any] | None = _given_hyperparameters.get()
+    return given
+
+
+def hyperparameters_name(module: LightningModule) -> str | None:
+    """The argument that `hparams` stand for. Only a Trainer's own checkpoints are told of it."""
+    return getattr(module, "_hparams_name", None)
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:

@@ -1,14 +1,13 @@
 """`BaseTrainer`: one optimizer for each loss, all stepping together."""
 
 import copy
-import inspect
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback
@@ -17,8 +16,10 @@ from torch.optim import Optimizer
 
 from torchport.nn import regularization_loss
 from torchport.optim.settings import check_setting
+from torchport.runtime.checkpointing.module_state import OtherOptimizersError
 from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.gradients import trainable
+from torchport.runtime.hyperparameters import split_plain
 from torchport.trainers.callbacks import make_callbacks, run_folder
 from torchport.trainers.checkpointing import TrainerCheckpointing
 from torchport.trainers.config import EdflowSettings, as_number
@@ -35,14 +36,27 @@ from torchport.trainers.tf_import import import_run
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.binding import forward_signature
 from torchport_compat.torch_utils.state import (
     dry_run,
     has_lazy_layers,
     preserve_state,
 )
+from torchport_compat.torch_utils.wrappers import unwrap
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
+
+
+class NoBatchYetError(ConfigError, OtherOptimizersError):
+    """The optimizers cannot be made yet. To export, an Engine then loads the weights alone."""
+
+
+class _ForwardInputs(NamedTuple):
+    """Stands for a batch in an export. It need not hold what `make_losses` reads."""
+
+    inputs: Any
+    labels: None = None
 
 
 class BaseTrainer(TrainerCheckpointing):
@@ -73,6 +87,7 @@ class BaseTrainer(TrainerCheckpointing):
 
     slow_keys: Sequence[str]
     slow_factor: float
+    _run_arguments = ("root",)
 
     def __init__(
         self, config: Mapping[str, Any] | StrPath, model: nn.Module, root: StrPath | None = None
@@ -88,6 +103,8 @@ class BaseTrainer(TrainerCheckpointing):
             raise ConfigError("Nothing calls make_run_once_op. Port it as run_once(self, batch).")
         super().__init__(model)
         self.config = dict(config) if isinstance(config, Mapping) else read_settings(config)
+        if isinstance(self._arguments.get("config"), str):  # the file may move
+            self._arguments |= split_plain({"config": self.config})[0]
         self.root = None if root is None else Path(root)
         self.log_ops: dict[str, Any] = {}
         self.img_ops: dict[str, Any] = {}
@@ -132,9 +149,13 @@ class BaseTrainer(TrainerCheckpointing):
         self._rate_factors = {name: self._rate_factor(each) for name, each in keyed.items()}
         self._plan_turns()
 
+    def ensure_built(self, get_batch: Callable[[], Any]) -> None:
+        if not self._is_built and not isinstance(batch := get_batch(), _ForwardInputs):
+            super().ensure_built(lambda: batch)
+
     def create_optimizers(self) -> dict[str, Optimizer]:
         if not self._keys:
-            raise ConfigError(
+            raise NoBatchYetError(
                 "The optimizers follow from the keys of make_losses, so a trainer must see a batch "
                 "first. Pass one, or call initialize(path), which waits for the first batch."
             )
@@ -188,21 +209,34 @@ class BaseTrainer(TrainerCheckpointing):
             named = {f"loss/{name}": loss.reshape(()) for name, loss in losses.items()}
             return {"loss": total, **named, **self._logged()}
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def batch_of(self, example_inputs: Any) -> Any:
+        inputs, _ = super().batch_of(example_inputs)
+        return _ForwardInputs(inputs)
+
     def get_network(self) -> nn.Module:
         return self.model
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         """From a dictionary, the entries named like `forward`'s arguments, as edflow fed them."""
-        if isinstance(batch, Mapping):
-            arguments = inspect.signature(self.prediction_module().forward).parameters.values()
-            names = [a.name for a in arguments if a.default is a.empty]
-            if names and all(name in batch for name in names):
-                return tuple(batch[name] for name in names)
+        if isinstance(batch, _ForwardInputs) and isinstance(batch.inputs, Mapping):
+            batch = batch.inputs
+        if isinstance(batch, Mapping) and (names := self._feeds(batch)):
+            return tuple(batch[name] for name in names)
+        if isinstance(batch, _ForwardInputs) and isinstance(batch.inputs, tuple):
+            return batch.inputs
         return super().example_inputs(batch)
 
     def import_tf_checkpoint(
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
+        if isinstance(batch, _ForwardInputs):
+            if options.get("optimizer", ...) is None:  # the weights need only `forward`
+                options, batch = {"example_inputs": self.example_inputs(batch), **options}, None
+            else:
+                batch = tuple(batch)
         self.ensure_built(lambda: batch)
         with self._separate_ops():
             self.tf_report = import_run(
@@ -265,6 +299,12 @@ class BaseTrainer(TrainerCheckpointing):
 
     def _keyed_losses(self, batch: Any) -> dict[str, KeyedLoss]:
         return self._read_losses(self.make_losses(self._with_step(batch)))
+
+    def _feeds(self, batch: Mapping[str, Any]) -> list[str]:
+        """The required parameters of `forward`, if the batch has an entry for each."""
+        parameters = forward_signature(unwrap(self.prediction_module())).parameters.values()
+        names = [each.name for each in parameters if each.default is each.empty]
+        return names if all(name in batch for name in names) else []
 
     def _with_step(self, batch: Any) -> Any:
         if isinstance(batch, MutableMapping):

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from torchport.runtime import StepModule, lightning_internals
+from torchport.runtime import lightning_internals
 from torchport.runtime.checkpointing.files import Checkpoint, is_native, read_checkpoint
 from torchport.runtime.checkpointing.module_state import load_snapshot
+from torchport.runtime.checkpointing.partial import match_slots
+from torchport.runtime.front_end import FrontEnd
 from torchport.trainers.parameters import parameter_names
 from torchport_compat import open_checkpoint
 from torchport_compat.errors import CheckpointError, ConfigError
@@ -22,7 +24,7 @@ _PREFIX = "model."
 _LAYOUT = "optimizer_parameters"  # in a checkpoint: whose slots each optimizer's state holds
 
 
-class TrainerCheckpointing(StepModule):
+class TrainerCheckpointing(FrontEnd):
     """The half of `BaseTrainer` that deals with checkpoints.
 
     A variable is an entry of `model.state_dict()`. Its slots are saved and restored if it is.
@@ -124,7 +126,7 @@ class TrainerCheckpointing(StepModule):
         unsaved = self._left_out("checkpoint")
         for name in kept | {name for name in unsaved if _PREFIX + name not in weights}:
             weights[_PREFIX + name] = own[name]
-        if checkpoint.get("optimizer_states") and _LAYOUT in checkpoint:
+        if self._is_built and checkpoint.get("optimizer_states") and _LAYOUT in checkpoint:
             self._match_slots_by_name(checkpoint, kept)
 
     def _refuse_retraining_in(self, folder: Path | None) -> None:
@@ -144,8 +146,9 @@ class TrainerCheckpointing(StepModule):
         saved = dict(zip(saved_layout, checkpoint["optimizer_states"], strict=True))
         states = []
         for key, names in layout.items():
-            places = {name: index for index, name in enumerate(saved_layout.get(key, ()))}
-            if absent := [name for name in names if name not in places and name not in kept]:
+            saved_names = saved_layout.get(key, ())
+            known = {*saved_names, *kept}
+            if absent := [name for name in names if name not in known]:
                 raise CheckpointError(
                     f"In the checkpoint no optimizer {key!r} trains {absent[0]}; its optimizers "
                     f"are {list(saved_layout)}. Use the losses that it was saved with, or load "
@@ -153,10 +156,8 @@ class TrainerCheckpointing(StepModule):
                 )
             state = self.named_optimizers[key].state_dict()
             if key in saved:
-                slots = saved[key]["state"]
                 group = {**saved[key]["param_groups"][0], "params": list(range(len(names)))}
-                wanted = {i: places.get(name) for i, name in enumerate(names) if name not in kept}
-                found = {i: slots[place] for i, place in wanted.items() if place in slots}
+                found = match_slots(saved[key]["state"], saved_names, names, kept)
                 state = {"state": found, "param_groups": [group]}
             states.append(state)
         checkpoint.update({"optimizer_states": states, _LAYOUT: layout})

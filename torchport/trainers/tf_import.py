@@ -55,7 +55,9 @@ def import_run(
     with open_checkpoint(path) as checkpoint:
         step = completed_steps(checkpoint, has_stage)
     network = unwrap(module.get_network())
-    options = {"optimizer": list(module.named_optimizers.values()), **options}
+    options = dict(options)
+    if "optimizer" not in options:
+        options["optimizer"] = list(module.named_optimizers.values())
     if batch is not None:
         batch = move_data_to_device(batch, module.device)
         if "example_inputs" not in options:
@@ -136,9 +138,10 @@ def _without_unreached(module: StepModule, batch: Any, all_losses: AllLosses) ->
 
     TensorFlow made no slots there, so its `/Adam` belongs to the first loss that does.
     """
-    held = {name: trainable(optimizer) for name, optimizer in module.named_optimizers.items()}
+    optimizers = {} if batch is None else module.named_optimizers
+    held = {name: trainable(optimizer) for name, optimizer in optimizers.items()}
     holders = Counter(p for parameters in held.values() for p in parameters)
-    if batch is None or max(holders.values(), default=0) < 2:
+    if max(holders.values(), default=0) < 2:
         yield
         return
     with preserve_state(module):

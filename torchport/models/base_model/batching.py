@@ -12,7 +12,6 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -20,6 +19,7 @@ from torchport.data.arrays import ArrayInput
 from torchport.data.batches import copy_arrays, take_examples
 from torchport.data.replay import Replay
 from torchport.models.base_model.input_spec import Spec, conform, require_dictionary
+from torchport.models.base_model.ragged import stack_rows
 from torchport.models.batch_checks import first_batch
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.trees import leaves, map_arrays
@@ -169,6 +169,8 @@ def _is_indexed(source: object) -> bool:
 def _as_array(values: Any) -> Any:
     if isinstance(values, Mapping):
         return {key: _as_array(part) for key, part in values.items()}
+    if isinstance(values, list | tuple) and len(values) and np.ndim(values[0]):
+        return stack_rows(values)
     return values if isinstance(values, Tensor) else np.asarray(values)
 
 
@@ -179,13 +181,13 @@ def _stack(values: list[Any], where: str) -> Any:
                 key: _stack([each[key] for each in values], f"{where}'s {key!r}")
                 for key in values[0]
             }
-        return torch.stack(values) if isinstance(values[0], Tensor) else np.array(values)
+        return stack_rows(values)
     except ConfigError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(
             f"{where} cannot be batched, because its examples differ ({error!r}). Give them the "
-            "same features and shapes, or use a batch size of 1."
+            "same features and numbers of axes, or use a batch size of 1."
         ) from error
 
 

@@ -42,6 +42,8 @@ class IterationReports(Summaries):
         assert module.run_stepper is not None
         module.run_stepper.check_losses()
         metrics = {} if self._validation is None else evaluate_in_place(module, self._validation)
+        # "loss" is the tag of the training loss.
+        metrics = {"val_loss" if name == "loss" else name: value for name, value in metrics.items()}
         if self.files is not None:
             self.write(trainer, collect_summaries(trainer, module), step - 1)
             self.write(trainer, metrics, step - 1)

@@ -47,6 +47,8 @@ class Datasets:
     def loader(self, name: str) -> Iterable[Any]:
         """One pass of this rank's batches."""
         self._require(name)
+        if name == "training" and self._module.engine_settings:  # an Engine shards it itself
+            return self._batches(name, "batch_size")
         return _RankBatches(self, name)
 
     def sample(self) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchport.data.batches import to_tensors
+from torchport.models.base_model.ragged import is_ragged, row_tensors
 from torchport_compat.errors import ConfigError, suggest
 
 Shape = Sequence[int | None] | None
@@ -78,33 +79,42 @@ def conform(batch: Any, spec: Spec, where: str, *, any_kind: bool = False) -> di
                 f"{suggest(name, batch)}"
             )
         values = batch[name]
-        if not feature.fits(shape := np.shape(values)):
-            raise ConfigError(
-                f"{where} has {name!r} in batches of shape {[None, *shape[1:]]}, but the model "
-                f"declares {list(feature.shape or [])}. The declared shape starts with the batch "
-                "axis; an example has none."
-            )
-        if feature.dtype is None or values.dtype == feature.dtype:
-            continue
-        if not isinstance(values, Tensor) or not (
-            any_kind or values.is_floating_point() == feature.dtype.is_floating_point
-        ):
-            raise ConfigError(
-                f"{where} has {name!r} as {values.dtype}, but input_spec declares "
-                f"{feature.dtype}. Convert the data, or correct input_spec."
-            )
-        batch[name] = values.to(feature.dtype)
+        rows = to_tensors(list(values)) if is_ragged(values) else None
+        for part in [values] if rows is None else [row[None] for row in rows]:
+            _check_feature(part, feature, f"{where} has {name!r}", any_kind)
+        if rows is None and feature.dtype is not None:
+            batch[name] = values.to(feature.dtype)
     return dict(batch)
 
 
-def with_declared_types(batch: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
-    """The quick part of `conform`, for batches that a loader has made itself."""
-    return {
-        name: values.to(dtype)
-        if isinstance(values, Tensor) and name in spec and (dtype := spec[name].dtype)
-        else values
-        for name, values in batch.items()
-    }
+def _check_feature(values: Any, feature: Feature, what: str, any_kind: bool) -> None:
+    if not feature.fits(shape := np.shape(values)):
+        raise ConfigError(
+            f"{what} in batches of shape {[None, *shape[1:]]}, but the model declares "
+            f"{list(feature.shape or [])}. The declared shape starts with the batch axis; an "
+            "example has none."
+        )
+    if feature.dtype is not None and not (
+        isinstance(values, Tensor)
+        and (any_kind or values.is_floating_point() == feature.dtype.is_floating_point)
+    ):
+        raise ConfigError(
+            f"{what} as {getattr(values, 'dtype', type(values).__name__)}, but input_spec declares "
+            f"{feature.dtype}. Convert the data, or correct input_spec."
+        )
+
+
+def as_model_inputs(batch: Mapping[str, Any], spec: Spec, device: torch.device) -> dict[str, Any]:
+    """Give features their declared types, and make each ragged one a list of tensors."""
+
+    def convert(values: Any, dtype: torch.dtype | None) -> Any:
+        if isinstance(values, Tensor):
+            return values if dtype is None else values.to(dtype)
+        if isinstance(values, dict):
+            return {key: convert(part, None) for key, part in values.items()}
+        return row_tensors(values, device, dtype) if is_ragged(values) else values
+
+    return {key: convert(v, spec[key].dtype if key in spec else None) for key, v in batch.items()}
 
 
 def require_dictionary(example: object, where: str) -> None:

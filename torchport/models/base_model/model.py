@@ -18,22 +18,24 @@ from torch.optim import Optimizer
 from torchport.data.batches import take_examples
 from torchport.models.base_model.batching import as_batch
 from torchport.models.base_model.callbacks import IterationReports, IterationSaver
-from torchport.models.base_model.checkpoints import RestoreReport, restore, split_prefix
+from torchport.models.base_model.checkpoints import restore, split_prefix
 from torchport.models.base_model.datasets import Datasets
 from torchport.models.base_model.input_spec import (
     Shape,
+    as_model_inputs,
     blank_batch,
     conform,
     read_spec,
-    with_declared_types,
     with_shapes,
 )
 from torchport.models.batch_checks import check_batch_sizes
 from torchport.models.settings import RunSettings, towers_config
 from torchport.optim import RMSPropOptimizer
-from torchport.runtime import Engine, StepModule
+from torchport.runtime import Engine
 from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport.runtime.checkpointing.files import checkpoint_path as numbered_path
+from torchport.runtime.checkpointing.partial import RestoreReport
+from torchport.runtime.front_end import FrontEnd
 from torchport.runtime.predictions import estimator_predictions
 from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
@@ -56,7 +58,7 @@ class Mode(StrEnum):
     PRED = "pred"
 
 
-class BaseModel(StepModule, ABC):
+class BaseModel(FrontEnd, ABC):
     """Subclass this: make layers in `_build`, and write `_model`, `_loss` and `_metrics`.
 
     Args:
@@ -80,6 +82,7 @@ class BaseModel(StepModule, ABC):
     required_config_keys: Sequence[str] = ()
     default_config: Mapping[str, Any] = {}
     skips_nan = True
+    _run_arguments = ("data", "n_gpus", "run_config")
 
     def __init__(
         self,
@@ -88,11 +91,21 @@ class BaseModel(StepModule, ABC):
         data_shape: Mapping[str, Shape] | None = None,
         *,
         run_config: RunSettings = None,
+        batch_size: int | None = None,
+        eval_batch_size: int | None = None,
+        learning_rate: Any = None,
         **config: Any,
     ) -> None:
         super().__init__()
         self.name = type(self).__name__.lower()
         self.n_gpus = count("n_gpus", n_gpus, least=0)
+        # These three are parameters so that LightningCLI knows of them.
+        usual = {
+            "batch_size": batch_size,
+            "eval_batch_size": eval_batch_size,
+            "learning_rate": learning_rate,
+        }
+        config |= {key: value for key, value in usual.items() if value is not None}
         self.config = {"eval_batch_size": 1, **copy.deepcopy(dict(self.default_config)), **config}
         for key in [*self.required_config_keys, *(["batch_size", "learning_rate"] if data else [])]:
             if key not in self.config:
@@ -106,6 +119,8 @@ class BaseModel(StepModule, ABC):
         self.__data = Datasets(self, {} if data is None else data, spec, self.config)
         self.datasets = dict(data or {})
         self.__engine = Engine(self, config=towers_config(self.n_gpus, run_config))
+        self.__validates_itself = False  # within `fit`, which validates by iteration
+        self.__scores_loss = True
         self._build(**self.config)
 
     # What a subclass writes.
@@ -169,8 +184,12 @@ class BaseModel(StepModule, ABC):
             callbacks.append(IterationSaver(checkpoint_path, save_interval, keep))
         if not self.training:
             self.train()
-        if iterations:
-            self.__engine.train(training, steps=iterations, hooks=callbacks)
+        self.__validates_itself = True
+        try:
+            if iterations:
+                self.__engine.train(training, steps=iterations, hooks=callbacks)
+        finally:
+            self.__validates_itself = False
 
     def evaluate(
         self, dataset: str, max_iterations: int | None = None, mute: bool = False
@@ -179,7 +198,12 @@ class BaseModel(StepModule, ABC):
 
         Each batch counts by its size. `mute` keeps the results out of the log.
         """
-        self.__engine.evaluate(self.__data.evaluation_input(dataset), steps=max_iterations or None)
+        input_fn = self.__data.evaluation_input(dataset)
+        scores_loss, self.__scores_loss = self.__scores_loss, False
+        try:
+            self.__engine.evaluate(input_fn, steps=max_iterations or None)
+        finally:
+            self.__scores_loss = scores_loss
         if not mute:
             logger.info("Evaluation of %r: %s", dataset, self.last_evaluation)
         return dict(self.last_evaluation)
@@ -258,8 +282,9 @@ class BaseModel(StepModule, ABC):
             )
         return super().train(mode)
 
-    def forward(self, inputs: Features) -> Features:
-        return self._model(inputs, Mode.PRED, **self.config)
+    def forward(self, inputs: Features | None = None, **features: Any) -> Features:
+        """`_model` in `Mode.PRED`. Lightning passes an `example_input_array` as keywords."""
+        return self._model(features if inputs is None else inputs, Mode.PRED, **self.config)
 
     # What the runtime asks.
 
@@ -288,6 +313,15 @@ class BaseModel(StepModule, ABC):
     def train_dataloader(self) -> Iterable[Features]:
         return self.dataloader("training")
 
+    def val_dataloader(self) -> Iterable[Features]:
+        is_fitting = self.trainer.state.fn == "fit"
+        if is_fitting and (self.__validates_itself or "validation" not in self.datasets):
+            return []
+        return self.dataloader("validation")
+
+    def test_dataloader(self) -> Iterable[Features]:
+        return self.dataloader("test")
+
     def compute_losses(self, batch: Features) -> dict[str, Tensor]:
         batch = self.__typed(batch)
         outputs = self._model(batch, Mode.TRAIN, **self.config)
@@ -295,16 +329,33 @@ class BaseModel(StepModule, ABC):
 
     def evaluate_batch(self, batch: Features) -> dict[str, Tensor]:
         batch = self.__typed(batch)
-        metrics = self._metrics(self._model(batch, Mode.EVAL, **self.config), batch, **self.config)
+        outputs = self._model(batch, Mode.EVAL, **self.config)
+        metrics = self._metrics(outputs, batch, **self.config)
         if not isinstance(metrics, Mapping):
             raise ConfigError(f"_metrics must return a dictionary, not a {type(metrics).__name__}.")
+        if self.__scores_loss and "loss" not in metrics:
+            metrics = {**metrics, **self.__evaluation_loss(outputs, batch)}
         return {name: torch.as_tensor(value).float().mean() for name, value in metrics.items()}
 
     def example_inputs(self, batch: Features) -> tuple[Features]:
-        return ({key: batch[key] for key in self.data_shape or batch},)
+        return (self.__typed({key: batch[key] for key in self.data_shape or batch}),)
 
     def batch_of(self, example_inputs: Any) -> Any:
         return example_inputs[0] if isinstance(example_inputs, tuple) else example_inputs
+
+    def __evaluation_loss(self, outputs: Features, batch: Features) -> dict[str, Tensor]:
+        try:
+            return {"loss": self.regularized(self._loss(outputs, batch, **self.config))}
+        except (LookupError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+            # The original never computed it here, so a port's outputs need not allow it.
+            self.__scores_loss = False
+            warnings.warn(
+                f"There is no val_loss, since _loss fails on what _model gives in Mode.EVAL "
+                f"({error!r}). Have _metrics return a 'loss' to choose another.",
+                TorchportWarning,
+                stacklevel=2,
+            )
+            return {}
 
     def __sample(self) -> Features | None:
         return self.__data.sample() or blank_batch(self.__prediction_spec)
@@ -314,4 +365,4 @@ class BaseModel(StepModule, ABC):
         spec = self.__spec
         if self.dtype != torch.float32:
             spec = {name: each for name, each in spec.items() if each.dtype != torch.float32}
-        return with_declared_types(batch, spec)
+        return as_model_inputs(batch, spec, self.device)

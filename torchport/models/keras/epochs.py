@@ -1,18 +1,23 @@
 """The end of a Model's epoch: results, validation and the history."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torchmetrics import Metric
 
 from torchport.data.sharding import InputFn
 from torchport.models.keras.objective import RunningMetrics
-from torchport.runtime import StepCallback, StepModule, evaluate_in_place
+from torchport.runtime import StepModule, evaluate_in_place
 from torchport.runtime.callbacks.base import notify
+from torchport.runtime.callbacks.metric_state import (
+    MetricState,
+    TrainingMetricsCallback,
+)
 from torchport.runtime.callbacks.summaries import find_summaries
 from torchport.runtime.distributed.collectives import connect_metrics
 from torchport_compat.checks import count
@@ -57,7 +62,7 @@ def training_limits(
     return {"steps": steps_per_epoch * left}
 
 
-class EpochReporter(StepCallback):
+class EpochReporter(TrainingMetricsCallback):
     """Closes an epoch at the end of each pass over the input, or of each `steps` steps.
 
     That is also when those of `hooks` that monitor a result look at it. Left to Lightning, they
@@ -71,6 +76,7 @@ class EpochReporter(StepCallback):
         steps: int | None = None,
         hooks: Sequence[Callback] = (),
     ) -> None:
+        super().__init__()
         self._monitors = [hook for hook in hooks if isinstance(hook, _MONITORS)]
         self.history = History()
         self.running, self._validation, self._steps = running, validation, steps
@@ -84,8 +90,12 @@ class EpochReporter(StepCallback):
         if self._steps:
             cast(StepModule, pl_module).steps_per_epoch = self._steps
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open(pl_module)
+    def metrics(self) -> Mapping[str, Metric]:
+        return self.running.metrics
+
+    def resume(self, module: LightningModule, states: Mapping[str, MetricState]) -> None:
+        is_mid_epoch = not self._steps and cast(StepModule, module).run_progress.batches
+        self._open(module, states if is_mid_epoch else {})
 
     def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
         ends = (
@@ -94,17 +104,18 @@ class EpochReporter(StepCallback):
             else not module.run_progress.batches
         )
         if ends:
-            self._close(trainer, module)
+            self._report(trainer, module)
+            self._open(module, {})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module.global_step > self._opened_at:  # stopped within an epoch
-            self._close(trainer, cast(StepModule, pl_module))
+            self._report(trainer, cast(StepModule, pl_module))
 
-    def _open(self, module: LightningModule) -> None:
-        self.running.start(module.device)
+    def _open(self, module: LightningModule, states: Mapping[str, MetricState]) -> None:
+        self.running.start(module.device, states)
         self._opened_at = module.global_step
 
-    def _close(self, trainer: Trainer, module: StepModule) -> None:
+    def _report(self, trainer: Trainer, module: StepModule) -> None:
         connect_metrics(trainer, self.running.metrics.values())
         results, step = self.running.results(), module.global_step
         numbers = {name: value for name, value in results.items() if isinstance(value, float | int)}
@@ -125,4 +136,3 @@ class EpochReporter(StepCallback):
         if trainer.is_global_zero:
             logger.info("Epoch %d, step %d: %s", len(self.history["loss"]), step, results)
         notify(self._monitors, "on_validation_end", trainer, module)
-        self._open(module)

@@ -1,10 +1,11 @@
 """`Model`: tensorlib's class with `compile`, `fit`, `evaluate` and `predict`."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -23,10 +24,12 @@ from torchport.models.keras.model_fn import ModelFn, ModelFnObjective, ModelFnPr
 from torchport.models.keras.objective import Objective, RunningMetrics
 from torchport.models.keras.outputs import PerOutputObjective
 from torchport.models.settings import OptimizerChoice, RunSettings, session_config
-from torchport.runtime import Engine, StepModule, lightning_internals
+from torchport.runtime import Engine, lightning_internals
 from torchport.runtime.callbacks.defaults import as_callbacks
+from torchport.runtime.front_end import FrontEnd
+from torchport.runtime.hyperparameters import split_plain
 from torchport_compat.checks import optional_count
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
 from torchport_compat.torch_utils.state import device_of, dry_run, has_lazy_layers
 
@@ -37,7 +40,7 @@ if TYPE_CHECKING:
 Hooks = Iterable[Callback] | Callback | None
 
 
-class Model(StepModule):
+class Model(FrontEnd):
     """Subclass this and write `forward`; then `compile`, `fit`, `evaluate` and `predict`.
 
     A `forward` that takes `training` is given it. Lazy layers are built by the first data.
@@ -52,6 +55,7 @@ class Model(StepModule):
         ...         return self.fc(x).softmax(-1)
         >>> model = Net()
         >>> model.compile(optimizer="adam", loss="ce", metrics=["acc"])
+        >>> x, y = torch.rand(10, 4), torch.eye(10)
         >>> list(model.fit(x, y, epochs=3))
         ['loss', 'acc']
     """
@@ -61,6 +65,7 @@ class Model(StepModule):
         self.name = name or type(self).__name__.lower()
         self.__call = ForwardCall(self.forward)
         self.__engine = Engine(self)
+        self.__compiled_in_checkpoint: tuple[dict[str, Any], list[str]] = {}, []
         Model.compile(self)
 
     def compile(
@@ -121,6 +126,10 @@ class Model(StepModule):
         self.__train_hooks, self.__val_hooks = hooks
         self.__training, self.__evaluation = RunningMetrics(), RunningMetrics()
         self.reset_optimizers()
+        self.__compiled_with = split_plain(
+            {"optimizer": optimizer, "optimizer_params": {**(optimizer_params or {}), **rate}}
+            | {"loss": loss, "loss_weights": loss_weights, "metrics": metrics, "model_fn": model_fn}
+        )
 
     def fit(
         self,
@@ -240,6 +249,24 @@ class Model(StepModule):
         self.__engine.files.restore(lambda: batch)
         return super().export(path, example_inputs, **options)
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Make the model and load it. It is compiled as it was, if that took only plain data."""
+        model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        arguments, unsaved = model.__compiled_in_checkpoint
+        if model.__objective.has_loss or model.__optimizer.is_given:  # by its own constructor
+            return model
+        if not unsaved:
+            Model.compile(model, **arguments)
+        elif "model_fn" in unsaved:
+            warnings.warn(
+                f"{checkpoint_path} was trained with a model_fn, which it does not hold. Until "
+                "compile is given it again, predictions are those of forward.",
+                TorchportWarning,
+                stacklevel=2,
+            )
+        return model
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.__call.lacks_flag(args, kwargs):
             kwargs["training"] = self.training
@@ -249,7 +276,7 @@ class Model(StepModule):
 
     def build(self, batch: Any) -> None:
         objective = self.__objective
-        can_score = objective.has_loss and inputs.split_batch(batch)[1] is not None
+        can_score = objective.has_loss and self.__split(batch)[1] is not None
         if has_lazy_layers(self) or (can_score and not objective.is_ready):
             self.__dry_run(batch, training=can_score and self.training, score=can_score)
 
@@ -269,6 +296,14 @@ class Model(StepModule):
             return callbacks
         # Some other Trainer than `fit`'s runs the model.
         return [*callbacks, EpochReporter(self.__training), *self.__train_hooks, *self.__val_hooks]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["torchport"]["compile"] = self.__compiled_with
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.__compiled_in_checkpoint = checkpoint.get("torchport", {}).get("compile", ({}, []))
 
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:
         is_filler = self.run_stepper is not None and self.run_stepper.is_filler
@@ -317,11 +352,19 @@ class Model(StepModule):
         finally:
             engine.config = config
 
-    def __split(self, batch: Any) -> tuple[Any, Any]:
+    def _runs_with_labels(self) -> bool:
+        return self.__needs_targets() and super()._runs_with_labels()
+
+    def __needs_targets(self) -> bool:
+        """A model_fn may find its labels in the inputs, or have none."""
+        return self.__objective.has_loss and not isinstance(self.__objective, ModelFnObjective)
+
+    def __split(self, batch: Any, *, to_score: bool = False) -> tuple[Any, Any]:
+        batch = self._as_pair(batch, needs_labels=to_score and self.__needs_targets())
         return inputs.split_batch(inputs.narrowed(batch, self))
 
     def __score(self, batch: Any, running: RunningMetrics, *, counts: bool = True) -> Tensor:
-        x, y = self.__split(batch)
+        x, y = self.__split(batch, to_score=True)
         return self.__objective.score(self, x, y, running, count_examples(batch) if counts else 0)
 
     def __prepare(self, input_fn: InputFn, *, training: bool) -> None:
@@ -330,7 +373,7 @@ class Model(StepModule):
             self.__dry_run(inputs.required(first_batch(input_fn)), training=training)
 
     def __dry_run(self, batch: Any, *, training: bool, score: bool = True) -> None:
-        batch = move_data_to_device(batch, device_of(self))
+        batch = self.__split(move_data_to_device(batch, device_of(self)), to_score=score)
         with dry_run(self):
             self.training = training  # the model's own flag, and not its layers'
             self.example_inputs(batch)

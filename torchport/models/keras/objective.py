@@ -10,6 +10,10 @@ from torchmetrics import Metric
 
 from torchport.metrics import Mean
 from torchport.runtime import StepModule
+from torchport.runtime.callbacks.metric_state import (
+    MetricState,
+    restart_metric,
+)
 from torchport.runtime.evaluation import plain_results
 
 
@@ -18,18 +22,19 @@ class RunningMetrics:
 
     def __init__(self) -> None:
         self.metrics: dict[str, Metric] = {}
+        self._saved: Mapping[str, MetricState] = {}  # for metrics that the next batch makes
 
     def add_mean(self, name: str, value: Tensor, examples: int) -> None:
         """Count a batch's mean by the size of the batch."""
         if name not in self.metrics:
-            self.metrics[name] = Mean().to(value.device)
+            self.copy_of(Mean(), name, value.device)
         self.metrics[name].update(value.detach(), examples)
 
     def copy_of(self, metric: Metric, name: str, device: torch.device) -> Metric:
         """Its own copy of a metric, which starts empty."""
         if name not in self.metrics:
             self.metrics[name] = metric.clone().to(device)
-            self.metrics[name].reset()
+            restart_metric(self.metrics[name], self._saved.get(name))
         return self.metrics[name]
 
     def on(self, device: torch.device) -> dict[str, Metric]:
@@ -39,9 +44,11 @@ class RunningMetrics:
                 metric.to(device)
         return self.metrics
 
-    def start(self, device: torch.device) -> None:
-        for metric in self.on(device).values():
-            metric.reset()
+    def start(self, device: torch.device, saved: Mapping[str, MetricState]) -> None:
+        """Begin anew, or from the states that a checkpoint holds."""
+        self._saved = saved
+        for name, metric in self.on(device).items():
+            restart_metric(metric, saved.get(name))
 
     def results(self) -> dict[str, Any]:
         """Over all ranks, each of which must call this."""
