@@ -1,4 +1,4 @@
-"""Each op of the table against TensorFlow's outputs and gradients, from tools/record/graph_ops.py."""
+"""Each op against TensorFlow's outputs and gradients, from tools/record/graph_ops.py."""
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ def test_a_random_op_has_tensorflows_distribution(cases, name):
 def test_an_index_out_of_range_is_an_error_as_in_tensorflow(cases, name, index):
     module, (x, indices), _ = translate_case(cases / name)
     indices.view(-1)[-1] = index
-    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         module(x, indices)
 
 

@@ -62,6 +62,7 @@ from torchport.ops.rearranging import (
     space_to_batch,
     space_to_depth,
     split,
+    stack_written,
 )
 from torchport.ops.windows import (
     avg_pool,
@@ -126,6 +127,7 @@ __all__ = [
     "sparse_matmul",
     "sparse_to_dense",
     "split",
+    "stack_written",
     "stitch",
     "top_k",
     "truncated_normal",

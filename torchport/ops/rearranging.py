@@ -50,6 +50,12 @@ def split(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
     return x.split([rest if size == -1 else size for size in sizes], dim)
 
 
+def stack_written(items: Sequence[Tensor | None]) -> Tensor:
+    """`torch.stack`, with zeros for the items that are None."""
+    written = next(item for item in items if item is not None)
+    return torch.stack([torch.zeros_like(written) if item is None else item for item in items])
+
+
 def reverse_sequence(x: Tensor, lengths: Tensor, time_dim: int = 1, batch_dim: int = 0) -> Tensor:
     """Reverse each sequence within its length. Padding stays at the end."""
     axes = (batch_dim, time_dim)

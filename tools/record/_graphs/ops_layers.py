@@ -130,6 +130,17 @@ for narrow in (False, True):
 case("FakeQuantWithMinMaxArgs", RAMP, min=0.25, max=1.125, num_bits=3)
 case("FakeQuantWithMinMaxVarsPerChannel", RAMP, f32(-1, -0.3), f32(0.75, 1), num_bits=4)
 
+for mode in ("MIN_COMBINED", "MIN_FIRST"):
+    for dtype, levels in ((tf.quint8, [0, 1, 100, 255]), (tf.qint8, [-128, 0, 5, 127])):
+        for low, high in ((-0.3, 1.1), (0.25, 0.25)):
+
+            def restored(x, levels=levels, dtype=dtype, limits=(low, high, mode)):
+                return x * tf.dequantize(
+                    tf.constant(np.array(levels).astype(dtype.as_numpy_dtype), dtype), *limits
+                )
+
+            built("Dequantize", restored, noise(4))
+
 SMALL = noise(1, 4, 5, 2)
 for size in ([7, 9], [3, 2], [1, 10]):
     for grid in ({}, {"align_corners": True}, {"half_pixel_centers": True}):
@@ -165,7 +176,8 @@ case("NonMaxSuppressionV4", BOXES, SCORES, pad_to_max_output_size=True, **limits
 COLOURS = np.concatenate(
     [noise(1, 3, 3, 3) / 4 + 0.5, np.float32([[[[0] * 3, [1] * 3, [1, 1, 0]]]])], 1
 )
-case("RGBToHSV", COLOURS)
+case("RGBToHSV", COLOURS[:, :3])
+case("RGBToHSV", COLOURS, gradients=False)  # grey has no hue
 case("HSVToRGB", COLOURS)
 case("AdjustContrastv2", COLOURS, contrast_factor=1.5)
 case("AdjustSaturation", COLOURS, scale=1.5)

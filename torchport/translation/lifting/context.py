@@ -78,7 +78,7 @@ class Context:
 
 
 def expression(
-    code: Any, like: Sequence[Value | tuple[str, Shape]], name: str = ""
+    code: Any, like: Sequence[Value | tuple[str, Shape]], name: str = "", labels: Sequence[str] = ()
 ) -> tuple[Value, ...]:
     """The results of an operation that is just this expression.
 
@@ -86,6 +86,7 @@ def expression(
         code: The expression. With several results, it gives a tuple.
         like: For each result, a value of its type and shape, or those two.
         name: The node that it stands for.
+        labels: What the source should call each result, or "" where any name will do.
     """
     inputs: dict[Value, int] = {}
 
@@ -96,7 +97,7 @@ def expression(
         return Slot(inputs.setdefault(value, len(inputs)), isinstance(leaf, Native))
 
     layers = [leaf for leaf in leaves(code) if isinstance(leaf, Layer)]
-    attrs = {"code": map_leaves(code, slot), "layers": layers}
+    attrs = {"code": map_leaves(code, slot), "layers": layers, "labels": labels}
     types = [(x.dtype, x.shape) if isinstance(x, Value) else x for x in like]
     return make("Code", inputs, attrs, name, types).outputs
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection
 
 from torchport.translation.inference import rewrite
-from torchport.translation.ir import Op, Value, sources
+from torchport.translation.ir import Op, Program, Value, sources
 from torchport.translation.lifting.context import Context
 from torchport.translation.lifting.dense import lift_dense
+from torchport.translation.lifting.recurrent import lift_recurrent, roll_loops
 from torchport.translation.normalize.builder import simplified
 
 Lift = Callable[[Op, Context], dict[Value, Value] | None]
@@ -24,6 +25,8 @@ def each_op(function: Lift) -> Pass:
 
 # Larger patterns come first, before smaller ones take their parts.
 LIFTS: dict[str, Pass] = {
+    "recurrent layers": lift_recurrent,
+    "loops over unrolled steps": lambda program, _: roll_loops(program),
     "dense layers": each_op(lift_dense),
 }
 

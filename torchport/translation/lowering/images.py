@@ -8,9 +8,8 @@ from torchport.translation.lowering.arguments import as_tuple, only_set, pairs, 
 from torchport.translation.lowering.operands import number, operand, sizes
 from torchport.translation.lowering.table import Unsupported, lowers, template
 
-# TensorFlow 1 passes no gradient through these two.
-template("RGBToHSV", "ops.rgb_to_hsv({0}.detach())")
-template("HSVToRGB", "ops.hsv_to_rgb({0}.detach())")
+template("RGBToHSV", "ops.rgb_to_hsv({0})")
+template("HSVToRGB", "ops.hsv_to_rgb({0}.detach())")  # it has no gradient in TensorFlow
 template("AdjustHue", "ops.adjust_colours({0}, hue={1})")
 template("AdjustSaturation", "ops.adjust_colours({0}, saturation={1})")
 

@@ -37,9 +37,9 @@ template("L2Loss", "({0} ** 2).sum() / 2")
 def reduce(op: Op, x: Value, axes: Value) -> Code:
     name, keep = _METHODS[op.kind], only_set(keepdim=op.attrs.get("keep_dims"))
     dims = [] if axes.const is None else list(dict.fromkeys(axes.const.reshape(-1).tolist()))
-    if axes.const is not None and not dims:
-        return code("{}", x)
     source = method(x, "detach") if name == "norm" else x  # as in TensorFlow 1
+    if axes.const is not None and not dims:
+        return code("{}", source)
     if x.rank:
         dims = list({dim % x.rank: dim for dim in dims}.values())
     whole = not keep and (len(dims) == x.rank or _is_every_axis(axes, x))

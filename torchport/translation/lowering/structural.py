@@ -4,14 +4,13 @@ from typing import Any
 
 from torchport.translation.code import Code, call, code, map_leaves
 from torchport.translation.inference import HOST_SCALAR_OPS
-from torchport.translation.ir import Op, Value
+from torchport.translation.ir import Op, Value, loop_parts, same, uniform
 from torchport.translation.layers import Slot
 from torchport.translation.lowering.helpers.structural import shared_dropout
 from torchport.translation.lowering.operands import native, number, sizes
 from torchport.translation.lowering.table import lowers, template
 
 template("ListUnstack", "list({}.unbind())")
-template("ListStack", "torch.stack({})")
 template("ListConcat", "torch.cat({})")
 template("ListLength", "len({})")
 template("Training", "self.training")
@@ -39,6 +38,18 @@ def dim(op: Op, x: Value) -> Code:
 @lowers("ListNew")
 def new_list(op: Op, size: Value) -> Code:
     return code("[None] * {}", number(size))
+
+
+@lowers("ListStack")
+def stack_list(op: Op, items: Value) -> Code:
+    """A loop that stops early, at the longest sequence's end, leaves the last items unwritten."""
+    if items.kind == "While":
+        parts = loop_parts(items.op)
+        new, going = parts.initial[items.index], parts.condition
+        if new.kind == "ListNew" and uniform(new.op.inputs[0]) != 0:
+            is_filled = going.kind == "Less" and same(going.op.inputs[1], new.op.inputs[0])
+            return call("torch.stack" if is_filled else "ops.stack_written", items)
+    return call("torch.stack", items)
 
 
 @lowers("ListGet")

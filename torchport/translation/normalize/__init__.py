@@ -6,7 +6,7 @@ Importing a file of rules enters them in the builder's table.
 from collections.abc import Mapping
 
 from torchport.translation.ir import FORWARD, Program, Request
-from torchport.translation.normalize import algebra, dropout, leaves, lists, sizes  # noqa: F401
+from torchport.translation.normalize import algebra, dropout, leaves, lists, quantized, sizes  # noqa: F401
 from torchport.translation.normalize.builder import build
 from torchport.translation.normalize.importer import Importer, Shared
 from torchport.translation.normalize.modes import PLACEHOLDERS

@@ -67,6 +67,14 @@ def _idempotent(op: Op, a: Value, b: Value) -> Value | None:
     return a if same(a, b) else None
 
 
+@simplifies("Minimum")
+def _bounded_twice(op: Op, a: Value, b: Value) -> Value | None:
+    """`dynamic_rnn` bounds its turns by `min(n, max(1, n))`, or by `min(n, min(n, longest))`."""
+    if a.rank != 0 or b.rank != 0 or a.is_float or not any(same(a, x) for x in b.op.inputs):
+        return None
+    return {"Maximum": a, "Minimum": b}.get(b.kind)
+
+
 @simplifies("LogicalAnd")
 def _two_bounds(op: Op, a: Value, b: Value) -> Value | None:
     if a.kind == b.kind == "Less" and a.op.inputs[0] is b.op.inputs[0] and a.op.inputs[0].host:

@@ -118,13 +118,19 @@ def _is_tensor(local: Local) -> bool:
 
 def _has_own_name(local: Local, span: _Span) -> bool:
     is_carried = local.value is not None and local.value.kind == "Loop"
-    return bool(local.hint) or is_carried
+    return bool(local.hint or _label(local)) or is_carried
+
+
+def _label(local: Local) -> str:
+    value = local.value
+    labels = value.op.attrs.get("labels") if value and value.kind == "Code" else None
+    return labels[value.index] if value and labels else ""
 
 
 def _describe(local: Local, source: Statement | None, member_names: Mapping[Any, str]) -> str:
     value = local.value
-    if local.hint or value is None:
-        return local.hint
+    if local.hint or _label(local) or value is None:
+        return local.hint or _label(local)
     if value.kind == "Loop" and (value.dtype == "list" or value.host):
         return "step" if value.host else "items"
     if value.kind == "Dim":

@@ -1,0 +1,157 @@
+"""What goes into a gate, as a sum of terms.
+
+Libraries spell a cell in many ways: one kernel or one for each gate, input and state joined or
+apart, gates split before or after their activation. As sums of terms, they all look alike.
+"""
+
+from typing import NamedTuple
+
+from torchport.translation.ir import Value, uniform
+
+Span = tuple[int, int]
+
+_MOST_TERMS = 8
+
+
+class Block(NamedTuple):
+    """Some columns of a weight. A bias may be one `row` of a matrix."""
+
+    weight: Value
+    columns: Span
+    row: int | None = None
+
+
+class Term(NamedTuple):
+    """One term of a sum.
+
+    Attributes:
+        kind: "product" (`value @ block`), "bias", "peephole" (`value * block`), "number", or
+            "gated" (`value * inner`).
+    """
+
+    kind: str
+    value: Value | None = None
+    block: Block | None = None
+    number: float = 0.0
+    inner: tuple["Term", ...] = ()
+
+
+def width(value: Value) -> int | None:
+    return value.shape[-1] if value.shape else None
+
+
+def terms(value: Value, span: Span, depth: int = _MOST_TERMS) -> list[Term] | None:
+    """The terms whose sum is these columns of a matrix, or None if it is no such sum."""
+    value, span = widen(value, span)
+    if value.rank == 0 and value.const is not None:
+        return [Term("number", number=uniform(value))]
+    if found := block(value, span, rank=1):
+        return [Term("bias", block=found)]
+    if not depth or len(value.op.inputs) != 2:
+        return None
+    left, right = value.op.inputs
+    if value.kind == "Add":
+        if any(part.rank != 0 and width(part) != width(value) for part in (left, right)):
+            return None
+        first, second = terms(left, span, depth - 1), terms(right, span, depth - 1)
+        return first and second and first + second
+    if is_product(value):
+        found = block(right, span, rank=2)
+        return found and [Term("product", unscaled(left), found)]
+    if value.kind == "Mul" and span == (0, width(value)):
+        for factor, other in ((left, right), (right, left)):
+            if found := block(other, span, rank=1):
+                return [Term("peephole", factor, found)]
+        for factor, other in ((left, right), (right, left)):
+            if inner := terms(other, span, depth - 1):
+                return [Term("gated", factor, inner=tuple(inner))]
+    return None
+
+
+def is_product(value: Value) -> bool:
+    attrs = value.op.attrs
+    return value.kind == "MatMul" and not (attrs.get("transpose_a") or attrs.get("transpose_b"))
+
+
+def block(value: Value, span: Span, rank: int) -> Block | None:
+    """These columns of a vector or a matrix, if they are part of a weight."""
+    if value.rank != rank:
+        return None
+    value, span = widen(value, span)
+    row = _row(value) if rank == 1 else None
+    value = value if row is None else value.op.inputs[0]
+    is_weight = value.kind in ("Variable", "Const") and value.is_float
+    fits = is_weight and None not in (value.shape or [None]) and span[1] <= (width(value) or 0)
+    return Block(value, span, row) if fits else None
+
+
+def widen(value: Value, span: Span) -> tuple[Value, Span]:
+    """Follow some columns back, through all that only picks columns."""
+    while part := column_part(value):
+        value, start = part
+        span = (span[0] + start, span[1] + start)
+    return value, span
+
+
+def column_part(value: Value) -> tuple[Value, int] | None:
+    """If the value is a range of another's columns: that one, and where the range starts."""
+    op = value.op
+    if op.kind == "Split" and is_last_axis(op.inputs[0], value) and (size := width(value)):
+        return op.inputs[1], value.index * size
+    if op.kind == "Reshape" and value.rank == op.inputs[0].rank == 1:
+        return op.inputs[0], 0
+    if op.kind == "Slice" and all(bound.const is not None for bound in op.inputs[1:]):
+        (*starts, start), (*sizes, _) = (bound.const for bound in op.inputs[1:])
+        return (op.inputs[0], int(start)) if not any(starts) and set(sizes) <= {-1} else None
+    index = constant_index(value)
+    if index and len(index) == value.rank == op.inputs[0].rank:
+        *others, last = index
+        is_forward = isinstance(last, slice) and last.step is None and (last.start or 0) >= 0
+        if is_forward and all(other == slice(None) for other in others):
+            return op.inputs[0], last.start or 0
+    return None
+
+
+def constant_index(value: Value) -> list[int | slice] | None:
+    """The subscript of a `StridedSlice`, if it is all constant integers and slices."""
+    op = value.op
+    if op.kind != "StridedSlice" or op.attrs.get("ellipsis_mask") or op.attrs.get("new_axis_mask"):
+        return None
+    bounds = [bound.const.tolist() for bound in op.inputs[1:] if bound.const is not None]
+    if len(bounds) != 3:
+        return None
+    index: list[int | slice] = []
+    for axis, (start, stop, step) in enumerate(zip(*bounds, strict=False)):
+        begin, end, single = (
+            op.attrs.get(f"{mask}_mask", 0) >> axis & 1 for mask in ("begin", "end", "shrink_axis")
+        )
+        first = None if begin or (start == 0 and step == 1) else start
+        index.append(start if single else slice(first, None if end else stop, _unless_one(step)))
+    return index
+
+
+def is_last_axis(axis: Value, of: Value) -> bool:
+    return axis.const is not None and uniform(axis) in (-1, (of.rank or 0) - 1)
+
+
+def unscaled(value: Value) -> Value:
+    """Keras multiplies by masks of ones where there is no dropout."""
+    if value.kind == "Mul":
+        left, right = value.op.inputs
+        filler = right.op.inputs[1] if right.kind == "Fill" else right
+        if (right.kind == "OnesLike" or uniform(filler) == 1) and left.shape == value.shape:
+            return left
+    return value
+
+
+def _unless_one(step: int) -> int | None:
+    return None if step == 1 else step
+
+
+def _row(value: Value) -> int | None:
+    if value.kind == "Unpack" and value.op.attrs["axis"] == 0:
+        return value.index
+    index = constant_index(value)
+    if index and isinstance(index[0], int) and index[0] >= 0 and index[1:] in ([], [slice(None)]):
+        return index[0]
+    return None

@@ -1,0 +1,59 @@
+"""Clearing what is left around a recurrence: lists, and time as the first axis."""
+
+from collections.abc import Sequence
+
+from torchport.translation.ir import Op, Value, uniform
+from torchport.translation.lifting.recurrent.sequences import RECURRENCE, is_swapped, swapped
+from torchport.translation.lifting.recurrent.sums import constant_index, is_last_axis
+from torchport.translation.normalize.builder import like, simplified
+from torchport.translation.normalize.sizes import dim, is_size_of
+
+
+def tidied(op: Op) -> Sequence[Value]:
+    """A rule for `rewrite`. Transpositions move later, until they meet and cancel."""
+    found = _without_list(op) or _last_output(op) or _swapped_later(op)
+    return [found] if found else simplified(op)
+
+
+def _without_list(op: Op) -> Value | None:
+    if op.kind in ("ListStack", "ListLength") and op.inputs[0].kind == "ListUnstack":
+        whole = op.inputs[0].op.inputs[0]
+        return whole if op.kind == "ListStack" else dim(whole, 0, op.name)
+    if op.kind == "Dim" and op.inputs[0].kind == RECURRENCE:
+        (value,), axis = op.inputs, op.attrs["axis"]
+        if 0 <= axis < (2 if value.index == 0 else 1):
+            return dim(value.op.inputs[0], axis, op.name)
+    return None
+
+
+def _last_output(op: Op) -> Value | None:
+    """Without lengths, the last output is the first of the final states."""
+    if op.kind == "ListGet" and op.inputs[0].kind == "ListUnstack":
+        whole, index = op.inputs[0].op.inputs[0], op.inputs[1]
+        is_last = index.kind == "Sub" and uniform(index.op.inputs[1]) == 1 and is_swapped(whole)
+        if not (is_last and is_size_of(index.op.inputs[0], whole, 0)):
+            return None
+    elif op.kind == "StridedSlice":
+        whole, subscript = op.inputs[0], constant_index(op.outputs[0]) or []
+        last = [-1, *[slice(None)] * 2] if is_swapped(whole) else [slice(None), -1, slice(None)]
+        if -1 not in subscript or subscript != last[: len(subscript)]:
+            return None
+    else:
+        return None
+    run = (whole.op.inputs[0] if is_swapped(whole) else whole).op
+    is_output = run.kind == RECURRENCE and whole.rank == 3 and not run.attrs["has_lengths"]
+    return run.outputs[1] if is_output else None
+
+
+def _swapped_later(op: Op) -> Value | None:
+    if op.kind == "ConcatV2" and all(map(is_swapped, op.inputs[:-1])):
+        if is_last_axis(op.inputs[-1], op.outputs[0]):
+            return swapped(like(op, *map(swapped, op.inputs[:-1]), op.inputs[-1]))
+    elif op.kind == "ReverseV2" and is_swapped(op.inputs[0]):
+        if (axis := uniform(op.inputs[1])) in (0, 1):
+            return swapped(like(op, swapped(op.inputs[0]), [1 - axis]))
+    elif op.kind == "ReverseSequence":
+        axes = op.attrs["seq_dim"], op.attrs["batch_dim"]
+        if axes == (0, 1) and op.inputs[0].rank == 3:
+            return swapped(like(op, swapped(op.inputs[0]), op.inputs[1], seq_dim=1, batch_dim=0))
+    return None
