@@ -16,10 +16,13 @@ from torchport.translation.ir import Request
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
 from torchport.translation.report import TranslationReport
+from torchport.translation.training.source import LOSS
 from torchport.translation.writing.model_file import WEIGHTS_FILE
-from torchport_compat.errors import TorchportWarning, printable
+from torchport_compat.checks import optional_count
+from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning, printable
 from torchport_compat.files import StrPath, atomic_folder, refuse_filled_folder
 from torchport_compat.graph import Graph, read_graph
+from torchport_compat.recipes import RecipeSource, load_recipe
 
 
 def translate(
@@ -32,6 +35,8 @@ def translate(
     train_op: str | Literal[False] | None = None,
     loss: str | None = None,
     signature: str | None = None,
+    recipe: RecipeSource | None = None,
+    steps_per_epoch: int | None = None,
     allow_missing: bool = False,
     check: bool = True,
     overwrite: bool = False,
@@ -40,7 +45,8 @@ def translate(
     """Write a TensorFlow model as PyTorch source, with its weights, into a folder.
 
     The folder gets `model.py`, whose `load()` returns the network, `weights.safetensors` and
-    `map.yaml`. If anything raises, nothing is written.
+    `map.yaml`. With a training op it also gets `training.py`, whose `load()` returns a Lightning
+    module that trains on, `training.ckpt` and `fit.yaml`. If anything raises, nothing is written.
 
     Args:
         path: A model directory, a checkpoint with its `.meta`, a SavedModel or a frozen graph.
@@ -51,6 +57,8 @@ def translate(
         train_op: The op that trains, or False to leave training out.
         loss: The tensor to report as the loss.
         signature: Which of a SavedModel's signatures to use.
+        recipe: The SparseML or native recipe by which a pruned run prunes on.
+        steps_per_epoch: What the recipe's epochs mean. By default, the length of the input.
         allow_missing: Leave a function to fill in for each op that has no translation.
         check: Test the layers against an op-by-op translation, and drop any that disagree.
         overwrite: Replace these files in a folder that is not empty.
@@ -66,6 +74,11 @@ def translate(
     """
     folder = Path(output)
     refuse_filled_folder(folder, overwrite=overwrite)
+    if recipe is None and optional_count("steps_per_epoch", steps_per_epoch):
+        raise ConfigError("steps_per_epoch says what a recipe's epochs mean. Give the recipe too.")
+    if recipe is not None and train_op is False:
+        raise ConfigError("A recipe needs a training op. Leave out one of the two.")
+    pruning = None if recipe is None else load_recipe(recipe)
     with _progress_bar(progress) as begin, _opened(path, begin) as graph:
         choice = choose(
             graph,
@@ -76,17 +89,35 @@ def translate(
             loss=loss,
             signature=signature,
             modes=mode_placeholders(graph),
+            must_train=recipe is not None,
         )
-        translation = _translate(graph, choice, allow_missing, check, begin)
-        begin("Writing")
-        report = TranslationReport.of(translation, folder, choice.reasons)
-        report.notes += choice.notes
-        report.warnings += choice.warnings
-        with atomic_folder(folder, overwrite=overwrite) as partial:
-            _write_network(translation, partial)
-            report.files = sorted(file.name for file in partial.iterdir())
-            _warn(report.warnings)  # before the folder is there, since a filter may raise
-    return report
+
+        def write() -> TranslationReport:
+            translation = _translate(graph, choice, allow_missing, check, begin)
+            begin("Writing")
+            report = TranslationReport.of(translation, folder, choice.reasons)
+            report.training = choice.training
+            report.notes += choice.notes
+            report.warnings += choice.warnings
+            with atomic_folder(folder, overwrite=overwrite) as partial:
+                _write_network(translation, partial)
+                if choice.training is not None:
+                    from torchport.translated import write_training  # Lightning takes seconds
+
+                    report.notes += write_training(
+                        partial, translation, choice.training, pruning, steps_per_epoch
+                    )
+                report.files = sorted(file.name for file in partial.iterdir())
+                _warn(report.warnings)  # before the folder is there, since a filter may raise
+            return report
+
+        try:
+            return write()
+        except TorchportError as error:
+            if choice.training is None or train_op or loss or pruning is not None:
+                raise
+            choice.leave_training(error)
+        return write()
 
 
 def load_tf_model(
@@ -129,7 +160,8 @@ def _translate(
     check: bool,
     begin: Callable[[str], None] = lambda stage: None,
 ) -> Translation:
-    request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
+    extras = {LOSS: choice.training.losses} if choice.training else {}
+    request = Request(choice.inputs, choice.outputs, choice.fixed, extras, choice.names)
     return translate_graph(graph, request, allow_missing=allow_missing, check=check, progress=begin)
 
 

@@ -53,7 +53,8 @@ class Parts:
 
     def gradients(self, loss):
         weights = tf.trainable_variables()
-        return tf.gradients(loss, weights), weights
+        # All gradients come before any update, which would otherwise race them.
+        return tf.tuple(tf.gradients(loss, weights)), weights
 
     def apply(self, optimizer, loss, change):
         gradients, weights = self.gradients(loss)
@@ -81,7 +82,6 @@ OPTIMIZERS = {
     "proximal_adagrad": lambda _: train.ProximalAdagradOptimizer(0.3, **PENALTIES),
     "nadam": lambda _: contrib.opt.NadamOptimizer(0.03),
     "adamax": lambda _: contrib.opt.AdaMaxOptimizer(0.03),
-    "adamw": lambda _: contrib.opt.AdamWOptimizer(0.05, 0.03),
 }
 SCHEDULES = {
     "exponential": lambda step: train.exponential_decay(0.5, step, 3, 0.7),
@@ -138,6 +138,24 @@ CASES["clip_tied"] = partial(clipped, partial(Parts.embedded, tied=True), CLIPPI
 CASES["clip_recurrent"] = partial(clipped, Parts.recurrent, CLIPPINGS["norm"])
 CASES["summed"] = partial(minimized, partial(Parts.dense, reduce=tf.reduce_sum), OPTIMIZERS["adam"])
 CASES["unreduced"] = partial(minimized, partial(Parts.dense, reduce=tf.abs), OPTIMIZERS["adam"])
+
+
+def with_dropout(reduce, p):
+    keep_prob = tf.placeholder(tf.float32, [], "keep_prob")
+    p.switches[keep_prob] = 1.0
+    loss = p.dense(reduce, lambda x: tf.nn.dropout(x, keep_prob))
+    return p.apply(train.AdamOptimizer(0.01), loss, lambda gs: tf.clip_by_global_norm(gs, 1.0)[0])
+
+
+CASES["dropout"] = partial(with_dropout, tf.reduce_mean)
+CASES["dropout_summed"] = partial(with_dropout, tf.reduce_sum)
+
+
+@case
+def adamw(p):
+    gradients, weights = p.gradients(p.dense())
+    with tf.control_dependencies(gradients):  # its decay waits for nothing by itself
+        return contrib.opt.AdamWOptimizer(0.05, 0.03).apply_gradients(zip(gradients, weights))
 
 
 @case
@@ -250,6 +268,16 @@ def batch_norm(p):
         middle=lambda x: tf.layers.batch_normalization(x, momentum=0.8, training=training)
     )
     return contrib.training.create_train_op(loss, momentum())
+
+
+@case
+def averaged_statistics(p):
+    loss = p.dense(middle=lambda x: tf.layers.batch_normalization(x, momentum=0.8, training=True))
+    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+        update = momentum().minimize(loss)
+    with tf.control_dependencies([update]):
+        followed = tf.global_variables("batch_normalization/moving") + tf.trainable_variables("log")
+        return train.ExponentialMovingAverage(0.6).apply(followed)
 
 
 @case

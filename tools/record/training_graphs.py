@@ -64,6 +64,7 @@ def record(name, build, folder):
         "outputs": [parts.output.name],
         "loss": parts.loss.name,
         "train_op": train_op.name.partition(":")[0],
+        "fixed": {x.name: value for x, value in parts.switches.items() if x.dtype != tf.bool},
         "refused": parts.refused,
     }
     Path("case.json").write_text(json.dumps(case))

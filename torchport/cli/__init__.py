@@ -14,7 +14,8 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "demo": "migrate a bundled TensorFlow run from end to end",
-    "inspect": "list the tensors of a TensorFlow checkpoint, or the features of TFRecords",
+    "translate": "write a TensorFlow model as PyTorch source that trains on",
+    "inspect": "list the tensors of a checkpoint, a graph's parts or the features of TFRecords",
     "convert": "write a TensorFlow checkpoint as .safetensors or a Lightning .ckpt",
     "verify": "compare a module's outputs with those that TensorFlow recorded",
     "fit": "train a module from a YAML configuration",

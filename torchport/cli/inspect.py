@@ -9,7 +9,7 @@ from torchport.cli.inspect_records import describe_records
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.locate import natural_key
 from torchport_compat.checkpoint.roles import Kind, Role, classify
-from torchport_compat.errors import printable
+from torchport_compat.errors import ConfigError, printable
 from torchport_compat.printing import byte_size, counted, table
 from torchport_compat.records.files import holds_records
 
@@ -30,6 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stats", action="store_true", help="read and verify each tensor, and show its statistics"
     )
+    parser.add_argument(
+        "--graph", action="store_true", help="list inputs, outputs, layers and training ops instead"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -37,6 +40,14 @@ def run(args: argparse.Namespace) -> None:
     def is_shown(name: str) -> bool:
         return args.filter in name or fnmatchcase(name, args.filter)
 
+    if args.graph:
+        if args.stats or args.json:
+            raise ConfigError("--stats and --json are for a checkpoint's tensors, not for --graph.")
+        from torchport.translation.overview import overview
+        from torchport_compat.graph import read_graph
+
+        print(overview(read_graph(args.path), is_shown))
+        return
     if holds_records(args.path):
         print(describe_records(args.path, is_shown, as_json=args.json))
         return

@@ -18,6 +18,7 @@ class NpzData(LightningDataModule):
         labels: An array's name. With None, a batch is the features alone.
         batch_size: Examples per batch and process.
         shuffle: Whether each pass has a new order.
+        inputs: In place of `features` and `labels`, the names of a tuple of any length.
     """
 
     def __init__(
@@ -27,8 +28,10 @@ class NpzData(LightningDataModule):
         labels: str | None = "y",
         batch_size: int = 128,
         shuffle: bool = True,
+        inputs: list[str] | None = None,
     ) -> None:
         super().__init__()
+        features, labels = (inputs, None) if inputs else (features, labels)
         try:
             with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
                 x = (
@@ -43,6 +46,8 @@ class NpzData(LightningDataModule):
                 "file of numeric arrays under those names."
             ) from error
         self._batches = array_input_fn(x, y, batch_size, shuffle=shuffle)
+        if inputs:
+            self._batches.data = tuple(self._batches.data[name] for name in inputs)
 
     def train_dataloader(self) -> ArrayInput:
         return self._batches

@@ -7,7 +7,9 @@ from torchport.optim.adaptive import (
     RMSPropOptimizer,
 )
 from torchport.optim.base import TFOptimizer
+from torchport.optim.clipping import LookupGradients, clip_by_global_norm
 from torchport.optim.clock import Schedule
+from torchport.optim.custom import CustomOptimizer
 from torchport.optim.descent import GradientDescentOptimizer, MomentumOptimizer
 from torchport.optim.factory import create, optimizer_class
 from torchport.optim.proximal import (
@@ -34,14 +36,17 @@ __all__ = [
     "AdagradDAOptimizer",
     "AdagradOptimizer",
     "AdamOptimizer",
+    "CustomOptimizer",
     "FtrlOptimizer",
     "GradientDescentOptimizer",
+    "LookupGradients",
     "MomentumOptimizer",
     "ProximalAdagradOptimizer",
     "ProximalGradientDescentOptimizer",
     "RMSPropOptimizer",
     "Schedule",
     "TFOptimizer",
+    "clip_by_global_norm",
     "cosine_decay",
     "cosine_decay_restarts",
     "create",

@@ -40,6 +40,11 @@ class Choice:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def leave_training(self, error: Exception) -> None:
+        """Go on without training that nobody asked for, and that failed."""
+        self.training = None
+        self.warnings.append(f"Only the network was translated. {error}")
+
 
 def choose(
     graph: Graph,
@@ -97,7 +102,7 @@ def choose(
             choice.inputs, choice.reasons["inputs"] = tuple(offered), f"the signature {key!r}"
         if training and is_apart and not is_asked:
             flag = _flag("train-op", training.op)
-            _leave_training(choice, f"reads other inputs than the signature. Give {flag}")
+            _note_no_training(choice, f"reads other inputs than the signature. Give {flag}")
             for_training = []
     if not outputs and served.outputs:
         choice.outputs = tuple(dict.fromkeys(spec.ref for spec in served.outputs.values()))
@@ -114,7 +119,7 @@ def choose(
                 f"Training needs more inputs than were given:\n{describe(graph, missing)}\n"
                 + printable(f"Add {flags}, or give a value with --fix.")
             )
-        _leave_training(choice, f"needs more inputs. Add {flags}")
+        _note_no_training(choice, f"needs more inputs. Add {flags}")
     return choice
 
 
@@ -164,11 +169,10 @@ def _takes_text(signature: Signature) -> bool:
     return any(spec.dtype == "string" for spec in signature.inputs.values())
 
 
-def _leave_training(choice: Choice, why: str) -> None:
+def _note_no_training(choice: Choice, why: str) -> None:
     assert choice.training is not None
     choice.notes.append(f"The training op {choice.training.op!r} {why} to train on.")
     choice.training = None
-    choice.reasons.pop("training op", None)
 
 
 def _choose_training(
@@ -191,7 +195,7 @@ def _choose_training(
         except TorchportError as error:
             if is_asked:
                 raise
-            choice.warnings.append(f"Only the network was translated. {error}")
+            choice.leave_training(error)
     elif ops:
         flags = listed([_flag("train-op", name) for name in ops], _MOST_CANDIDATES, " or ")
         advice = printable(f"There are {len(ops)} training ops. To train on, give {flags}.")

@@ -1,5 +1,6 @@
 """What a translation chose, made and checked."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any, Self
 
 from torchport.translation.ir import FORWARD
 from torchport.translation.pipeline import LayerRow, Translation
-from torchport.translation.writing.model_file import global_names
+from torchport.translation.training.plan import Training
+from torchport.translation.training.summary import summarize
+from torchport.translation.writing.model_file import WEIGHTS_FILE, global_names
 from torchport_compat.errors import printable
 from torchport_compat.graph import TensorSpec
 from torchport_compat.printing import counted, first_lines, listed, table
@@ -31,6 +34,7 @@ class TranslationReport:
         weights: How many numbers all variables hold, in layers or not.
         check: What the self-check showed, or None if it was switched off.
         missing: The functions of `model.py` that are left to write.
+        training: What `training.py` does, if there is one.
     """
 
     path: Path
@@ -43,6 +47,7 @@ class TranslationReport:
     weights: int
     check: Any
     missing: list[str]
+    training: Training | None = None
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -67,6 +72,11 @@ class TranslationReport:
         )
 
     def __str__(self) -> str:
+        checks = "Only `torchport verify`, against a recording, compares with TensorFlow itself."
+        return "\n\n".join([self.summary(), checks, self._next_steps()])
+
+    def summary(self) -> str:
+        """What was chosen, made and checked, without the commands to run next."""
         lines = [printable(f"Translated {self.path} into {self.folder}: {', '.join(self.files)}.")]
         for key, specs in (("inputs", self.inputs), ("outputs", self.outputs)):
             reason = f" ({self.reasons[key]})" if key in self.reasons else ""
@@ -80,13 +90,38 @@ class TranslationReport:
                 f"{counted(len(rows), 'layer')}, with {share:.1%} of the {self.weights:,} weights:"
             )
             lines += ["", heading, *(f"  {line}" for line in shown)]
+        if self.training:
+            reason = f" ({self.reasons['training op']})" if "training op" in self.reasons else ""
+            lines += ["", printable(f"Training op {self.training.op}{reason}:")]
+            lines.append(indent(table(list(summarize(self.training))), "  "))
         lines += ["", str(self.check or "The self-check was switched off.")]
-        lines.append(
-            "Only `torchport verify`, against a recording, compares with TensorFlow itself."
-        )
         if self.missing:
             lines.append(f"Left for you to write in model.py: {listed(self.missing, 10)}.")
         return "\n".join([*lines, *map(printable, self.notes)])
+
+    def _next_steps(self) -> str:
+        source = self.path.parent if self.path.name.startswith("saved_model.") else self.path
+        source = source.with_suffix("") if source.suffix == ".meta" else source
+        tensors = ["--inputs", *(spec.ref for spec in self.arguments)] if self.arguments else []
+        tensors += ["--outputs", *(spec.ref for spec in self.outputs)]
+        weights, model = self.folder / WEIGHTS_FILE, f"{self.folder / 'model.py'}:load"
+        steps: dict[str, list[list[Any]]] = {
+            "To compare, run the second of these where TensorFlow is:": [
+                ["torchport", "verify", "--recorder"],
+                ["python", "record_outputs.py", source, "--no-layers", *tensors],
+                ["torchport", "verify", weights, "recording.npz", "--model", model],
+            ]
+        }
+        if self.training:
+            advice = (
+                "To train on, fit `training.load()` with any Trainer, or name your data and run:"
+            )
+            steps[advice] = [["torchport", "fit", "-c", self.folder / "fit.yaml"]]
+        return "\n".join(
+            printable(line)
+            for advice, commands in steps.items()
+            for line in [advice, *(f"  {shlex.join(map(str, words))}" for words in commands)]
+        )
 
     def _row(self, spec: TensorSpec, *, is_input: bool) -> list[str]:
         sizes = ", ".join("?" if size is None else str(size) for size in spec.shape or ())

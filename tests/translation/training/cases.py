@@ -2,7 +2,9 @@
 
 import json
 
+import torchport
 from tests.helpers.archives import folders_in, unpacked
+from torchport.translated import import_training
 from torchport.translation.training.analysis import analyse
 from torchport_compat.graph import read_graph
 
@@ -24,3 +26,11 @@ def case_of(name):
 
 def analysed(name, **options):
     return analyse(read_graph(folder_of(name)), case_of(name)["train_op"], **options)
+
+
+def translated(name, folder, **changes):
+    """The module `training` of a run's translation."""
+    names = {key: value for key, value in case_of(name).items() if key != "refused"}
+    report = torchport.translate(folder_of(name), folder, **names | changes)
+    assert not report.warnings
+    return import_training(folder)

@@ -10,7 +10,7 @@ from torchport.translation.training.execution import Execution, Write, is_apply,
 from torchport.translation.training.gradients import Gradients, reduction
 from torchport.translation.training.plan import Average, Clip, Training, TrainingError, Update
 from torchport.translation.training.scalars import Scalars
-from torchport.translation.training.terms import Term, make, match, wildcards
+from torchport.translation.training.terms import Term, match, wildcards
 from torchport.translation.training.updates import UpdateReader
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.graph import Graph, Ref
@@ -71,7 +71,7 @@ def analyse(
     _check_norms(updates)
 
     trained = {update.variable for update in updates}
-    averages = tuple(_averages(run.writes, scalars, trained))
+    averages = tuple(_averages(graph, run.writes, scalars, trained))
     known = trained | scalars.advancing | {average.average for average in averages}
     known.update(slot for update in updates for slot in update.slots.values())
     others = {name: own[-1] for name, own in run.writes.items() if own and name not in known}
@@ -99,6 +99,9 @@ def analyse(
         training,
         reported=None if is_minimized else reported,
         reduction="sum" if is_summed else "mean",
+        scalar_losses=frozenset(
+            ref for ref in (*training.losses, reported) if ref and graph.spec(ref).shape == ()
+        ),
         frozen=tuple(name for name in trainable if name not in trained),
         others={name: write.node for name, write in others.items()},
         notes=tuple(
@@ -149,16 +152,14 @@ def _check_norms(updates: Sequence[Update]) -> None:
 
 
 def _averages(
-    writes: Mapping[str, Sequence[Write]], scalars: Scalars, trained: Collection[str]
+    graph: Graph, writes: Mapping[str, Sequence[Write]], scalars: Scalars, trained: Collection[str]
 ) -> Iterator[Average]:
-    followed = {}
-    for name in trained:
-        followed |= {Term("variable", value=name): name, writes[name][-1].value: name}
+    followed = {Term("variable", value=name): name for name in graph.variables}
+    followed |= {own[-1].value: name for name, own in writes.items() if own}
     x, c = wildcards("x c")
     for name, own in writes.items():
         average = Term("variable", value=name)
         patterns = [average - (average - x) * c, average + (x - average) * c]
-        patterns.append(average * make("sub", 1, c) + x * c)
         for pattern in patterns if own and name not in trained else ():
             if (found := match(pattern, own[-1].value)) and found["x"] in followed:
                 share = scalars.close(found["c"])

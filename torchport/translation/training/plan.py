@@ -91,6 +91,7 @@ class Training:
         updates: One for each trained variable.
         reported: The tensor that the user calls the loss, if it is not what is minimized.
         reduction: "sum" if the loss adds over the batch, and else "mean".
+        scalar_losses: Those of `losses` that are known to be one number.
         averages: The moving averages of variables.
         frozen: Trainable variables that the loss reads, and that this op leaves alone.
         others: Every other variable that it writes, with the op that does. The network must either
@@ -103,6 +104,7 @@ class Training:
     updates: tuple[Update, ...]
     reported: Ref | None = None
     reduction: str = "mean"
+    scalar_losses: frozenset[Ref] = frozenset()
     averages: tuple[Average, ...] = ()
     frozen: tuple[str, ...] = ()
     others: Mapping[str, Node] = field(default_factory=dict)

@@ -111,7 +111,7 @@ class UpdateReader:
         for slot in slots.values():
             if self._graph.variables[slot].shape != self._graph.variables[name].shape:
                 raise TrainingError(node, f"keeps state of another shape, in {slot!r}")
-        return Update(name, node, "Custom", rate, slots=slots, rule=rule, stages=tuple(stages))
+        return Update(name, node, "Spelled", rate, slots=slots, rule=rule, stages=tuple(stages))
 
     def _clips(self, name: str, node: Node, term: Term) -> tuple[list[Clip | Term], Term]:
         if (found := mixture(term)) is None:

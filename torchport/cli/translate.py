@@ -1,0 +1,68 @@
+"""`torchport translate`: a TensorFlow model as PyTorch source, with its weights."""
+
+import argparse
+import json
+from typing import Any
+
+from torchport_compat.errors import ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "path",
+        help="a model directory, a checkpoint with its .meta, a SavedModel or a frozen graph",
+    )
+    add("-o", dest="folder", required=True, metavar="FOLDER", help="the folder to write")
+    add("--input", action="append", metavar="TENSOR", help="a tensor that is given, in order")
+    add("--output", action="append", metavar="TENSOR", help="a tensor to return, in order")
+    add("--fix", action="append", default=[], metavar="TENSOR=VALUE", help="make it a constant")
+    add("--signature", metavar="KEY", help="of a SavedModel")
+    training = parser.add_mutually_exclusive_group()
+    training.add_argument("--train-op", metavar="OP", help="the op that trains")
+    training.add_argument(
+        "--no-training", dest="train_op", action="store_const", const=False, help="the network only"
+    )
+    add("--loss", metavar="TENSOR", help="what to report as the loss (default: what is minimized)")
+    add("--recipe", metavar="FILE", help="the recipe by which a pruned run prunes on")
+    add("--steps-per-epoch", type=int, metavar="N", help="what the recipe's epochs mean")
+    add("--allow-missing", action="store_true", help="leave a function for each unknown op")
+    add("--no-check", action="store_true", help="skip the self-check of the layers")
+    add("--force", action="store_true", help="replace these files in a folder that is not empty")
+    parser.epilog = "What is not named is chosen from the graph; `inspect --graph` shows how."
+
+
+def run(args: argparse.Namespace) -> None:
+    fixed = dict(map(_fixed_value, args.fix))
+    from torchport.translating import translate
+
+    report = translate(
+        args.path,
+        args.folder,
+        inputs=args.input,
+        outputs=args.output,
+        fixed=fixed,
+        train_op=args.train_op,
+        loss=args.loss,
+        signature=args.signature,
+        recipe=args.recipe,
+        steps_per_epoch=args.steps_per_epoch,
+        allow_missing=args.allow_missing,
+        check=not args.no_check,
+        overwrite=args.force,
+        progress=True,
+    )
+    print(report)
+
+
+def _fixed_value(text: str) -> tuple[str, Any]:
+    tensor, _, value = (part.strip() for part in text.rpartition("="))
+    for parse in (json.loads, float) if tensor else ():  # JSON has no ".5" or "1."
+        try:
+            return tensor, parse(value.lower())
+        except (ValueError, RecursionError):
+            continue
+    raise ConfigError(
+        f"Cannot read --fix {text[:80]!r}. Write a tensor and a number, true, false or a list, as "
+        "in keep_prob=1 or 'size=[8, 8]'."
+    )

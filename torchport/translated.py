@@ -1,0 +1,175 @@
+"""The files with which a translated run trains on: `training.py`, its checkpoint and `fit.yaml`."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import yaml
+from torch import Tensor
+
+from torchport.optim import TFOptimizer
+from torchport.runtime import StepModule
+from torchport.runtime.checkpointing.files import write_checkpoint
+from torchport.runtime.checkpointing.module_state import take_snapshot
+from torchport.sparsity.names import ParameterNames
+from torchport.translation.pipeline import Translation
+from torchport.translation.training.groups import group_updates
+from torchport.translation.training.plan import Training, TrainingError
+from torchport.translation.training.source import CHECKPOINT, RECIPE, Pruning, training_source
+from torchport_compat.files import write_text
+from torchport_compat.graph import Graph
+from torchport_compat.mapping.plan import Match
+from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+from torchport_compat.printing import counted, listed
+from torchport_compat.recipes import Recipe
+
+_FURTHER_STEPS = 1000  # for `fit.yaml`, where no recipe says when the run ends
+
+
+def write_training(
+    folder: Path,
+    translation: Translation,
+    training: Training,
+    recipe: Recipe | None,
+    steps_per_epoch: int | None,
+) -> list[str]:
+    """Add the files for training to a folder that has the network. Return notes for the user."""
+    graph, inputs = translation.graph, translation.request.inputs
+    notes = [*training.notes, *_account_for_others(training, translation, recipe)]
+    is_pruned = recipe is not None or translation.masks
+    pruning = Pruning(recipe is not None, steps_per_epoch) if is_pruned else None
+    source = training_source(training, translation, translation.module(), inputs, pruning)
+    write_text(folder / "training.py", source)
+    if recipe is not None:
+        recipe.save(folder / RECIPE)
+
+    module: StepModule = import_training(folder).Training()
+    assert graph.checkpoint is not None
+    module.import_tf_checkpoint(graph.checkpoint.path, optimizer=None, name_map=folder / "map.yaml")
+    module.global_step = training.step
+    assert module.tf_import is not None
+    module.tf_import["global_step"] = training.step
+    if recipe is not None:  # so that a name which matches nothing shows now
+        ParameterNames(module.get_network(), [module.tf_import["names"]], module).resolve(recipe)
+    notes += _load_slots(module, graph, training, translation)
+    _load_averages(module, graph, training, translation)
+    write_checkpoint(take_snapshot(module), folder / CHECKPOINT)
+
+    names = [translation.input_names[ref] for ref in inputs]
+    has_end = recipe is not None and recipe.end_epoch is not None
+    write_text(folder / "fit.yaml", _fit_settings(names, None if has_end else training.step))
+    return notes
+
+
+def import_training(folder: Path) -> ModuleType:
+    """Import a folder's `training.py` with its own `model.py`, leaving `sys.modules` alone."""
+    before = {name: sys.modules.pop(name, None) for name in ("model", "training")}
+    try:
+        for name in before:
+            path = folder.resolve() / f"{name}.py"
+            module = sys.modules[name] = ModuleType(name)
+            module.__file__ = str(path)
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        return module
+    finally:
+        for name, earlier in before.items():
+            sys.modules.pop(name, None)
+            sys.modules.update({name: earlier} if earlier else {})
+
+
+def _account_for_others(
+    training: Training, translation: Translation, recipe: Recipe | None
+) -> Iterator[str]:
+    """Refuse a write that would change the network's results, and say which are left out."""
+    masks = set(translation.masks.values())
+    writers = {average.average: training.updates[0].node for average in training.averages}
+    others = {n: node for n, node in training.others.items() if n not in translation.updated}
+    for name, node in (writers | others).items():
+        if name in translation.homes and name not in masks:
+            raise TrainingError(node, f"changes {name!r}, which the network reads")
+    if left := [name for name in others if name not in masks]:
+        yield f"The training op also writes {listed(left, 2)}, which the network does not read."
+    if extra := [name for name in translation.updated if name not in training.others]:
+        yield (
+            f"The training op does not itself update {listed(extra, 2)}. The network does, as if "
+            "the update ops ran beside it."
+        )
+    if masks and recipe is None:
+        yield f"Training holds {counted(len(masks), 'mask')} fixed. Give --recipe to prune on."
+
+
+def _load_slots(
+    module: StepModule, graph: Graph, training: Training, translation: Translation
+) -> Iterator[str]:
+    """The graph says which slots are this op's, where names alone would leave it open."""
+    parameters = dict(module.get_network().named_parameters())
+    unsaved = []
+    for planned in group_updates(training.updates):
+        optimizer = module.named_optimizers[planned.name]
+        assert isinstance(optimizer, TFOptimizer)
+        optimizer.set_global_step(training.step)
+        saved = []
+        for update in planned.updates:
+            is_saved = all(graph.variables[slot].key for slot in update.slots.values())
+            saved += [update] if is_saved else []
+            unsaved += [] if is_saved else [update.variable]
+        counts = {m.parameter: u.count for u in saved for m in translation.homes[u.variable]}
+        slots = {
+            slot: _laid_out(
+                graph, translation, {u.variable: u.slots[slot] for u in saved}, parameters
+            )
+            for slot in optimizer.slot_names
+        }
+        for name, count in counts.items():
+            optimizer.load_slots(
+                parameters[name], {s: own[name] for s, own in slots.items()}, count
+            )
+    if unsaved:
+        yield f"The checkpoint has no slots for {listed(unsaved, 2)}, so they start anew."
+
+
+def _load_averages(
+    module: StepModule, graph: Graph, training: Training, translation: Translation
+) -> None:
+    if training.averages:
+        state = module.get_network().state_dict()
+        saved = {
+            average.variable: average.average
+            for average in training.averages
+            if average.variable in translation.homes and graph.variables[average.average].key
+        }
+        averages = _laid_out(graph, translation, saved, state)
+        module.get_submodule("averaged").load_state_dict(state | averages)
+
+
+def _laid_out(
+    graph: Graph, translation: Translation, twins: Mapping[str, str], like: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The values of each variable's twin, such as a slot, in the layouts of its parameters."""
+    matches: list[Match] = [m for variable in twins for m in translation.homes[variable]]
+    keys = {graph.variables[v].key: graph.variables[twin].key for v, twin in twins.items()}
+
+    def read(key: str) -> Tensor:
+        assert graph.checkpoint is not None
+        return read_tensor(graph.checkpoint, keys[key] or key)
+
+    return {
+        name: assemble(own, read, torch.zeros_like(like[name]))
+        for name, own in by_parameter(matches).items()
+    }
+
+
+def _fit_settings(inputs: Sequence[str], step: int | None) -> str:
+    data = {"path": "data.npz", "inputs": list(inputs), "batch_size": 32}
+    settings = {
+        "model": {"class_path": "training.load"},
+        "data": {"class_path": "torchport.runtime.NpzData", "init_args": data},
+        **({} if step is None else {"trainer": {"max_steps": step + _FURTHER_STEPS}}),
+    }
+    return (
+        "# For `torchport fit`. Name a file with one array for each input, or any other\n"
+        "# LightningDataModule whose batches are tuples of those.\n"
+        + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None)
+    )

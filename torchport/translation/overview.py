@@ -1,0 +1,105 @@
+"""What `torchport inspect --graph` prints."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from textwrap import indent
+
+from torchport.translation import edges
+from torchport.translation.choosing import choose, describe, shape_text
+from torchport.translation.normalize.modes import mode_placeholders
+from torchport.translation.reach import downstream
+from torchport.translation.training.analysis import analyse, training_ops
+from torchport.translation.training.gradients import Gradients
+from torchport.translation.training.summary import summarize
+from torchport_compat.errors import TorchportError, printable
+from torchport_compat.graph import Graph, Node, Ref
+from torchport_compat.printing import counted, first_lines, table
+
+_MOST_LAYERS, _MOST_OPS = 200, 8
+_ROLES = {"keep_prob": "a dropout's keep_prob", "rate": "a dropout's rate"}
+
+
+def overview(graph: Graph, is_shown: Callable[[str], bool]) -> str:
+    """A graph's inputs, outputs, layers and training ops. `is_shown` filters the layers."""
+    heading = f"format: {graph.format}, {counted(len(graph.nodes), 'node')}"
+    return "\n\n".join([f"{printable(str(graph.path))}\n{heading}", *_sections(graph, is_shown)])
+
+
+def _sections(graph: Graph, is_shown: Callable[[str], bool]) -> Iterator[str]:
+    modes = mode_placeholders(graph)
+    for key, signature in graph.signatures.items():
+        for side, specs in zip(("takes", "gives"), signature, strict=True):
+            names = {spec.ref: name for name, spec in specs.items()}
+            yield printable(f"Signature {key!r} {side}:") + f"\n{describe(graph, names, names)}"
+    try:
+        choice = choose(graph, modes=modes)
+        for side, refs in (("inputs", choice.inputs), ("outputs", choice.outputs)):
+            heading = printable(f"{side.capitalize()} ({choice.reasons[side]}):")
+            yield f"{heading}\n{describe(graph, refs, choice.names)}"
+    except TorchportError as error:
+        yield str(error)
+    if modes:
+        roles = {Ref(name): _ROLES.get(role, f"true in {role}") for name, role in modes.items()}
+        yield f"Switches, which follow train() and eval():\n{describe(graph, roles, roles)}"
+    rows = [row for row in _layers(graph) if is_shown(row[0])]
+    if rows:
+        lines = first_lines(table(rows).splitlines(), _MOST_LAYERS, "... and {} more; use --filter")
+        yield "Layers:\n" + indent("\n".join(lines), "  ")
+    ops = training_ops(graph)
+    for op in ops[:_MOST_OPS]:
+        try:
+            text = table(list(summarize(analyse(graph, op))))
+        except TorchportError as error:
+            text = str(error)
+        yield printable(f"Training op {op}:") + "\n" + indent(text, "  ")
+    if len(ops) > _MOST_OPS or not ops:
+        yield f"It has {counted(len(ops), 'training op')}."
+
+
+def _layers(graph: Graph) -> list[list[str]]:
+    """Each scope of weights, with the ops in which data first meets them."""
+    gradients = Gradients(graph)
+    data = downstream(graph, [name for name, node in graph.nodes.items() if edges.is_source(node)])
+    forward = graph.nodes.keys() - downstream(graph, filter(gradients.holds, graph.nodes))
+    scopes: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+    for node in graph.nodes.values():
+        if node.name in data and node.name in forward and node.op not in ("Switch", "RefSwitch"):
+            for weight in filter(None, (_weight(graph, ref) for ref in node.inputs)):
+                scope, _, leaf = weight.name.rpartition("/")
+                shape = shape_text(graph.spec(Ref(weight.name)).shape)
+                scopes[scope or leaf].setdefault(weight.name, (node.op, f"{leaf} {shape}"))
+    return [
+        [
+            scope,
+            ", ".join(dict.fromkeys(op for op, _ in own.values())),
+            ", ".join(t for _, t in own.values()),
+        ]
+        for scope, own in scopes.items()
+    ]
+
+
+def _weight(graph: Graph, ref: Ref) -> Node | None:
+    """The variable that a tensor is a reading or a masking of, also once it has been frozen."""
+    node, reader = graph.nodes[ref.node], None
+    while node.op in (
+        "Identity",
+        "ReadVariableOp",
+        "Enter",
+        "Switch",
+        "ExpandDims",
+        "Reshape",
+        "Transpose",
+        "Mul",
+    ):
+        sources = [graph.nodes[source.node] for source in node.inputs]
+        if node.op == "Mul":
+            sources = [source for source in sources if source.name.endswith("/read")]
+            sources.sort(key=lambda source: "mask" in source.name)
+        if not sources:
+            return None
+        node, reader = sources[0], node
+    variable = graph.variables.get(node.name)
+    if variable is not None:
+        return node if variable.trainable is not False and "float" in variable.dtype else None
+    is_frozen = node.op == "Const" and reader is not None and reader.name == f"{node.name}/read"
+    return node if is_frozen else None
