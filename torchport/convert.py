@@ -16,7 +16,7 @@ from torchport.migrate.loading import load_tf_checkpoint
 from torchport.migrate.report import LoadReport
 from torchport.runtime.checkpointing.files import FORMAT_VERSION, write_checkpoint
 from torchport.runtime.checkpointing.module_state import take_snapshot
-from torchport.runtime.lightning_internals import automatic_steps, loop_states
+from torchport.runtime.lightning_internals import loop_states
 from torchport.runtime.module import StepModule
 from torchport.runtime.progress import RunProgress
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -73,7 +73,7 @@ def write_resumable(
         "epoch": epoch or 0,
         "global_step": step,
         "state_dict": module.state_dict(),
-        "loops": automatic_steps(loops, step),
+        "loops": loops,
         "callbacks": {},
         "optimizer_states": [optimizer.state_dict() for optimizer in optimizers],
         "lr_schedulers": [scheduler.state_dict() for scheduler, _, _ in schedulers],

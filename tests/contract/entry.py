@@ -24,6 +24,7 @@ class Entry:
         driver: From (dropout, model_dir, config) to an object like `Estimator`, with a `module`.
             Only a front end that is more than one module needs it.
         evaluates: Whether it has an `evaluate_batch` that gives a "loss".
+        constant_rate: Whether it leaves the learning rate to a scheduler.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Entry:
     pruned: str = "re:.*weight"
     driver: Callable | None = None
     evaluates: bool = True
+    constant_rate: bool = True
 
     def module(self, dropout=0.0):
         torch.manual_seed(0)
@@ -56,11 +58,11 @@ class Entry:
         ]
         return lambda: batches
 
-    def loader(self, batch_size=BATCH, **options):
-        def collate(rows):
-            return self.batch(*torch.utils.data.default_collate(rows))
+    def loader(self, batch_size=BATCH, rows=ROWS, **options):
+        def collate(examples):
+            return self.batch(*torch.utils.data.default_collate(examples))
 
-        dataset = torch.utils.data.TensorDataset(*self.examples())
+        dataset = torch.utils.data.TensorDataset(*self.examples(rows))
         return torch.utils.data.DataLoader(dataset, batch_size, collate_fn=collate, **options)
 
     def recipe(self, **options):

@@ -1,7 +1,5 @@
 """What every front end promises. `test_xla.py` holds the same entries to XLA."""
 
-import gc
-import multiprocessing
 import os
 import signal
 import socket
@@ -19,6 +17,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.contract.entry import BATCH, STEPS, all_entries, assert_close, weights
+from tests.helpers.processes import in_child
 from torchport.data.batches import leaves
 from torchport.runtime import NanLossError, StepCallback
 from torchport.runtime.checkpointing.files import list_checkpoints
@@ -44,16 +43,6 @@ def train(entry, folder, max_steps=STEPS, hooks=(), **settings):
 @cache
 def unbroken(entry, devices):
     return train(entry, None, devices=devices)
-
-
-def in_child(function):
-    def run():
-        gc.freeze()  # a forked copy of an old gloo group cannot be finalized
-        function()
-
-    child = multiprocessing.get_context("fork").Process(target=run)
-    child.start()
-    return child
 
 
 class AtStep(StepCallback):

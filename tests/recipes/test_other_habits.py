@@ -60,10 +60,10 @@ def test_a_computed_weight_that_stays_dense_is_named(norm):
         fit(module, RecipeCallback(recipe(pruner("__ALL_PRUNABLE__"))), max_steps=1)
 
 
-def test_weight_averaging_is_warned_of():
-    averaging = StochasticWeightAveraging(0.01)
-    with pytest.warns(TorchportWarning, match="an average, which is not masked"):
-        fit(Plain(), RecipeCallback(recipe(pruner())), averaging, max_epochs=2)
+def test_an_average_of_the_weights_is_as_sparse_as_they_are():
+    module, averaging = Plain(), StochasticWeightAveraging(0.01, swa_epoch_start=1)
+    fit(module, averaging, RecipeCallback(recipe(pruner())), max_epochs=3)
+    assert (module.net.fc.weight == 0).float().mean() == 0.75
 
 
 def test_the_module_may_log_a_learning_rate_of_its_own():

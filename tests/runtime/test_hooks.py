@@ -16,11 +16,9 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.runtime.test_stock_trainer import trainer
 from tests.runtime.toy import Toy, assert_same_weights, data, numbered
 from torchport import Estimator, array_input_fn
 from torchport.runtime import Engine
-from torchport_compat.errors import ConfigError
 
 INPUT = array_input_fn(*data(), 4)
 
@@ -79,15 +77,6 @@ def test_a_hook_can_change_the_gradients_after_the_backward_pass():
     assert torch.equal(module.net[0].weight, Toy().net[0].weight)
     assert not torch.equal(module.net[0].bias, Toy().net[0].bias)
     assert hook.loss == module.last_loss
-
-
-def test_optimizers_that_would_never_be_stepped_are_refused():
-    class Habit(Toy):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    with pytest.raises(ConfigError, match="Habit overrides configure_optimizers"):
-        trainer(max_steps=1).fit(Habit(), INPUT)
 
 
 def test_ctrl_c_is_a_keyboard_interrupt():

@@ -1,37 +1,73 @@
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchport
-from tests.runtime.toy import assert_same_weights
+from tests.helpers.processes import run_in_child
+from tests.helpers.weights import assert_same_weights
 
 GENERATOR = torch.Generator().manual_seed(0)
 INPUT = torchport.array_input_fn(
     torch.randn(24, 3, 6, 6, generator=GENERATOR), torch.randint(4, (24,), generator=GENERATOR), 8
 )
-NORMS = {
-    "batch": lambda: nn.BatchNorm2d(4),
-    "ours": lambda: torchport.nn.BatchNorm2d(4, fused=False),
-    "group": lambda: nn.GroupNorm(2, 4),
-    "instance": lambda: nn.InstanceNorm2d(4, affine=True),
+
+
+class ReversedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x * 1
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient.view(-1).view_as(gradient)
+
+
+def scaled_through_an_alias(z):
+    z.flatten(1).mul_(0.5)
+    return z
+
+
+def reshaped(z):
+    return z.view(z.size(0), -1).view_as(z)
+
+
+def added_to_channels_last(z):
+    own = torch.ones(len(z), 6, 6, 4).permute(0, 3, 1, 2)
+    return (own + z).permute(0, 2, 3, 1).view(len(z), 4, 6, 6)
+
+
+BETWEEN = {
+    "batch norm": lambda: nn.BatchNorm2d(4),
+    "our batch norm": lambda: torchport.nn.BatchNorm2d(4, fused=False),
+    "group norm": lambda: nn.GroupNorm(2, 4),
+    "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
+    "dropout": lambda: nn.Dropout(0.3),
+    "noise": lambda: lambda z: z + torch.randn_like(z),
+    "alias": lambda: scaled_through_an_alias,
+    "view": lambda: reshaped,
+    "own layout": lambda: added_to_channels_last,
+    "custom function": lambda: ReversedGradient.apply,
+    "in place": lambda: lambda z: F.relu(z.add_(1), inplace=True),
+    "recomputed": lambda: lambda z: checkpoint(reshaped, z.relu(), use_reentrant=False),
 }
 
 
 class Net(nn.Module):
-    def __init__(self, flatten, norm="batch"):
+    def __init__(self, between):
         super().__init__()
         torch.manual_seed(0)
-        self.features = nn.Sequential(
-            *(nn.Dropout(0.2), nn.Conv2d(3, 4, 3, padding=1), NORMS[norm](), nn.ReLU()),
-            *(nn.MaxPool2d(2), nn.Dropout(0.2), nn.ConvTranspose2d(4, 4, 2, groups=2)),
-        )
-        self.head, self.flatten, self.layouts = nn.Linear(64, 4), flatten, set()
+        self.first, self.between = nn.Conv2d(3, 4, 3, padding=1), between()
+        self.last, self.head = nn.ConvTranspose2d(4, 4, 2, groups=2), nn.Linear(64, 4)
+        self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, x):
-        x = self.features(x)
-        flat = getattr(x, self.flatten)(len(x), -1)
-        self.layouts.add("contiguous" if x.is_contiguous() else "channels-last")
-        return self.head(flat)
+        self.calls += 1
+        x = self.last(F.max_pool2d(self.between(self.first(x)), 2))
+        return self.head(x.view(len(x), -1))
 
 
 def train(net, folder=None, max_steps=6, **settings):
@@ -42,22 +78,46 @@ def train(net, folder=None, max_steps=6, **settings):
     return net
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_the_layout_changes_only_the_rounding(norm):
-    fast, plain = Net("reshape", norm), Net("reshape", norm)
-    for net in (fast, plain):
-        net.features[5].p = 0  # its mask is drawn in the order of memory
-    train(fast), train(plain, channels_last=False)
-    assert (fast.layouts, plain.layouts) == ({"channels-last"}, {"contiguous"})
+@pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+def test_the_layout_changes_only_the_rounding(between):
+    fast, plain = train(Net(between)), train(Net(between), channels_last=False)
     assert_same_weights(fast, plain, atol=1e-5)
+    assert fast.calls == 6
     assert all(parameter.is_contiguous() for parameter in fast.parameters())
 
 
-def test_a_network_that_needs_contiguous_memory_trains_as_written():
-    assert_same_weights(train(Net("view")), train(Net("view"), channels_last=False))
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_kernels_get_the_layout_that_was_asked_for(channels_last):
+    layouts = set()
+
+    def note(saved):
+        if saved.ndim == 4 and len(saved) == 8:
+            with torch._C.DisableTorchFunctionSubclass():
+                layouts.add(saved.is_contiguous(memory_format=torch.channels_last))
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        train(Net(BETWEEN["batch norm"]), max_steps=1, channels_last=channels_last)
+    assert layouts == {channels_last}
 
 
-@pytest.mark.parametrize("flatten", ["view", "reshape"])
-def test_resuming_is_exact(flatten, tmp_path):
-    train(Net(flatten), tmp_path, max_steps=2)
-    assert_same_weights(train(Net(flatten), tmp_path), train(Net(flatten)))
+def test_an_activation_that_is_kept_is_an_ordinary_tensor_to_its_user():
+    kept = []
+    train(Net(lambda: lambda z: kept.append(z) or z), max_steps=1)
+    assert copy.deepcopy(kept[0].detach()).view(-1).numpy().shape == (8 * 4 * 36,)
+
+
+def test_torchscript_sees_contiguous_memory():
+    def compare():
+        scripted = torch.jit.script(scaled_through_an_alias)
+        assert_same_weights(
+            train(Net(lambda: scripted)), train(Net(lambda: scripted), channels_last=False)
+        )
+
+    run_in_child(compare)
+
+
+def test_resuming_is_exact(tmp_path):
+    dropout = BETWEEN["dropout"]
+    train(Net(dropout), tmp_path, max_steps=2)
+    assert_same_weights(train(Net(dropout), tmp_path), train(Net(dropout)))

@@ -4,10 +4,12 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from tests.helpers.trainers import make_trainer
 from tests.runtime.test_input import Augmented
 from tests.runtime.toy import Toy, assert_same_weights, data, numbered
 from torchport import optim
 from torchport.runtime import Engine, array_input_fn
+from torchport_compat.errors import TorchportWarning
 
 
 class PlainStream(IterableDataset):
@@ -138,3 +140,41 @@ def test_build_gets_its_batch_after_the_transfer_hooks():
     module = Lazy()
     trainer(max_steps=1).fit(module, datamodule=Named())
     assert module.width == 3
+
+
+def test_a_new_trainer_whose_limit_is_reached_takes_that_many_more_steps():
+    module = fit(LOADERS["arrays"], max_steps=8)[0]
+    with pytest.warns(TorchportWarning, match="taken as 3 more steps"):
+        (running := make_trainer(max_steps=3)).fit(module, LOADERS["arrays"]())
+    running.fit(module, LOADERS["arrays"]())
+    assert module.global_step == 11
+
+
+def test_arrays_validate_test_and_predict():
+    module, arrays = Toy(), array_input_fn(*data(), 8)
+    make_trainer(max_epochs=1).fit(module, arrays, arrays)
+    (tested,) = make_trainer().test(module, arrays, verbose=False)
+    assert tested["test_label"] == pytest.approx(data()[1].mean().item())
+    torch.testing.assert_close(torch.cat(make_trainer().predict(module, arrays)), module(data()[0]))
+
+
+def test_validation_within_a_step_leaves_the_random_state_alone():
+    options = {"max_steps": 6, "accumulate_grad_batches": 2, "val_check_interval": 3}
+    validated, _ = fit(LOADERS["shuffled"], validate=True, **options)
+    assert_same_weights(validated, fit(LOADERS["shuffled"], **options)[0])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_clipping_sees_gradients_without_the_scalers_factor(fused):
+    class Scaled(Toy):
+        def create_optimizers(self):
+            return {"all": torch.optim.SGD(self.parameters(), lr=1.0, fused=fused)}
+
+    module = Scaled()
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    make_trainer(max_steps=1, plugins=precision, gradient_clip_val=0.1).fit(
+        module, array_input_fn(*data())
+    )
+    moves = [a - b for a, b in zip(module.parameters(), Toy().parameters(), strict=True)]
+    assert torch.nn.utils.get_total_norm(moves).item() == pytest.approx(0.1, rel=1e-3)

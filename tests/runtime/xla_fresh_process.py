@@ -23,10 +23,9 @@ from torchport.runtime import Engine, NanLossError, SPMDStrategy, StepCallback, 
 from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport.runtime.distributed.tpu_launcher import (
     call_in_processes,
-    evaluate_in_processes,
-    train_in_processes,
 )
-from torchport.runtime.gradients import StepSum
+from torchport.runtime.engine import evaluate_in_processes, train_in_processes
+from torchport.runtime.steps.gradients import StepSum
 from torchport.runtime.xla import devices
 
 (ENTRY,) = ENTRIES
@@ -74,7 +73,7 @@ def check_collectives_and_errors():
         weight, total = torch.zeros(2, device="xla"), StepSum()
         for value, examples in [(1.0, 3), (5.0, 1)]:
             total.add({"a": {weight: weight + value}}, {"a": weight.sum() + value}, examples)
-        gradients, losses = total.mean_over_ranks({"a": [weight]}, devices.sum_replicas)
+        gradients, losses = total.over_ranks({"a": [weight]}, devices.sum_replicas)
         return gradients["a"][weight].tolist(), losses["a"].item()
 
     def diverge():

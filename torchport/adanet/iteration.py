@@ -28,6 +28,7 @@ from torchport.runtime import NanLossError, lightning_internals
 from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport.runtime.front_end import FrontEnd
+from torchport.sparsity.state import STATE_KEY
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import check_instance
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
@@ -60,6 +61,7 @@ class Iteration(FrontEnd):
         self, search: Search, history: SearchHistory | None = None, *, seed: int | None = None
     ) -> None:
         super().__init__()
+        self.automatic_optimization = False  # each member has an optimizer of its own
         self.search = search
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
         self.history = SearchHistory(self.seed, None)
@@ -162,7 +164,7 @@ class Iteration(FrontEnd):
             self._unsaved_arguments,
         )
         # A recipe's masks are of subnetworks that will not change again.
-        following.run_progress.callback_states.pop("RecipeCallback", None)
+        following.run_progress.callback_states.pop(STATE_KEY, None)
         return following
 
     def architecture(self, winner: Ensemble) -> Architecture:
@@ -244,7 +246,7 @@ class Iteration(FrontEnd):
             objectives.append(builder.build_subnetwork_loss(loss, member.module, output, labels))
         stacked = torch.stack(objectives)
         tracked = torch.cat([stacked.detach()[: len(mixed)], losses.detach()]).float()
-        is_filler = self.run_stepper is not None and self.run_stepper.is_filler
+        is_filler = self.fit_state.is_filler
         self._batch_losses.append((tracked, 0 if is_filler else count_examples(batch)))
         # The objectives share no weights, so one backward pass over their sum serves them all.
         return dict.fromkeys(self.named_optimizers, stacked.sum())

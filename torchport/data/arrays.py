@@ -30,7 +30,7 @@ def array_input_fn(
         x: Features: an array, a tensor, or a dictionary or tuple of them.
         y: Labels, in the same forms. Without them a batch is the features alone.
         batch_size: Examples per batch and process.
-        shuffle: Whether each pass has a new order.
+        shuffle: Whether each epoch has a new order.
         seed: Fixes those orders. By default they follow the run's seed.
         drop_last: Whether to leave out a short last batch.
 
@@ -64,7 +64,7 @@ class ArrayInput:
     shuffle: bool
     seed: int | None
     drop_last: bool
-    _passes: int = 0
+    _epoch: int = 0
 
     def __call__(self) -> "ArrayInput":
         return self
@@ -74,8 +74,8 @@ class ArrayInput:
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        batch_at = self.batches(self._passes)
-        self._passes += 1
+        batch_at = self.batches(self._epoch)
+        self._epoch += 1
         for index in range(len(self)):
             yield batch_at(index)
 
@@ -84,11 +84,13 @@ class ArrayInput:
         """Lightning tells a loader the epoch through `sampler.set_epoch`."""
         return self
 
+    batch_sampler = None  # which Lightning looks for in any loader that has a sampler
+
     def set_epoch(self, epoch: int) -> None:
-        self._passes = epoch
+        self._epoch = epoch
 
     def batches(self, epoch: int) -> Callable[[int], Any]:
-        """Draw one pass's order, and return the function from an index to that batch."""
+        """Draw one epoch's order, and return the function from an index to that batch."""
         order = None
         if self.shuffle:
             seed = None if self.seed is None else derive_seed(self.seed, epoch)

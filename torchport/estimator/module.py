@@ -167,7 +167,7 @@ class EstimatorModule(FrontEnd):
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:
         net_outputs, labels, loss = self._run(batch)
         metrics = self.training_metrics()
-        if metrics and not (self.run_stepper and self.run_stepper.is_filler):
+        if metrics and not self.fit_state.is_filler:
             self.update_metrics(metrics, detach_arrays(net_outputs), labels)
         return dict.fromkeys(self.named_optimizers, loss)
 

@@ -6,6 +6,7 @@ from typing import Any
 from torchport.runtime import StepModule
 from torchport.runtime.checkpointing.files import is_native, read_checkpoint
 from torchport.runtime.checkpointing.partial import load_partial, nothing_fits, tf_restore_report
+from torchport.sparsity.state import STATE_KEY
 from torchport_compat.errors import TorchportWarning
 from torchport_compat.files import StrPath
 from torchport_compat.printing import listed
@@ -45,7 +46,7 @@ def warm_start(
 
 def _carried_by(checkpoint: dict[str, Any], loaded: set[str]) -> dict[str, Any]:
     """The TensorFlow names and the masks of the weights that were loaded."""
-    recipe = checkpoint.get("callbacks", {}).get("RecipeCallback", {})
+    recipe = checkpoint.get("callbacks", {}).get(STATE_KEY, {})
     origin = recipe.get("origin") or checkpoint.get("torchport", {}).get("tf_import") or {}
     masks = recipe.get("masks") or origin.get("masks", {})
     return {

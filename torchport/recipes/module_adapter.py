@@ -1,36 +1,63 @@
 """What the callback needs from a module: a StepModule knows it, and for any other it is derived."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
 
 from torchport.runtime import StepModule
-from torchport.runtime.callbacks.resume import find_bookkeeper
-from torchport.runtime.resumable_loader import ResumableLoader
+from torchport.runtime.callbacks.base import find_callback
 from torchport_compat.errors import ConfigError
 
 
-def network_of(module: nn.Module) -> nn.Module:
-    """The module in which a recipe names its parameters."""
-    return module.get_network() if isinstance(module, StepModule) else module
+@dataclass(frozen=True)
+class RecipeClock:
+    """Turns the run's steps into the recipe's, of which each epoch has `steps_per_epoch`.
 
+    The two differ only under a GradientAccumulationScheduler, whose epochs have different numbers
+    of steps. The recipe then counts batches.
 
-def find_steps_per_epoch(trainer: Trainer, module: LightningModule) -> int:
-    """Steps in one pass over this process's share of the data, with accumulation counted in."""
-    # An Engine's loader has no true length. Under a stock Trainer the module has yet to learn it.
-    is_measured = not isinstance(trainer.train_dataloader, ResumableLoader)
-    if is_measured and math.isfinite(batches := trainer.num_training_batches):
-        bookkeeper = find_bookkeeper(trainer)
-        accumulate = bookkeeper.rules.accumulate if bookkeeper else trainer.accumulate_grad_batches
-        return max(1, math.ceil(batches / accumulate))
-    if isinstance(module, StepModule) and module.steps_per_epoch:
-        return module.steps_per_epoch
-    raise ConfigError(
-        "The recipe counts in epochs, but the input has no length. Give steps_per_epoch."
-    )
+    Attributes:
+        accumulation: From the first epoch of each stage to its batches per step.
+    """
+
+    steps_per_epoch: int
+    accumulation: Mapping[int, int] | None = None
+
+    @classmethod
+    def measure(cls, trainer: Trainer, module: LightningModule) -> Self:
+        """Go by the length of this process's share of the data."""
+        if isinstance(module, StepModule):
+            steps = module.steps_per_epoch
+        elif math.isfinite(batches := trainer.num_training_batches):
+            steps = max(1, math.ceil(batches / trainer.accumulate_grad_batches))
+        else:
+            steps = None
+        if not steps:
+            raise ConfigError(
+                "The recipe counts in epochs, but the input has no length. Give steps_per_epoch."
+            )
+        scheduler = find_callback(trainer, GradientAccumulationScheduler)
+        return cls(steps, scheduler and scheduler.scheduling)
+
+    def at(self, step: int) -> int:
+        """The recipe's step once the run has taken `step`."""
+        if self.accumulation is None:
+            return step
+        for first, following in pairwise([*sorted(self.accumulation), math.inf]):
+            batches = self.accumulation[int(first)]
+            steps = math.ceil(self.steps_per_epoch / batches)
+            if step < (following - first) * steps:
+                break
+            step -= int(following - first) * steps
+        return (int(first) + step // steps) * self.steps_per_epoch + step % steps * batches
 
 
 def rate_factors(trainer: Trainer, module: LightningModule) -> dict[Optimizer, float]:
@@ -41,29 +68,9 @@ def rate_factors(trainer: Trainer, module: LightningModule) -> dict[Optimizer, f
     return factors
 
 
-def steps_by_itself(module: LightningModule) -> bool:
-    """Whether the module may step an optimizer without Lightning's knowing."""
-    return not (module.automatic_optimization or isinstance(module, StepModule))
-
-
-def trainer_steps(trainer: Trainer, module: LightningModule) -> int:
-    """Update turns so far. Lightning's own count goes up once for each optimizer."""
-    if module.automatic_optimization:
-        return trainer.global_step
-    return trainer.fit_loop.epoch_loop.total_batch_idx + 1
-
-
-def logs_to_lightning(module: LightningModule) -> bool:
-    """Whether scalars go to the Trainer's loggers. An Engine asks for summaries instead."""
-    if not isinstance(module, StepModule):
-        return True
-    return module.run_stepper is not None and module.run_stepper.logs_to_lightning
-
-
-def is_log_step(trainer: Trainer, step: int) -> bool:
-    """Whether `step` is the last one, or a multiple of the Trainer's logging interval."""
-    interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return trainer.should_stop or (interval > 0 and step % interval == 0)
+def has_scheduler(trainer: Trainer) -> bool:
+    """Whether a scheduler sets the rate, or will once weight averaging starts."""
+    return bool(trainer.lr_scheduler_configs or find_callback(trainer, StochasticWeightAveraging))
 
 
 def check_parameters(trainer: Trainer, parameters: dict[str, nn.Parameter]) -> None:

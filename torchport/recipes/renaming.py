@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from torchport.migrate import load_tf_checkpoint
-from torchport.recipes.module_adapter import network_of
 from torchport.recipes.pruning import make_ranker
+from torchport.runtime.logic import network_of
 from torchport.sparsity.names import ParameterNames
 from torchport_compat.checkpoint import holds_checkpoint
 from torchport_compat.files import StrPath

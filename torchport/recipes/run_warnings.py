@@ -1,9 +1,6 @@
 """Warnings that a run will not go the way its owner may expect."""
 
 import warnings
-from collections.abc import Iterable
-
-from lightning.pytorch import Callback
 
 from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import TorchportWarning
@@ -52,16 +49,6 @@ def warn_of_computed_weights(recipe: Recipe, layers: list[str]) -> None:
         )
 
 
-def warn_of_averaging(callbacks: Iterable[Callback]) -> None:
-    """Say so if one of Lightning's callbacks will put averaged weights in place of the masked."""
-    for callback in callbacks:
-        if any(kind.__name__.endswith("WeightAveraging") for kind in type(callback).__mro__):
-            _warn(
-                f"{type(callback).__name__} replaces the weights with an average, which is not "
-                "masked. To keep it sparse, start averaging only once pruning has ended."
-            )
-
-
 def warn_of_scheduler() -> None:
     _warn(
         "The recipe's learning rate overrides the module's scheduler. "
@@ -73,13 +60,6 @@ def warn_of_end(schedule: Schedule, step: int) -> None:
     _warn(
         f"{schedule.recipe.source} ends at step {schedule.last_step}, and the run is at step "
         f"{step}, so nothing is trained. To go on, raise the end_epoch of its epoch range."
-    )
-
-
-def warn_of_stale_masks(names: list[str]) -> None:
-    _warn(
-        f"The pruned weights of {', '.join(names)} are no longer zero, so their masks are dropped. "
-        "Were they trained or replaced without a RecipeCallback?"
     )
 
 

@@ -8,8 +8,8 @@ from torchport.runtime.callbacks.summaries import Summaries
 from torchport.runtime.config import RunConfig
 from torchport.runtime.engine import Engine
 from torchport.runtime.evaluation import evaluate_in_place
+from torchport.runtime.fit_state import NanLossError
 from torchport.runtime.module import StepModule
-from torchport.runtime.train_step import NanLossError
 from torchport.runtime.xla.plugins import SPMDStrategy, XLAAccelerator
 
 __all__ = [

@@ -46,16 +46,19 @@ class RunConfig:
         accumulate_grad_batches: Batches per process that make one step.
         sync_batchnorm: Normalize with the statistics of all processes' batches together.
         compile: Run the network through `torch.compile`; a mapping gives its options.
-        channels_last: Train 2-D convolutions in channels-last memory on a CPU, which is faster.
+        channels_last: Train 2-D convolutions in channels-last memory on a CPU. It is faster,
+            and changes nothing but the rounding.
         save_checkpoints_steps: Save at multiples of this step.
         save_checkpoints_secs: Save this often. 600 if neither interval is given.
         keep_checkpoint_max: Checkpoints to keep; None or 0 keeps all.
         save_summary_steps: Write TensorBoard summaries this often; None or 0 never does.
         log_step_count_steps: Log the loss and `global_step/sec` this often; None or 0 never does.
         log_step_count_secs: The same by time, in place of the step interval.
-        resume_input: Whether a resumed run returns to its place in the input. False starts the
+        resume_input: Whether a resumed run returns to its position in the input. False starts the
             input anew, as TensorFlow did.
         enable_progress_bar: Show a bar of steps when standard error is a terminal.
+        keep_freed_memory: Have glibc keep up to 1 GiB of freed memory for later steps, which
+            speeds up large activations on a CPU. It lasts for the rest of the process.
         **trainer_options: Passed to `lightning.Trainer`.
 
     Example:
@@ -87,6 +90,7 @@ class RunConfig:
         log_step_count_secs: float | None = None,
         resume_input: bool = True,
         enable_progress_bar: bool = True,
+        keep_freed_memory: bool = False,
         **trainer_options: Any,
     ) -> None:
         self.accelerator = accelerator
@@ -114,6 +118,7 @@ class RunConfig:
         self.log_step_count_secs = optional_amount("log_step_count_secs", log_step_count_secs)
         self.resume_input = switch("resume_input", resume_input)
         self.enable_progress_bar = switch("enable_progress_bar", enable_progress_bar)
+        self.keep_freed_memory = switch("keep_freed_memory", keep_freed_memory)
         self.trainer_options = trainer_options
 
         if gradient_clip_algorithm not in ("norm", "value"):

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -24,14 +26,15 @@ from torchport.runtime.callbacks.defaults import (
     add_monitors,
     as_callbacks,
     has_end,
-    restore_callbacks,
 )
+from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
+from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.config import RunConfig
 from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
-from torchport.runtime.distributed.tpu_launcher import evaluate_in_processes, train_in_processes
-from torchport.runtime.evaluation import evaluation_mode
+from torchport.runtime.distributed.tpu_launcher import call_with_hooks
 from torchport.runtime.event_files import EventFiles
+from torchport.runtime.logic import overrides
 from torchport.runtime.module import StepModule
 from torchport.runtime.resumable_loader import ResumableInput, ResumableLoader
 from torchport.runtime.trainer_factory import (
@@ -46,7 +49,7 @@ from torchport.runtime.xla.plugins import needs_processes
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
-from torchport_compat.torch_utils.rng import preserve_rng
+from torchport_compat.torch_utils.state import evaluation_mode
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -57,7 +60,7 @@ class Engine:
 
     Args:
         module: What a step computes.
-        model_dir: Where checkpoints and summaries go. Each call first takes up the newest native
+        model_dir: Where checkpoints and summaries go. Each call first loads the newest native
             checkpoint there, or else a TensorFlow run. With None, state lives in the module alone.
         config: A RunConfig, or anything that `RunConfig.load` takes.
         restore: False trusts the module over the files that are there now.
@@ -95,7 +98,7 @@ class Engine:
 
         Args:
             input_fn: Gives the batch that building and a TensorFlow checkpoint need.
-            path: A checkpoint of either kind to take up instead, optimizers and step included.
+            path: A checkpoint of either kind to load instead, optimizers and step included.
             to_train: With False, an empty folder is warned of, and the optimizers need not fit.
         """
 
@@ -144,15 +147,17 @@ class Engine:
             return train_in_processes(self, input_fn, as_callbacks(hooks), **limits)
         module, loader = self.module, ResumableLoader()
 
-        def prepare(trainer: Trainer) -> None:
-            loader.start(self._prepare_training(trainer, input_fn), trainer)
+        def prepare(trainer: Trainer) -> dict[str, Any] | None:
+            training_input, checkpoint = self._prepare_training(trainer, input_fn)
+            loader.start(training_input, trainer)
             last = max_steps if steps is None else module.global_step + steps
             last = min((n for n in (last, module.last_step()) if n is not None), default=None)
-            passes = 1 if last is None and epochs is None and not has_end(trainer) else epochs
+            epochs_left = 1 if last is None and epochs is None and not has_end(trainer) else epochs
             lightning_internals.set_epoch(trainer, module.run_progress.epoch)
             lightning_internals.set_limits(
-                trainer, last, passes and module.run_progress.epoch + passes
+                trainer, last, epochs_left and module.run_progress.epoch + epochs_left
             )
+            return checkpoint
 
         callbacks = [AtSetup(prepare), *as_callbacks(hooks)]
         module.engine_settings = (self.model_dir, self.config)
@@ -167,6 +172,10 @@ class Engine:
             raise
         finally:
             module.engine_settings = None
+        if overrides(module, "configure_optimizers"):  # which the next call runs anew
+            progress, schedulers = module.run_progress, trainer.lr_scheduler_configs
+            progress.optimizer_states = [each.state_dict() for each in trainer.optimizers]
+            progress.scheduler_states = [each.scheduler.state_dict() for each in schedulers]
         self.files.trust_module()
         loader.finish()
         return trainer.should_stop
@@ -201,10 +210,7 @@ class Engine:
             batches.source = chain(head, own)
 
         callbacks = [AtSetup(prepare), KeepSigterm(), *as_callbacks(hooks)]
-        with (
-            preserve_rng(module.device),
-            running_trainer(self.config, callbacks, self.model_dir) as trainer,
-        ):
+        with running_trainer(self.config, callbacks, self.model_dir) as trainer:
             trainer.validate(module, batches, verbose=False)
             if self.model_dir is not None and trainer.is_global_zero:
                 _write_evaluation(module, self.model_dir / (f"eval_{name}" if name else "eval"))
@@ -295,23 +301,25 @@ class Engine:
         module.double()
         return lambda: DoublePrecision().convert_input(get_batch())
 
-    def _prepare_training(self, trainer: Trainer, input_fn: InputFn) -> ResumableInput:
+    def _prepare_training(
+        self, trainer: Trainer, input_fn: InputFn
+    ) -> tuple[ResumableInput, dict[str, Any] | None]:
         """Restore and open the input. This runs on every rank, once they have all started."""
         module, config = self.module, self.config
         self.files.folder = trainer.strategy.broadcast(self.files.folder)
         seed = config.seed if config.seed is not None else int(torch.randint(2**31, ()))
         seed = trainer.strategy.broadcast(seed)
-        feeds: list[ResumableInput] = []
+        opened: list[ResumableInput] = []
 
         def open_input() -> ResumableInput:
             progress = module.run_progress
-            if not feeds:
+            if not opened:
                 progress.seed = seed if progress.seed is None else progress.seed
                 if not config.resume_input:
                     progress.rewind()
-                place = (trainer.global_rank, trainer.world_size, count_joined(trainer))
-                feeds.append(ResumableInput.resume(input_fn, progress, *place))
-            return feeds[0]
+                position = (trainer.global_rank, trainer.world_size, count_joined(trainer))
+                opened.append(ResumableInput.resume(input_fn, progress, *position))
+            return opened[0]
 
         checkpoint = self.files.restore(self._widened(module, lambda: open_input().peek().batch))
         rounds = open_input().rounds_per_epoch()
@@ -322,8 +330,40 @@ class Engine:
 
             synchronize_batch_norm(module)
         add_monitors(trainer, config, self.model_dir)
-        restore_callbacks(trainer, module.run_progress, checkpoint)
-        return open_input()
+        return open_input(), checkpoint
+
+
+def train_in_processes(
+    engine: Engine, input_fn: InputFn, hooks: list[Callback], **limits: Any
+) -> bool:
+    """Train on every TPU chip, then give the caller's module and hooks the state it left."""
+    with tempfile.TemporaryDirectory(prefix="torchport-xla-") as folder:
+        # Not model_dir: a run may have none, and the other hosts of a pod may not see it.
+        final = Path(folder) / "final.ckpt"
+
+        def train_and_save() -> bool:
+            was_stopped = engine.train(input_fn, hooks=hooks, **limits)
+            if os.environ["PJRT_LOCAL_PROCESS_RANK"] == "0":
+                write_checkpoint(take_snapshot(engine.module), final)
+            return was_stopped
+
+        engine.module.run_progress.open_input = None
+        was_stopped = call_with_hooks(train_and_save, hooks)
+        engine.restore(input_fn, final)
+    for hook in hooks:
+        if state := engine.module.run_progress.callback_states.get(hook.state_key):
+            hook.load_state_dict(state)
+    return was_stopped
+
+
+def evaluate_in_processes(
+    engine: Engine, input_fn: InputFn, hooks: list[Callback], **options: Any
+) -> dict[str, Any]:
+    """Evaluate on every TPU chip, and leave the results where `Engine.evaluate` leaves them."""
+    results = call_with_hooks(lambda: engine.evaluate(input_fn, hooks=hooks, **options), hooks)
+    if options.get("checkpoint_path") is None:
+        engine.module.last_evaluation = {k: v for k, v in results.items() if k != "global_step"}
+    return results
 
 
 class _Deferred:

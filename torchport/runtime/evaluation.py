@@ -1,12 +1,13 @@
 """Adding up an evaluation, so that every example counts once whatever the batches and ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
@@ -15,19 +16,18 @@ from torchport.data.batches import count_examples, take_examples, to_numpy
 from torchport.data.sharding import InputFn
 from torchport.runtime.callbacks.base import notify
 from torchport.runtime.distributed.collectives import connect_metrics, gather_objects, share_buffers
+from torchport.runtime.logic import StepLogic
 from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import evaluation_batches
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.rng import preserve_rng
-
-if TYPE_CHECKING:
-    from torchport.runtime.module import StepModule
+from torchport_compat.torch_utils.state import evaluation_mode, preserve_state
 
 
 class Evaluation:
     """One pass of `evaluate_batch` over a rank's batches."""
 
-    def __init__(self, module: "StepModule", trainer: Trainer, loader: Any = None) -> None:
+    def __init__(self, module: StepLogic, trainer: Trainer, loader: Any = None) -> None:
         self._module, self._trainer = module, trainer
         self._sums: dict[str, tuple[Tensor, Tensor]] = {}
         self._examples = 0
@@ -40,6 +40,10 @@ class Evaluation:
         examples = count_examples(batch)
         if self._limit is not None and self._examples + examples > self._limit:
             examples = self._limit - self._examples
+            if not examples and isinstance(self._trainer.strategy, ModelParallelStrategy):
+                # The other ranks wait for this one's shards of the weights.
+                with preserve_state(nn.ModuleList(self._module.evaluation_metrics().values())):
+                    self._module.evaluate_batch(batch)
             batch = take_examples(batch, slice(examples))
         if not examples:
             return
@@ -72,6 +76,39 @@ class Evaluation:
         return means | plain_results(metrics)
 
 
+class LoaderEvaluations:
+    """A Trainer's validation or test: an `Evaluation` of each of its loaders in turn."""
+
+    def __init__(self, module: StepLogic, trainer: Trainer, loaders: Any) -> None:
+        self._module, self._trainer = module, trainer
+        self._loaders = CombinedLoader(loaders).flattened
+        self._results: list[dict[str, Any]] = []
+        self._present = Evaluation(module, trainer, self._loaders[0])
+
+    def add(self, batch: Any, loader: int) -> None:
+        self._advance_to(loader)
+        self._present.add(batch)
+
+    def finish(self) -> dict[str, Any]:
+        """The results. With several loaders, names end in Lightning's `/dataloader_idx_<n>`."""
+        if self._results:  # else there is one loader, or a CombinedLoader has joined the batches
+            self._advance_to(len(self._loaders) - 1)
+        results = [*self._results, self._present.finish()]
+        if len(results) == 1:
+            return results[0]
+        return {
+            f"{name}/dataloader_idx_{index}": value
+            for index, own in enumerate(results)
+            for name, value in own.items()
+        }
+
+    def _advance_to(self, loader: int) -> None:
+        while len(self._results) < loader:  # the loaders share the module's metrics
+            self._results.append(self._present.finish())
+            following = self._loaders[len(self._results)]
+            self._present = Evaluation(self._module, self._trainer, following)
+
+
 def plain_results(metrics: Mapping[str, Metric]) -> dict[str, Any]:
     """Compute the metrics as floats or arrays. One that gives a dictionary brings its own names."""
     results: dict[str, Any] = {}
@@ -82,7 +119,7 @@ def plain_results(metrics: Mapping[str, Metric]) -> dict[str, Any]:
 
 
 def evaluate_in_place(
-    module: "StepModule",
+    module: StepLogic,
     input_fn: InputFn,
     steps: int | None = None,
     hooks: Sequence[Callback] = (),
@@ -110,19 +147,6 @@ def evaluate_in_place(
         notify(hooks, "on_validation_epoch_end", trainer, module)
         notify(hooks, "on_validation_end", trainer, module)
     return results
-
-
-@contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """No gradients and `eval()`; afterwards each layer has the mode that it had."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
 
 
 def _accumulate(

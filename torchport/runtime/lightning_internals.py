@@ -6,24 +6,25 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.precision.amp import _optimizer_handles_unscaling
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import (
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
+from lightning.pytorch.overrides import distributed
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from torchport.data.sharding import preserved_generators
 from torchport.runtime.progress import RunProgress
-
-_BATCH_HOOKS = [
-    "on_train_batch_start",
-    "on_train_batch_end",
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-]
 
 
 def cli_hyperparameters() -> dict[str, Any] | None:
@@ -41,12 +42,19 @@ def hyperparameters_name(module: LightningModule) -> str | None:
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
+    """The module's Trainer. The public property raises where there is none."""
     return module._trainer
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer's list, which it does not declare."""
     found: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     return found
+
+
+def set_callbacks(trainer: Trainer, ordered: list[Callback]) -> None:
+    """Replace the list. A module's own callbacks would otherwise come after the user's."""
+    trainer.callbacks = ordered  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -68,28 +76,58 @@ def is_spawned(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
-def has_batch_hooks(module: LightningModule) -> bool:
-    """Whether the module expects Lightning to show it every batch."""
-    return any(getattr(type(module), n) is not getattr(LightningModule, n) for n in _BATCH_HOOKS)
+def step_counters(trainer: Trainer) -> list[Any]:
+    """What `trainer.global_step` reads, under either kind of optimization.
+
+    Left to Lightning, they start at 0 in each `fit`, and count every optimizer's step.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    automatic, manual = loop.automatic_optimization, loop.manual_optimization
+    return [automatic.optim_progress.optimizer.step.total, manual.optim_step_progress.total]
 
 
-def step_counter(trainer: Trainer) -> Any:
-    """What `trainer.global_step` reads. Left to Lightning, it counts every optimizer's step."""
-    return trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the present batch is followed by more before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def mark_last_batch(trainer: Trainer) -> None:
+    """End the epoch with the present batch. Lightning knows only a length, or reading ahead."""
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def unscales_itself(optimizer: Optimizer) -> bool:
+    """Whether Lightning leaves this optimizer's gradients scaled until its step."""
+    return _optimizer_handles_unscaling(optimizer)
+
+
+def prepare_for_backward(ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
+    """Have DDP average the gradients of a loss that did not come from its `forward`."""
+    distributed.prepare_for_backward(ddp, loss)
+
+
+def averaged_modules(trainer: Trainer) -> list[nn.Module]:
+    """The copies in which Lightning's callbacks average the weights. They offer no accessor."""
+    kinds = (StochasticWeightAveraging, WeightAveraging)
+    copies = (c._average_model for c in callbacks(trainer) if isinstance(c, kinds))
+    return [copy for copy in copies if copy is not None]
 
 
 def set_limits(trainer: Trainer, max_steps: int | None, max_epochs: int | None) -> None:
+    """Set a run's end, which is known only once it has been restored inside `fit`."""
     trainer.fit_loop.epoch_loop.max_steps = -1 if max_steps is None else max_steps
     trainer.fit_loop.max_epochs = -1 if max_epochs is None else max_epochs
 
 
 def set_step(trainer: Trainer, step: int) -> None:
-    counter = step_counter(trainer)
-    counter.ready = counter.completed = step
+    """Start counting at `step`, for which Lightning has no way but a checkpoint."""
+    for counter in step_counters(trainer):
+        counter.ready = counter.completed = step
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
 def set_epoch(trainer: Trainer, epoch: int) -> None:
+    """Start counting epochs at `epoch`, as `set_step` does for steps."""
     trainer.fit_loop.epoch_progress.load_state_dict(_tracker(epoch, epoch))
 
 
@@ -97,13 +135,12 @@ def loop_states(progress: RunProgress, world: int, saved: dict[str, Any] | None)
     """A checkpoint's "loops", standing just after the last complete step.
 
     Lightning's own depend on the hook that saved them, and some resume with an empty epoch or
-    count a pass that was cut short as complete.
+    count an epoch that was cut short as complete.
     """
     loops = saved or _fresh_loop_states()
     batches = progress.batches // world
     epoch = _tracker(progress.epoch + (batches > 0), progress.epoch)
     totals = loops["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
-    steps = {"ready": progress.step, "completed": progress.step}
     loops["fit_loop"] |= {
         "epoch_progress": epoch,
         "epoch_loop.state_dict": {"_batches_that_stepped": progress.step},
@@ -112,16 +149,19 @@ def loop_states(progress: RunProgress, world: int, saved: dict[str, Any] | None)
             "current": _counts(batches),
             "is_last_batch": False,
         },
-        "epoch_loop.manual_optimization.optim_step_progress": {"total": steps, "current": steps},
     }
+    count_steps_in(loops, progress.step)
     return loops
 
 
-def automatic_steps(loops: dict[str, Any], step: int) -> dict[str, Any]:
-    """`loops` with the step also where a module with automatic optimization counts it."""
-    counts = loops["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]
-    counts["step"]["total"] = {"ready": step, "completed": step}
-    return loops
+def count_steps_in(loops: dict[str, Any], step: int) -> None:
+    """Put `step` into a checkpoint's "loops", under both kinds of optimization."""
+    states = loops["fit_loop"]
+    for counts in (
+        states["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"],
+        states["epoch_loop.manual_optimization.optim_step_progress"],
+    ):
+        counts["total"] = {"ready": step, "completed": step}
 
 
 def peek_batch(trainer: Trainer) -> Any:
@@ -144,6 +184,7 @@ def transfer_batch(module: LightningModule, batch: Any) -> Any:
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders, flattened. Empty until Lightning has opened them."""
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened
 

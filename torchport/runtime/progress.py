@@ -10,29 +10,33 @@ from torchport_compat.torch_utils.rng import RandomState
 
 @dataclass
 class RunProgress:
-    """The step, the place in the input and the random state. Checkpoints store these fields."""
+    """The step, the position in the input and the random state. Checkpoints store these fields."""
 
     step: int = 0
-    epoch: int = 0  # passes over the input that are complete
-    batches: int = 0  # batches of the present pass that all ranks have trained on
+    epoch: int = 0  # epochs that are complete
+    batches: int = 0  # batches of the present epoch that all ranks have trained on
     seed: int | None = None  # of the input's order
     input_fingerprint: int | None = None
-    loader_states: list[Tensor] | None = None  # of the loader's own generators, as the pass began
+    loader_states: list[Tensor] | None = None  # of the loader's own generators, as the epoch began
     random: list[RandomState] = field(default_factory=list)  # one for each rank
-    epoch_random: list[RandomState] = field(default_factory=list)  # as a stock Trainer's pass began
-    needs_contiguous: bool = False  # the module has failed on channels-last memory
+    epoch_random: list[RandomState] = field(
+        default_factory=list
+    )  # as a stock Trainer's epoch began
     tf_import: dict[str, Any] | None = None  # names and masks of the TensorFlow run carried on
 
     def __post_init__(self) -> None:
         # Lightning files have a place of their own for these.
         self.callback_states: dict[str, Any] = {}
+        # These two wait here for the optimizers that a user's `configure_optimizers` will make.
+        self.optimizer_states: list[dict[str, Any]] = []
+        self.scheduler_states: list[dict[str, Any]] = []
         self.loss: Tensor | None = None
         self.losses: dict[str, Tensor] = {}
         # An open input outlives one call of `train`, so that the next need not replay it.
         self.open_input: Any = None
 
     def rewind(self) -> None:
-        """Give up the rest of a pass that was begun, so that the input starts from its top."""
+        """Give up the rest of an epoch that was begun, so that the input starts from its top."""
         self.epoch += self.batches > 0
         self.batches = 0
         self.open_input = None

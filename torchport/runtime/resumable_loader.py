@@ -151,6 +151,11 @@ class ResumableLoader:
         if self.input is not None:
             self.input.leave_open()
 
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the last batch that was given ends the epoch."""
+        return self.shard is not None and self.shard.is_last
+
     def __len__(self) -> int:
         assert self.input is not None
         if self.input.length is None:
@@ -163,7 +168,7 @@ class ResumableLoader:
 
     def __next__(self) -> Any:
         assert self.input is not None
-        if self.shard is not None and self.shard.is_last:
+        if self.is_at_end:
             raise StopIteration
         try:
             self.shard = self.input.take()

@@ -25,13 +25,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
-from torchport.runtime.allocator import memory_kept
+from torchport.runtime.allocator import keep_freed_memory
 from torchport.runtime.config import RunConfig
 from torchport.runtime.distributed.fork_launcher import can_fork, forked_ranks
 from torchport.runtime.event_files import EventLogger
 from torchport.runtime.xla.devices import restore_gru
 from torchport.runtime.xla.plugins import needs_processes, wants_xla, xla_options
 from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.torch_utils.rng import preserve_rng
 
 # These follow from how the runtime drives Lightning, so a user could do nothing about them.
 _NOISE = [
@@ -53,7 +54,8 @@ def running_trainer(
     with ExitStack() as stack:
         stack.enter_context(quiet_lightning())
         stack.enter_context(_threads(config))
-        stack.enter_context(memory_kept())
+        if config.keep_freed_memory:
+            keep_freed_memory()
         options: dict[str, Any] = {"default_root_dir": root}
         if _forks(config):
             assert isinstance(config.devices, int)
@@ -61,7 +63,9 @@ def running_trainer(
             options["strategy"] = DDPStrategy(cluster_environment=LightningEnvironment())
             rank_zero_only.rank = dist.get_rank()  # type: ignore[attr-defined]
         try:
-            yield make_trainer(config, callbacks, **options)
+            trainer = make_trainer(config, callbacks, **options)
+            with preserve_rng(trainer.strategy.root_device):
+                yield trainer
         except SystemExit as stop:  # Lightning turns Ctrl-C into this
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise stop.__context__ from None

@@ -20,6 +20,7 @@ class Masks:
         drift: The stored value of each pruned weight, and 0 elsewhere.
         fixed: True where a weight is pruned for good, whatever an update decides.
         held: The parameters whose mask was taken from their zeros, and has not changed since.
+        changes: How many times a mask has been replaced.
     """
 
     def __init__(self) -> None:
@@ -27,6 +28,7 @@ class Masks:
         self.drift: dict[str, Tensor] = {}
         self.fixed: dict[str, Tensor] = {}
         self.held: set[str] = set()
+        self.changes = 0
         self._parameters: Mapping[str, nn.Parameter] = {}
         self._is_updating = False
 
@@ -94,6 +96,13 @@ class Masks:
         self._is_updating = False
         _zero(self._select(self.pruned), list(self.pruned.values()))
 
+    @torch.no_grad()
+    def apply_to(self, copies: Mapping[Tensor, Tensor]) -> None:
+        """Zero the pruned weights in a copy of each parameter, such as its average."""
+        for name, pruned in self.pruned.items():
+            copy = copies[self._parameters[name]]
+            _zero([copy], [pruned.to(copy)])
+
     def finish_update(self) -> None:
         """`apply`, if an update was begun and the optimizer skipped its step or failed in it."""
         if self._is_updating:
@@ -114,6 +123,7 @@ class Masks:
             parameter.add_(self.drift[name])
             self.drift[name].zero_()
         self.pruned[name].copy_(pruned)
+        self.changes += 1
         self.held.discard(name)
         _zero([parameter], [self.pruned[name]])
 

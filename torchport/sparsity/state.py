@@ -9,6 +9,7 @@ from torchport.sparsity.names import ParameterNames
 from torchport_compat.errors import CheckpointError, ConfigError
 
 FORMAT_VERSION = 1
+STATE_KEY = "RecipeCallback"  # of the masks, among a checkpoint's callbacks
 
 
 @dataclass

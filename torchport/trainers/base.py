@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from torchport.nn import regularization_loss
 from torchport.optim.settings import check_setting
-from torchport.runtime.checkpointing.module_state import OtherOptimizersError
 from torchport.runtime.distributed.collectives import all_sum
-from torchport.runtime.gradients import trainable
 from torchport.runtime.hyperparameters import split_plain
+from torchport.runtime.optimizer_state import OtherOptimizersError
+from torchport.runtime.steps.gradients import trainable
 from torchport.trainers.callbacks import make_callbacks, run_folder
 from torchport.trainers.checkpointing import TrainerCheckpointing
 from torchport.trainers.config import EdflowSettings, as_number

@@ -83,8 +83,7 @@ class DoublingSummaries(Summaries):
             self._log(trainer, module, step - 1)
 
     def _log(self, trainer: Trainer, module: StepModule, step: int) -> None:
-        assert module.run_stepper is not None
-        module.run_stepper.check_losses()
+        module.fit_state.check_losses()
         with preserve_state(module, weights=False):  # how often we log must not change the run
             scalars = collect_summaries(trainer, module)
             images = self._get_images()
@@ -93,9 +92,11 @@ class DoublingSummaries(Summaries):
         self.write(trainer, scalars, step)
         numbers = {tag: float(value) for tag, value in scalars.items() if isinstance(tag, str)}
         logger.info("%s", ", ".join(f"{tag} {value:.6g}" for tag, value in numbers.items()))
+        # Lightning gives its loggers the others itself, at the steps where they were computed.
+        own = {tag: n for tag, n in numbers.items() if tag not in trainer.callback_metrics}
         for other in trainer.loggers:
             if not (isinstance(other, TensorBoardLogger) and self._writes_to(other.log_dir)):
-                other.log_metrics(numbers, step)
+                other.log_metrics(own, step)
         for name, batch in images.items():
             self._log_images(name, batch, step)
 

@@ -35,6 +35,7 @@ class TrainerCheckpointing(FrontEnd):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self.automatic_optimization = False  # step 0 is idle, and the losses may take turns
         self.model = model
         self.tf_report: LoadReport | None = None
         self._start_from: tuple[StrPath, bool, dict[str, Any]] | None = None

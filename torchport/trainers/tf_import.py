@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from torchport.runtime import StepModule
-from torchport.runtime.gradients import trainable
+from torchport.runtime.steps.gradients import trainable
 from torchport.trainers.losses import reached_parameters
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.errors import CheckpointError

@@ -33,10 +33,12 @@ def set_rng_state(state: RandomState, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
 
 
-def seed_all(seed: int) -> None:
-    """Seed the generators of the host and of every device."""
-    torch.manual_seed(seed)
+def seed_all(seed: int, device: torch.device) -> None:
+    """Seed the generators of the host and of `device`."""
     seed_host(seed)
+    if device.type in ("cuda", "mps", "xpu"):
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def seed_host(seed: int) -> None:

@@ -35,6 +35,19 @@ pad_kernel = torch._pad_packed_sequence
 # The way that torch recommends for telling a trace about a size that depends on data.
 assume: Callable[[Any], None] = torch._check
 
+# The way that torch documents for a tensor subclass to reach the plain operation.
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def has_script_code() -> bool:
+    """Whether this process has scripted or traced anything with TorchScript."""
+    return bool(torch.jit._state._python_cu.get_functions())
+
+
+def makes_sparse_gradient(node: torch.autograd.graph.Node) -> bool:
+    """Whether this is an embedding's or a gather's backward that was asked for a sparse result."""
+    return any(getattr(node, name, False) for name in ("_saved_sparse", "_saved_sparse_grad"))
+
 
 def has_step_observers(optimizer: Optimizer) -> bool:
     """Whether a hook or the profiler awaits a step. If not, torch's costly wrapper has no use."""

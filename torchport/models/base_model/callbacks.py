@@ -39,8 +39,7 @@ class IterationReports(Summaries):
         iteration = step - 1 - self._first
         if not self._interval or iteration % self._interval:
             return
-        assert module.run_stepper is not None
-        module.run_stepper.check_losses()
+        module.fit_state.check_losses()
         metrics = {} if self._validation is None else evaluate_in_place(module, self._validation)
         # "loss" is the tag of the training loss.
         metrics = {"val_loss" if name == "loss" else name: value for name, value in metrics.items()}

@@ -306,7 +306,7 @@ class Model(FrontEnd):
         self.__compiled_in_checkpoint = checkpoint.get("torchport", {}).get("compile", ({}, []))
 
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:
-        is_filler = self.run_stepper is not None and self.run_stepper.is_filler
+        is_filler = self.fit_state.is_filler
         return {"loss": self.__score(batch, self.__training, counts=not is_filler)}
 
     def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:

@@ -1,16 +1,14 @@
 """Callbacks that follow steps, where Lightning's follow batches."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor
 
-if TYPE_CHECKING:
-    from torchport.runtime.module import StepModule
+from torchport.runtime import lightning_internals
+from torchport.runtime.logic import Scalars as Scalars
 
-# A key is a tag, or (folder, tag) for a TensorBoard run in a subfolder.
-Scalars = Mapping[Any, Tensor | float]
+C = TypeVar("C", bound=Callback)
 
 
 class StepCallback(Callback):
@@ -21,10 +19,12 @@ class StepCallback(Callback):
     `on_before_optimizer_step` still fires at each step, after averaging and before clipping.
     """
 
-    def on_step_start(self, trainer: Trainer, module: "StepModule", step: int) -> None:
+    _order: ClassVar[int] = 0  # the runtime's own callbacks go ahead of the user's
+
+    def on_step_start(self, trainer: Trainer, module: Any, step: int) -> None:
         """Called before the forward pass, once the rates are set. `step` steps are complete."""
 
-    def on_step_end(self, trainer: Trainer, module: "StepModule", step: int) -> None:
+    def on_step_end(self, trainer: Trainer, module: Any, step: int) -> None:
         """Called after the update. `step` steps are complete, this one included."""
 
     def summaries(self, step: int) -> Scalars:
@@ -36,3 +36,17 @@ def notify(callbacks: Iterable[Callback], hook: str, *args: object) -> None:
     """Call one of Lightning's hooks, from a loop that is not Lightning's."""
     for callback in callbacks:
         getattr(callback, hook)(*args)
+
+
+def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
+    """The Trainer's first callback of this kind."""
+    return next((c for c in lightning_internals.callbacks(trainer) if isinstance(c, kind)), None)
+
+
+def sort_callbacks(trainer: Trainer, callbacks: Iterable[Callback] | None = None) -> None:
+    """Put the Trainer's callbacks, or these in their place, in the runtime's order."""
+    ordered = sorted(
+        lightning_internals.callbacks(trainer) if callbacks is None else callbacks,
+        key=lambda callback: callback._order if isinstance(callback, StepCallback) else 0,
+    )
+    lightning_internals.set_callbacks(trainer, ordered)

@@ -18,7 +18,7 @@ from torchport.runtime.checkpointing.files import (
 )
 from torchport.runtime.checkpointing.module_state import check_finite, take_snapshot
 from torchport.runtime.distributed.collectives import any_rank, has_xla_ranks
-from torchport.runtime.module import StepModule
+from torchport.runtime.logic import StepLogic
 from torchport_compat.files import StrPath
 
 # A vote among XLA's ranks waits for the devices, so they hold one only every so many steps.
@@ -32,7 +32,7 @@ class Checkpointer(StepCallback):
         folder: Where the files go.
         every_steps: Save at multiples of this step.
         every_secs: Save when this long has passed since the last save.
-        every_epoch: Save at the end of each pass over the input.
+        every_epoch: Save at the end of each epoch.
         when: Save after each step for which this function is true.
         keep: How many files to keep; None or 0 keeps all.
         prefix: How the files' names begin. An Engine resumes from the default alone.
@@ -68,7 +68,7 @@ class Checkpointer(StepCallback):
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._note_sigterm)
 
-    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         is_late = bool(self.every_secs and time.monotonic() - self._saved_at >= self.every_secs)
         if has_xla_ranks(trainer) and step % _XLA_VOTE_STEPS:
             is_late = False
@@ -77,30 +77,29 @@ class Checkpointer(StepCallback):
         is_chosen = (self.every_steps and step % self.every_steps == 0) or (
             self.when is not None and self.when(step)
         )
-        ends_pass = self.every_epoch and not module.run_progress.batches
-        if is_chosen or ends_pass or is_late or self._is_terminating:
+        ends_epoch = self.every_epoch and not module.run_progress.batches
+        if is_chosen or ends_epoch or is_late or self._is_terminating:
             self._is_due = True
-            assert module.run_stepper is not None
-            module.run_stepper.end_burst()
+            module.fit_state.end_burst()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
         if self._is_due:
-            self.save(trainer, cast(StepModule, pl_module))
+            self.save(trainer, cast(StepLogic, pl_module))
         if self._is_terminating:
             raise SystemExit(128 + signal.SIGTERM)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module.global_step != self._saved_step:
-            self.save(trainer, cast(StepModule, pl_module))
+            self.save(trainer, cast(StepLogic, pl_module))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A SIGTERM that came after the last step must still end a script that would go on.
         if self._got_sigterm if has_xla_ranks(trainer) else any_rank(trainer, self._got_sigterm)[0]:
             raise SystemExit(128 + signal.SIGTERM)
 
-    def save(self, trainer: Trainer, module: StepModule) -> None:
+    def save(self, trainer: Trainer, module: StepLogic) -> None:
         """Save now. All ranks must call this, and rank 0 writes."""
         checkpoint = take_snapshot(module)
         check_finite(module, checkpoint)

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -13,10 +13,11 @@ from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.callbacks.checkpointer import Checkpointer
 from torchport.runtime.callbacks.progress_bar import StepBar
-from torchport.runtime.callbacks.resume import Bookkeeper
+from torchport.runtime.callbacks.resume import Resume
 from torchport.runtime.callbacks.summaries import Summaries
 from torchport.runtime.checkpointing.files import PREFIX
 from torchport.runtime.config import RunConfig
+from torchport.runtime.logic import StepLogic
 from torchport.runtime.progress import RunProgress
 from torchport_compat.errors import ConfigError
 
@@ -24,14 +25,24 @@ _DEFAULT_CHECKPOINT_SECS = 600
 
 
 class AtSetup(StepCallback):
-    """Runs `prepare` on every rank, once they have all started."""
+    """Runs `prepare` on every rank, once they have all started.
 
-    def __init__(self, prepare: Callable[[Trainer], None]) -> None:
+    It returns the checkpoint that it read, if any, for the callbacks once they too are set up.
+    """
+
+    _order = -3
+
+    def __init__(self, prepare: Callable[[Trainer], dict[str, Any] | None]) -> None:
         self._prepare = prepare
+        self._checkpoint: dict[str, Any] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         with lightning_internals.present_device(pl_module):
-            self._prepare(trainer)
+            self._checkpoint = self._prepare(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        _restore_callbacks(trainer, cast(StepLogic, pl_module).run_progress, checkpoint)
 
 
 class KeepSigterm(Callback):
@@ -61,7 +72,7 @@ def has_end(trainer: Trainer) -> bool:
     return any(getattr(recipe, "end_epoch", None) is not None for recipe in recipes)
 
 
-def restore_callbacks(
+def _restore_callbacks(
     trainer: Trainer, progress: RunProgress, checkpoint: dict[str, Any] | None
 ) -> None:
     """Give each callback the state that one of its kind last had in this run."""
@@ -69,7 +80,7 @@ def restore_callbacks(
     if checkpoint and (state := checkpoint.get(type(precision).__qualname__)):
         precision.load_state_dict(state)
     for callback in lightning_internals.callbacks(trainer):
-        if checkpoint and not isinstance(callback, Bookkeeper):
+        if checkpoint and not isinstance(callback, Resume):
             callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
         if state := progress.callback_states.get(callback.state_key):
             callback.load_state_dict(copy.deepcopy(state))

@@ -8,7 +8,7 @@ from rich import progress
 from rich.console import Console
 
 from torchport.runtime.callbacks.base import StepCallback
-from torchport.runtime.module import StepModule
+from torchport.runtime.logic import StepLogic
 
 _REDRAW_SECONDS = 0.2
 
@@ -24,7 +24,7 @@ class StepBar(StepCallback):
         console = Console(stderr=True)
         if trainer.progress_bar_callback or not (trainer.is_global_zero and console.is_terminal):
             return
-        assert isinstance(pl_module, StepModule)
+        assert isinstance(pl_module, StepLogic)
         step, ends = pl_module.global_step, [trainer.max_steps, pl_module.last_step()]
         if pl_module.steps_per_epoch and (trainer.max_epochs or 0) > 0:
             epochs_left = (trainer.max_epochs or 0) - trainer.current_epoch
@@ -43,7 +43,7 @@ class StepBar(StepCallback):
         self._bar.add_task("", total=total, completed=step)
         self._bar.start()
 
-    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         if self._bar is not None and time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
             self._draw(self._bar, module)
 
@@ -51,14 +51,14 @@ class StepBar(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
         if self._bar is not None:
-            assert isinstance(pl_module, StepModule)
+            assert isinstance(pl_module, StepLogic)
             self._draw(self._bar, pl_module)
             self._bar.stop()
             self._bar = None
 
     on_exception = on_train_end
 
-    def _draw(self, bar: progress.Progress, module: StepModule) -> None:
+    def _draw(self, bar: progress.Progress, module: StepLogic) -> None:
         loss = module.last_loss
         shows_loss = loss is not None and loss.device.type != "xla"  # reading it would stall XLA
         description = f"loss {loss:.4g}" if shows_loss else None

@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.callbacks.base import Scalars, StepCallback
+from torchport.runtime.callbacks.base import Scalars, StepCallback, find_callback
 from torchport.runtime.event_files import EventFiles
-from torchport.runtime.module import StepModule
+from torchport.runtime.logic import StepLogic
 from torchport.runtime.xla.devices import run_pending
 from torchport_compat.files import StrPath
 
@@ -48,10 +48,9 @@ class Summaries(StepCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counted = (pl_module.global_step, time.monotonic())
 
-    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         if self.is_due(step):
-            assert module.run_stepper is not None
-            module.run_stepper.check_losses()
+            module.fit_state.check_losses()
             if self.files is not None:
                 self.write(trainer, collect_summaries(trainer, module), step)
         if self.count_every_secs:
@@ -65,7 +64,7 @@ class Summaries(StepCallback):
         if self.files is not None and trainer.is_global_zero:
             self.files.write(scalars, step)
 
-    def _count(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def _count(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         now = time.monotonic()
         rate = (step - self._counted[0]) / max(now - self._counted[1], 1e-9)
         self._counted = (step, now)
@@ -76,11 +75,10 @@ class Summaries(StepCallback):
 
 def find_summaries(trainer: Trainer) -> Summaries | None:
     """The run's Summaries, for a callback that has scalars or images of its own to write."""
-    callbacks = lightning_internals.callbacks(trainer)
-    return next((callback for callback in callbacks if isinstance(callback, Summaries)), None)
+    return find_callback(trainer, Summaries)
 
 
-def collect_summaries(trainer: Trainer, module: StepModule) -> Scalars:
+def collect_summaries(trainer: Trainer, module: StepLogic) -> Scalars:
     """All that the last step has to show, `self.log`'s values included."""
     scalars: dict[Any, Any] = dict(trainer.callback_metrics)
     scalars.pop("loss", None)

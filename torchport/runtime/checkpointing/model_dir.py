@@ -20,11 +20,11 @@ from torchport.runtime.checkpointing.files import (
     write_checkpoint,
 )
 from torchport.runtime.checkpointing.module_state import (
-    OtherOptimizersError,
     load_snapshot,
     take_snapshot,
 )
-from torchport.runtime.module import StepModule
+from torchport.runtime.logic import StepLogic
+from torchport.runtime.optimizer_state import OtherOptimizersError
 from torchport.runtime.progress import RunProgress
 from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -47,7 +47,7 @@ class ModelDir:
 
     def __init__(
         self,
-        module: StepModule,
+        module: StepLogic,
         folder: StrPath | None,
         restore: bool,
         warm_start: Callable[[Any], object] | None,
@@ -105,7 +105,9 @@ class ModelDir:
             except BaseException:
                 module.run_progress = before
                 raise
-            module.run_progress = progress
+            progress.optimizer_states = module.run_progress.optimizer_states
+            progress.scheduler_states = module.run_progress.scheduler_states
+            module.run_progress = progress  # the input that was opened to build has moved this one
             logger.info("Resuming from %s.", found[0])
         elif is_stale and self.folder and holds_checkpoint(self.folder):
             self._import_tf_run(self.folder, get_batch)
@@ -166,7 +168,7 @@ class ModelDir:
 
 
 def load_any(
-    module: StepModule,
+    module: StepLogic,
     path: StrPath,
     get_batch: Callable[[], Any],
     tf_options: Mapping[str, Any],

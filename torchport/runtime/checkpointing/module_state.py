@@ -10,26 +10,26 @@ from torch import Tensor, nn
 
 from torchport.nn import RNN
 from torchport.runtime.checkpointing.files import Checkpoint
-from torchport.runtime.module import StepModule
-from torchport.runtime.optimizer_state import could_have_saved
-from torchport.runtime.train_step import NanLossError
+from torchport.runtime.fit_state import NanLossError
+from torchport.runtime.logic import StepLogic, overrides
+from torchport.runtime.optimizer_state import OtherOptimizersError, could_have_saved
 from torchport_compat.errors import CheckpointError
 
 
-class OtherOptimizersError(CheckpointError):
-    """The weights fit, so the checkpoint can still be evaluated, but not trained on."""
-
-
-def take_snapshot(module: StepModule) -> Checkpoint:
+def take_snapshot(module: StepLogic) -> Checkpoint:
     """The checkpoint of the module as it stands. While it trains, all ranks must call this."""
+    progress = module.run_progress
     checkpoint: Checkpoint = {
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": module.state_dict(),
-        "callbacks": module.run_progress.callback_states,
-        "optimizer_states": [o.state_dict() for o in module.named_optimizers.values()],
-        "lr_schedulers": [],
+        "callbacks": progress.callback_states,
+        "optimizer_states": progress.optimizer_states
+        or [optimizer.state_dict() for optimizer in module.named_optimizers.values()],
+        "lr_schedulers": progress.scheduler_states,
     }
-    if module.run_stepper is not None:
+    if module.fit_state.is_running:
+        schedulers = module.trainer.lr_scheduler_configs
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in schedulers]
         precision = module.trainer.precision_plugin
         if state := precision.state_dict():
             checkpoint[type(precision).__qualname__] = state
@@ -42,7 +42,7 @@ def take_snapshot(module: StepModule) -> Checkpoint:
     return on_host
 
 
-def check_finite(module: StepModule, checkpoint: Checkpoint) -> None:
+def check_finite(module: StepLogic, checkpoint: Checkpoint) -> None:
     """Refuse weights that the last update has ruined, which no loss has shown yet."""
     if module.tolerates_nan:
         return
@@ -53,22 +53,24 @@ def check_finite(module: StepModule, checkpoint: Checkpoint) -> None:
 
 
 def load_snapshot(
-    module: StepModule, checkpoint: Checkpoint, source: object, *, optimizers: bool = True
+    module: StepLogic, checkpoint: Checkpoint, source: object, *, optimizers: bool = True
 ) -> None:
     """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
     module.adapt_checkpoint(checkpoint)
     own, saved = module.state_dict(), checkpoint["state_dict"]
     _check_weights_fit(weights_in(own, module), weights_in(saved, module), source)
-    states = checkpoint.get("optimizer_states") or []
-    states = states if states and optimizers and module.named_optimizers else []
-    if states:
-        _check_optimizers_fit(module, states, source)
+    states = (checkpoint.get("optimizer_states") or []) if optimizers else []
+    is_deferred = overrides(module, "configure_optimizers")
+    own = list(module.named_optimizers.values()) if states and not is_deferred else []
+    if own and (len(own) != len(states) or not all(map(could_have_saved, own, states))):
+        raise OtherOptimizersError(source)
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"])
-    for optimizer, state in zip(
-        module.named_optimizers.values() if states else [], states, strict=True
-    ):
+    for optimizer, state in zip(own, states, strict=False):
         optimizer.load_state_dict(state)
+    if is_deferred:
+        module.run_progress.optimizer_states = states
+        module.run_progress.scheduler_states = checkpoint.get("lr_schedulers") or []
 
 
 def weights_in(state_dict: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
@@ -97,14 +99,4 @@ def _check_weights_fit(own: Mapping[str, Any], saved: Mapping[str, Any], source:
         raise CheckpointError(
             f"{source} does not fit this module: {'; '.join(faults[:5])}{more}. Use the module "
             "that wrote it, or start in another model_dir."
-        )
-
-
-def _check_optimizers_fit(module: StepModule, states: list[Any], source: object) -> None:
-    own = list(module.named_optimizers.values())
-    if len(own) != len(states) or not all(map(could_have_saved, own, states)):
-        raise OtherOptimizersError(
-            f"{source} was saved with other optimizers, or over other parameters, than this "
-            "module's. Use the same ones, or take only its weights as a warm start in a new "
-            "model_dir."
         )

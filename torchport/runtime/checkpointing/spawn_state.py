@@ -4,21 +4,20 @@ Lightning returns only the module's `state_dict`, so the step, the masks and the
 travel inside that.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
 
 from torchport.runtime import lightning_internals
+from torchport.runtime.logic import StepLogic, overrides
 from torchport.runtime.progress import RunProgress
-
-if TYPE_CHECKING:
-    from torchport.runtime.module import StepModule
+from torchport.sparsity.state import STATE_KEY
 
 _KEY = "_torchport_run"
 
 
-def hand_over_run(trainer: Trainer, module: "StepModule") -> None:
+def hand_over_run(trainer: Trainer, module: StepLogic) -> None:
     """In a spawned process whose `fit` is over, add the run to the module's `state_dict`."""
     if not lightning_internals.is_spawned(trainer):
         return
@@ -26,7 +25,7 @@ def hand_over_run(trainer: Trainer, module: "StepModule") -> None:
     run = {
         "torchport": progress.to_dict(),
         # Another callback's state might not load with `weights_only`.
-        "callbacks": {k: v for k, v in progress.callback_states.items() if k == "RecipeCallback"},
+        "callbacks": {k: v for k, v in progress.callback_states.items() if k == STATE_KEY},
         "optimizer_states": [o.state_dict() for o in module.named_optimizers.values()],
     }
 
@@ -36,11 +35,14 @@ def hand_over_run(trainer: Trainer, module: "StepModule") -> None:
     module.register_state_dict_post_hook(add_run)  # type: ignore[no-untyped-call]
 
 
-def take_over_run(module: "StepModule", state_dict: dict[str, Any]) -> None:
+def take_over_run(module: StepLogic, state_dict: dict[str, Any]) -> None:
     """Load the run that `hand_over_run` added, if it did."""
     if (run := state_dict.pop(_KEY, None)) is None:
         return
     module.run_progress = RunProgress.from_checkpoint(run)
+    if overrides(module, "configure_optimizers"):
+        module.run_progress.optimizer_states = run["optimizer_states"]
+        return
     optimizers = module.named_optimizers.values()
     for optimizer, state in zip(optimizers, run["optimizer_states"], strict=True):
         optimizer.load_state_dict(state)

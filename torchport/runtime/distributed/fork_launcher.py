@@ -38,6 +38,7 @@ def can_fork() -> bool:
 def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
     """Run the block in `world` processes joined by gloo. Only the caller goes on after it."""
     own_threads, environment = torch.get_num_threads(), dict(os.environ)
+    excepthook = sys.excepthook  # which joining a group wraps
     threads = (threads or max(1, own_threads // world)) if release_thread_pool() else 1
     sys.stdout.flush()
     sys.stderr.flush()
@@ -63,7 +64,9 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
             gc.collect()  # ends the group's threads before anyone else forks
         statuses = _reap(children, patient=failure is None or isinstance(failure, SystemExit))
         torch.set_num_threads(own_threads)
-        os.environ.clear()
+        sys.excepthook = excepthook
+        for name in os.environ.keys() - environment:
+            del os.environ[name]
         os.environ.update(environment)
         _raise_first_cause(Path(meeting_place), failure, statuses)
 

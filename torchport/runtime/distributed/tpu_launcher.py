@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,51 +23,12 @@ from torch import multiprocessing
 
 from torchport._tpu import count_chips
 from torchport.data.batches import leaves
-from torchport.data.sharding import InputFn
-from torchport.runtime.checkpointing.files import write_checkpoint
-from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.distributed.fork_launcher import release_thread_pool
 from torchport.runtime.xla import devices as xla
 from torchport.runtime.xla.plugins import ReplicaStrategy
 from torchport_compat.errors import ConfigError, TorchportError
 
-if TYPE_CHECKING:
-    from torchport.runtime.engine import Engine
-
 T = TypeVar("T")
-
-
-def train_in_processes(
-    engine: "Engine", input_fn: InputFn, hooks: list[Callback], **limits: Any
-) -> bool:
-    """Train on every chip, then give the caller's module and hooks the state it left."""
-    with tempfile.TemporaryDirectory(prefix="torchport-xla-") as folder:
-        # Not model_dir: a run may have none, and the other hosts of a pod may not see it.
-        final = Path(folder) / "final.ckpt"
-
-        def train_and_save() -> bool:
-            was_stopped = engine.train(input_fn, hooks=hooks, **limits)
-            if os.environ["PJRT_LOCAL_PROCESS_RANK"] == "0":
-                write_checkpoint(take_snapshot(engine.module), final)
-            return was_stopped
-
-        engine.module.run_progress.open_input = None
-        was_stopped = _call_with_hooks(train_and_save, hooks)
-        engine.restore(input_fn, final)
-    for hook in hooks:
-        if state := engine.module.run_progress.callback_states.get(hook.state_key):
-            hook.load_state_dict(state)
-    return was_stopped
-
-
-def evaluate_in_processes(
-    engine: "Engine", input_fn: InputFn, hooks: list[Callback], **options: Any
-) -> dict[str, Any]:
-    """Evaluate on every chip, and leave the results where `Engine.evaluate` leaves them."""
-    results = _call_with_hooks(lambda: engine.evaluate(input_fn, hooks=hooks, **options), hooks)
-    if options.get("checkpoint_path") is None:
-        engine.module.last_evaluation = {k: v for k, v in results.items() if k != "global_step"}
-    return results
 
 
 def call_in_processes(function: Callable[[], T]) -> T:
@@ -109,7 +70,7 @@ def call_in_processes(function: Callable[[], T]) -> T:
     return result
 
 
-def _call_with_hooks(function: Callable[[], T], hooks: list[Callback]) -> T:
+def call_with_hooks(function: Callable[[], T], hooks: list[Callback]) -> T:
     """`call_in_processes`, bringing back what the hooks have noted, such as a history of losses."""
     result, notes = call_in_processes(lambda: (function(), [_notes_of(hook) for hook in hooks]))
     for hook, own in zip(hooks, notes, strict=True):

@@ -47,33 +47,36 @@ def take_gradients(
 
 
 class StepSum:
-    """Sums over the batches of a step, each weighted by its examples.
+    """Sums over the batches of a step, each with a weight.
 
-    Dividing by all the examples gives the gradient of the joined batch's mean loss, also when
-    the last batch is short or a rank has none.
+    With the examples as weights, dividing by them all gives the gradient of the joined batch's
+    mean loss, also when the last batch is short or a rank has none.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, divides: bool = True) -> None:
         self.gradients: Gradients = {}
         self.losses: dict[str, Tensor] = {}
-        self.examples = 0
+        self.weight = 0
+        self._divides = divides
 
-    def add(self, gradients: Gradients, losses: Mapping[str, Tensor], examples: int) -> None:
-        self.examples += examples
+    def add(self, gradients: Gradients, losses: Mapping[str, Tensor], weight: int) -> None:
+        self.weight += weight
         for name, loss in losses.items():
-            self.losses[name] = loss.detach().float() * examples + self.losses.get(name, 0.0)
+            self.losses[name] = loss.detach().float() * weight + self.losses.get(name, 0.0)
             sums = self.gradients.setdefault(name, {})
             for parameter, gradient in gradients[name].items():
-                gradient.mul_(examples)
+                gradient.mul_(weight)
                 sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient
 
-    def mean(self) -> tuple[Gradients, dict[str, Tensor]]:
+    def on_this_rank(self) -> tuple[Gradients, dict[str, Tensor]]:
+        """The step's gradients and losses."""
+        divisor = self.weight if self._divides else 1
         for sums in self.gradients.values():
             for gradient in sums.values():
-                gradient.div_(self.examples)
-        return self.gradients, {name: loss / self.examples for name, loss in self.losses.items()}
+                gradient.div_(divisor)
+        return self.gradients, {name: loss / divisor for name, loss in self.losses.items()}
 
-    def mean_over_ranks(
+    def over_ranks(
         self, parameters: Mapping[str, list[Tensor]], all_sum: Callable[[Tensor], Tensor]
     ) -> tuple[Gradients, dict[str, Tensor]]:
         """The same for all ranks' sums together, which travel as one flat tensor."""
@@ -82,10 +85,12 @@ class StepSum:
         slots = [(name, p) for name in self.losses for p in parameters[name]]
         local = [self.gradients[name].get(p) for name, p in slots]
         losses = torch.stack(list(self.losses.values()))
-        facts = losses.new_tensor([self.examples, *(g is not None for g in local)])
+        facts = losses.new_tensor([self.weight, *(g is not None for g in local)])
         parts = [_dense(g, p).flatten() for (_, p), g in zip(slots, local, strict=True)]
         flat = all_sum(torch.cat([facts, losses, *parts]))
-        facts, means = flat[: len(facts)], flat[len(facts) :].div_(flat[0])
+        facts, means = flat[: len(facts)], flat[len(facts) :]
+        if self._divides:
+            means.div_(facts[0])
         losses, *parts = means.split([len(losses), *(len(part) for part in parts)])
 
         # Reading the flags waits for the device, so only ranks that lack a gradient do.
@@ -106,7 +111,7 @@ def clip_gradients(gradients: Sequence[Tensor], limit: float, algorithm: str) ->
         for value in values:
             value.clamp_(-limit, limit)
     elif values:
-        norm = torch.stack([torch.linalg.vector_norm(value) for value in values]).norm()
+        norm = torch.nn.utils.get_total_norm(values)
         scale = limit / norm.clamp(min=limit)
         for value in values:
             value.mul_(scale)

@@ -1,0 +1,85 @@
+"""A plain LightningModule that computes a front end's losses, and uses none of the runtime."""
+
+import lightning
+import torch
+
+
+class Twin(lightning.LightningModule):
+    """The usual module: `training_step` returns the loss."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def configure_optimizers(self):
+        return list(self.inner.create_optimizers().values())
+
+    def training_step(self, batch, batch_idx):
+        (loss,) = self.inner.compute_losses(batch).values()
+        self.log("loss", loss, batch_size=1)
+        return loss
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.inner.global_step = self.global_step
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        metrics = self.inner.evaluation_metrics()
+        for metric in metrics.values():
+            metric.reset()
+        means = self.inner.evaluate_batch(batch)
+        self.log("val_loss", means["loss"] if means else metrics["loss"].compute(), batch_size=1)
+
+
+class ManualTwin(Twin):
+    """Several optimizers, stepped as Lightning's manual teaches. One more counts the steps."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.automatic_optimization = False
+        self.clip = None
+
+    def configure_optimizers(self):
+        counter = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.0)
+        return [*self.inner.named_optimizers.values(), counter]
+
+    def on_train_batch_start(self, batch, batch_idx):
+        super().on_train_batch_start(batch, batch_idx)
+        for name, rate in self.inner.learning_rates(self.global_step).items():
+            self.inner.named_optimizers[name].param_groups[0]["lr"] = rate
+
+    def training_step(self, batch, batch_idx):
+        losses, gradients = self.inner.compute_losses(batch), {}
+        for name, loss in losses.items():
+            parameters = self.inner.named_optimizers[name].param_groups[0]["params"]
+            own = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
+            gradients[name] = dict(zip(parameters, own, strict=True))
+        for name, own in gradients.items():
+            for parameter, gradient in own.items():
+                parameter.grad = gradient
+            if self.clip:
+                torch.nn.utils.clip_grad_norm_(list(own), self.clip)
+            self.inner.named_optimizers[name].step()
+        self.optimizers()[-1].step()
+        self.inner.global_step = self.global_step
+        self.inner.after_step()
+        if losses:
+            self.log("loss", sum(set(losses.values())), batch_size=1)
+
+
+def built(entry):
+    module = entry.module()
+    module.ensure_built(lambda: next(iter(entry.loader())))
+    assert module.named_optimizers
+    return module
+
+
+def make_twin(entry):
+    inner = built(entry)
+    return Twin(inner) if inner.automatic_optimization else ManualTwin(inner)
+
+
+def mixed_with(mixin, module):
+    """The module, as if its class had been written with the mixin's hooks."""
+    if mixin is not None:
+        module.__class__ = type(mixin.__name__, (mixin, type(module)), {})
+    return module

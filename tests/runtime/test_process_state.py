@@ -1,0 +1,68 @@
+"""A call leaves the process as it found it."""
+
+import logging
+import os
+import random
+import signal
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers.trainers import make_trainer
+from tests.runtime.toy import Toy, data
+from torchport.runtime import Engine, NanLossError, RunConfig, allocator, array_input_fn
+
+INPUT = array_input_fn(*data(), 4, shuffle=True)
+
+
+def settings():
+    loggers = ["", "torchport", "lightning.pytorch", "lightning.fabric"]
+    return {
+        "filters": list(warnings.filters),
+        "levels": [logging.getLogger(name).level for name in loggers],
+        "excepthook": sys.excepthook,
+        "signals": [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)],
+        "threads": torch.get_num_threads(),
+        "environment": dict(os.environ),
+    }
+
+
+def generators():
+    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("seed", [None, 3])
+def test_an_engine(devices, seed, tmp_path):
+    Engine(Toy(), config=RunConfig(devices=devices)).train(INPUT)  # for what is imported on use
+    engine = Engine(Toy(dropout=0.5), tmp_path, RunConfig(devices=devices, seed=seed, threads=1))
+    before = settings(), generators()
+    engine.train(INPUT, steps=3)
+    engine.evaluate(INPUT)
+    list(engine.predict(INPUT))
+    assert (settings(), generators()) == before
+
+
+def test_a_stock_trainer_whether_it_ends_or_fails():
+    make_trainer(max_steps=1).fit(Toy(), INPUT)
+    before = settings()
+    make_trainer(max_steps=2).fit(Toy(), INPUT)
+    with pytest.raises(NanLossError):
+        make_trainer(max_steps=9).fit(Toy(optimizer="sgd", rate=1e30), INPUT)
+    assert settings() == before
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_allocator_is_tuned_only_on_request(asked, monkeypatch):
+    opened, open_library = [], allocator.ctypes.CDLL
+
+    def watch(name):
+        opened.append(name)
+        return open_library(name)
+
+    monkeypatch.setattr(allocator.ctypes, "CDLL", watch)
+    Engine(Toy(), config=RunConfig(keep_freed_memory=asked)).train(INPUT, steps=1)
+    assert bool(opened) == (asked and allocator.platform.libc_ver()[0] == "glibc")

@@ -1,0 +1,1 @@
+"""How batches become steps: by Lightning's automatic optimization, or by hand."""
