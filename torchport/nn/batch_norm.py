@@ -55,12 +55,16 @@ class BatchNorm(BatchNormBase):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, training: bool | Tensor | None = None) -> Tensor:
+        """Normalize. `training` says whether by the batch's statistics, if not the layer's mode."""
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
         mean, variance, rate = self.running_mean, self.running_var, self.momentum
-        if not self.training:
+        if not (self.training if training is None else training):
             return F.batch_norm(input, mean, variance, self.weight, self.bias, False, 0, self.eps)
-        self.num_batches_tracked.add_(1)
+        if self.training:
+            self.num_batches_tracked.add_(1)
+        else:  # an evaluation changes nothing
+            mean, variance = mean.clone(), variance.clone()
         count = input.numel() // input.shape[1]
         joined = self.synchronized and has_peers()
         # XLA's kernel, unlike the others, leaves out Bessel's correction.

@@ -1,8 +1,5 @@
-"""From a program to a module in memory, by way of its source."""
+"""Running generated source in memory."""
 
-import linecache
-import secrets
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,12 +9,10 @@ from torchport.translation.writing.model_file import CLASS_NAME
 
 
 def run_source(text: str) -> dict[str, Any]:
-    """Run generated source, and return its globals. Tracebacks show its lines."""
-    name = f"torchport_model_{secrets.token_hex(4)}"
-    path, module = f"<{name}>", ModuleType(name)
-    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
-    exec(compile(text, path, "exec"), vars(module))
-    return vars(module)
+    """Run the source of a `model.py`, and return its globals."""
+    namespace: dict[str, Any] = {"__name__": "torchport_model"}
+    exec(compile(text, "<model.py>", "exec"), namespace)
+    return namespace
 
 
 def construct(namespace: dict[str, Any]) -> nn.Module:

@@ -61,9 +61,11 @@ def make(
     return op
 
 
-def with_inputs(op: Op, inputs: Iterable[Value], after: tuple[Value, ...] = ()) -> Op:
-    """A copy of `op` that reads other values of the same shapes."""
-    types = [(value.dtype, value.shape) for value in op.outputs]
+def with_inputs(
+    op: Op, inputs: Iterable[Value], after: tuple[Value, ...] = (), *, keeps_shapes: bool = True
+) -> Op:
+    """A copy of `op` that reads other values."""
+    types = [(value.dtype, value.shape if keeps_shapes else None) for value in op.outputs]
     return make(op.kind, inputs, op.attrs, op.name, types, after)
 
 

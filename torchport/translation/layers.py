@@ -26,11 +26,13 @@ class Layer:
         scope: TensorFlow's name for it.
         constructor: The expression that makes it.
         weights: What fills each of its parameters and buffers, by their paths in it.
+        updates: The variables whose updates, in training, it makes in the graph's place.
     """
 
     scope: str
     constructor: Code
     weights: Mapping[str, tuple[Source, ...]]
+    updates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

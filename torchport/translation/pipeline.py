@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,17 +12,21 @@ from torch import Tensor, nn
 
 from torchport.translation import weights
 from torchport.translation.building import construct, run_source
+from torchport.translation.check import Check
+from torchport.translation.checked import lift_checked
 from torchport.translation.identifiers import Namespace, identifier
 from torchport.translation.ir import FORWARD, Program, Request, Value
 from torchport.translation.layers import Layer
 from torchport.translation.lifting.context import Context
+from torchport.translation.lifting.driver import LIFTS
 from torchport.translation.lifting.driver import lift as lift_layers
 from torchport.translation.normalize import normalize
+from torchport.translation.normalize.masks import remove_masks
 from torchport.translation.writing.functions import Scope, function_tree
 from torchport.translation.writing.inlining import compact
 from torchport.translation.writing.model_file import global_names, model_file
 from torchport.translation.writing.network import NETWORK, Network, lay_out, needed_inputs
-from torchport.translation.writing.scheduling import Missing, Scheduler
+from torchport.translation.writing.scheduling import Missing, Scheduler, find_missing
 from torchport.translation.writing.source import SourceFile, name
 from torchport.translation.writing.statements import Function, Local
 from torchport_compat.errors import TorchportError, printable
@@ -66,7 +70,7 @@ class Translation:
     masks: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    check: Any = None
+    check: Check | None = None
 
     @property
     def specs(self) -> dict[Ref, TensorSpec]:
@@ -88,8 +92,9 @@ class Translation:
     @cached_property
     def updated(self) -> set[str]:
         """The variables that the generated code updates by itself."""
-        tracked = (s for path, s in weights.placements(self.network) if ".running_" in path)
-        return {x.op.name for x in (*self.network.assigned, *(s.value for s in tracked))}
+        layers = (member for member in self.network.paths if isinstance(member, Layer))
+        assigned = {value.op.name for value in self.network.assigned}
+        return assigned.union(*(layer.updates for layer in layers))
 
     @cached_property
     def rules(self) -> Rules:
@@ -181,16 +186,43 @@ def translate_graph(
     Raises:
         MissingOpsError: If ops have no translation, unless that is allowed.
     """
-    program = normalize(graph, request)
+    progress("Normalizing")
+    program, masks = remove_masks(graph, normalize(graph, request))
     arguments, input_names = needed_inputs(program), _input_names(graph, request)
-    if lift:
-        context = Context(graph, program)
-        lift_layers(context)
-        program = context.program
-    network = lay_out(program, arguments, input_names)
+    missing = find_missing(program)
+    if missing and not allow_missing:
+        raise _refusal(graph, missing)
+
+    progress("Finding layers")
+    has_fixed_flag = any(graph.spec(ref).dtype == "bool" for ref in request.fixed)
+    start = partial(Context, graph, program, has_fixed_flag)
+    if lift and check and not missing:
+        read = weights.reader(graph, masks)
+        context, outcome, warnings = lift_checked(start, read, partial(progress, "Checking"))
+    else:
+        context, warnings = start(), []
+        outcome = Check(None, reason="some ops are missing") if check and missing else None
+        lift_layers(context, () if lift else LIFTS)
+    network = lay_out(context.program, arguments, input_names)
     if network.missing and not allow_missing:
         raise _refusal(graph, network.missing)
-    return Translation(graph, request, program, network, arguments, input_names)
+    guessed, notes = _about_modes(network)
+    notes += context.notes
+    if masks:
+        notes.append(f"{counted(len(masks), 'pruned variable')} had masks, and keep their zeros.")
+    warnings += [*program.warnings, *guessed]
+    return Translation(
+        graph,
+        request,
+        context.program,
+        network,
+        arguments,
+        input_names,
+        masks,
+        notes,
+        warnings,
+        outcome,
+    )
 
 
 def plain_function(
@@ -205,6 +237,20 @@ def plain_function(
         raise _refusal(graph, scheduler.missing)
     function = Function(list(given.values()), body, (None,) * len(results))
     return function_tree(function, title, Scope(), file, about)
+
+
+def _about_modes(network: Network) -> tuple[list[str], list[str]]:
+    """The warnings and the notes on placeholders that became the mode, or a setting."""
+    names, warnings, notes = global_names(network), [], []
+    for op in network.settings:
+        start = f"{op.name} became {names[op]} = {op.attrs['value']} in model.py, for training."
+        if op.attrs["is_guess"]:
+            warnings.append(
+                f"{start} That is a guess, since no file holds it: set it, or use --fix."
+            )
+        else:
+            notes.append(f"{start} That is its default. If the run fed another value, set it.")
+    return warnings, notes
 
 
 def _input_names(graph: Graph, request: Request) -> dict[Ref, str]:

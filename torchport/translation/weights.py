@@ -32,6 +32,14 @@ def placements(network: Network) -> Iterator[tuple[str, Source]]:
             yield path, Source(member)
 
 
+def sources_of(network: Network) -> dict[str, list[Source]]:
+    """What goes into each parameter or buffer."""
+    sources = defaultdict(list)
+    for parameter, source in placements(network):
+        sources[parameter].append(source)
+    return dict(sources)
+
+
 def find_matches(graph: Graph, network: Network) -> dict[str, list[Match]]:
     """For each of the graph's variables, how what the checkpoint holds becomes parameters."""
     matches = defaultdict(list)
@@ -91,12 +99,9 @@ def reader(graph: Graph, masks: Mapping[str, str]) -> Callable[[Value], Tensor]:
 
 def fill(module: nn.Module, network: Network, read: Callable[[Value], Tensor]) -> None:
     """Put the weights into a module that was made from `network`."""
-    sources = defaultdict(list)
-    for parameter, source in placements(network):
-        sources[parameter].append(source)
     tensors = module_tensors(module)
     with torch.no_grad():
-        for parameter, parts in sources.items():
+        for parameter, parts in sources_of(network).items():
             tensors[parameter].copy_(laid_out(parts, read, tensors[parameter]))
 
 

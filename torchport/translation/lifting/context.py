@@ -1,5 +1,6 @@
 """What a lift works with: the program around it, and the making of layers."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -11,7 +12,10 @@ from torchport.translation.inference import make
 from torchport.translation.ir import Op, Program, Value
 from torchport.translation.layers import Layer, Slot, Source
 from torchport.translation.lowering.operands import Native
+from torchport.translation.normalize.leaves import variable
+from torchport.translation.patterns import is_weight
 from torchport_compat.graph import Graph, Shape
+from torchport_compat.mapping.transforms import reshape
 
 # What variables are called after their part in a layer, which says nothing of the layer.
 _ROLES = frozenset(
@@ -27,12 +31,17 @@ class Context:
         graph: The graph as it was read.
         program: The program that the running lift is looking at.
         notes: What the user should know about the layers.
+        has_fixed_flag: Whether the user has fixed a flag such as `is_training`.
+        saved_modes: The layers that follow the module's mode, with the one mode the graph has.
+        cache: What lifts have worked out about the graph.
     """
 
-    def __init__(self, graph: Graph, program: Program, fixed: Sequence[str] = ()) -> None:
-        self.graph, self.program, self.fixed = graph, program, fixed
+    def __init__(self, graph: Graph, program: Program, has_fixed_flag: bool = False) -> None:
+        self.graph, self.program, self.has_fixed_flag = graph, program, has_fixed_flag
         self.notes: dict[str, None] = {}
-        self.changes_evaluation = False
+        self.saved_modes: dict[Layer, bool] = {}
+        self.cache: dict[str, Any] = {}
+        self._variables = {op.name: op.outputs[0] for op in program.ops if op.kind == "Variable"}
         self._owners: dict[Value, Layer] = {}
 
     def users(self, value: Value) -> list[Op]:
@@ -44,13 +53,19 @@ class Context:
         users = [op for op in self.users(value) if op.kind != "Dim"]
         return len(users) == 1 and not any(value in xs for xs in self.program.results.values())
 
+    def variable(self, name: str) -> Value:
+        """One of the graph's variables, whether or not the program reads it."""
+        if name not in self._variables:
+            self._variables[name] = variable(self.graph, self.graph.nodes[name])
+        return self._variables[name]
+
     def layer(
         self,
         constructor: Code,
         weights: Mapping[str, Source | Sequence[Source]],
         scope: str = "",
         *,
-        assigns: bool = False,
+        updates: tuple[str, ...] = (),
     ) -> Layer | None:
         """A layer, or None if another one holds any of its variables.
 
@@ -58,17 +73,17 @@ class Context:
             constructor: The expression that makes it. With the same weights, it is the same layer.
             weights: What fills each of its parameters and buffers.
             scope: Its name, if not after its variables.
-            assigns: Whether it takes over the program's assignments to its variables.
+            updates: The variables whose assignments it takes over.
         """
         parts = {k: (v,) if isinstance(v, Source) else tuple(v) for k, v in weights.items()}
         values = [source.value for sources in parts.values() for source in sources]
-        if not assigns and not self._assigned.isdisjoint(values):
+        if any(x in self._assigned and x.op.name not in updates for x in values):
             return None
         if owner := next((self._owners[x] for x in values if x in self._owners), None):
             return owner if (owner.constructor, owner.weights) == (constructor, parts) else None
         if len({(x.value, repr(x.steps)) for xs in parts.values() for x in xs}) < len(values):
             return None  # one variable in two parameters would train as two
-        layer = Layer(scope or _scope(values, constructor), constructor, parts)
+        layer = Layer(scope or _scope(values, constructor), constructor, parts, updates)
         self._owners.update(dict.fromkeys(values, layer))
         return layer
 
@@ -100,6 +115,28 @@ def expression(
     attrs = {"code": map_leaves(code, slot), "layers": layers, "labels": labels}
     types = [(x.dtype, x.shape) if isinstance(x, Value) else x for x in like]
     return make("Code", inputs, attrs, name, types).outputs
+
+
+def source_of(value: Value) -> Source | None:
+    """The weight that a value is, maybe in another shape."""
+    stored: Any = value
+    while stored.kind in ("ExpandDims", "Reshape", "Squeeze"):
+        stored = stored.op.inputs[0]
+    shape: Any = value.shape
+    if not is_weight(stored) or shape is None or None in shape:
+        return None
+    return Source(stored, reshape(stored.shape, shape))
+
+
+def vector_source(value: Value, rank: int = 0, axis: int = 0) -> Source | None:
+    """A weight as a vector. Given a rank, it must broadcast along just that axis."""
+    source, shape = source_of(value), value.shape or ()
+    size = math.prod(shape) if source else 0  # type: ignore[arg-type]
+    if source is None or (shape and size not in shape):
+        return None
+    if rank and (len(shape) > rank or (size > 1 and rank - len(shape) + shape.index(size) != axis)):
+        return None
+    return Source(source.value, reshape(source.value.shape, (size,)))  # type: ignore[arg-type]
 
 
 def scope_beside(op: Op, kind: str) -> str:

@@ -1,14 +1,12 @@
 """Dense layers: a product with a matrix, maybe with a bias, on any number of leading axes."""
 
-import math
-
 from torchport.translation.code import call, code
 from torchport.translation.ir import Op, Value
 from torchport.translation.layers import Source
-from torchport.translation.lifting.context import Context, expression
+from torchport.translation.lifting.context import Context, expression, vector_source
 from torchport.translation.normalize.sizes import elements, is_size_of
 from torchport.translation.patterns import AnyOf, Found, P, Weight, match
-from torchport_compat.mapping.transforms import TRANSPOSE, reshape
+from torchport_compat.mapping.transforms import TRANSPOSE
 
 _PRODUCT = P("MatMul|BatchMatMul", "x", Weight("kernel"), name="product")
 _UNFLATTENED = P("Reshape", _PRODUCT, "shape", name="unflattened")
@@ -35,20 +33,14 @@ def lift_dense(op: Op, context: Context) -> dict[Value, Value] | None:
     x = _unflattened(found, given, made) if "shape" in found else found["x"]
     weights = {"weight": Source(kernel, () if is_transposed else (TRANSPOSE,))}
     if "bias" in found:
-        shape = found["bias"].shape
-        if not is_vector(found["bias"], made, 2):
+        bias = vector_source(found["bias"], 2, 1)
+        if bias is None or (found["bias"].shape or (1,))[-1] != made:
             return None
-        weights["bias"] = Source(found["bias"], reshape(shape, (made,)))
+        weights["bias"] = bias
     options = {} if "bias" in found else {"bias": False}
     if x is None or not (layer := context.layer(call("nn.Dense", given, made, **options), weights)):
         return None
     return {result: expression(code("{}({})", layer, x), [result], op.name)[0]}
-
-
-def is_vector(value: Value, size: int, most_axes: int) -> bool:
-    """Whether a weight holds `size` numbers along its last axis, and has none along any other."""
-    shape = value.shape or ()
-    return 0 < len(shape) <= most_axes and shape[-1] == math.prod(shape) == size
 
 
 def _unflattened(found: Found, given: int, made: int) -> Value | None:

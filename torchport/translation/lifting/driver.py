@@ -4,10 +4,22 @@ from collections.abc import Callable, Collection
 
 from torchport.translation.inference import rewrite
 from torchport.translation.ir import Op, Program, Value, sources
+from torchport.translation.lifting.activations import lift_activation, lift_dropout
+from torchport.translation.lifting.attention import lift_attention
 from torchport.translation.lifting.context import Context
+from torchport.translation.lifting.convolutions import lift_convolution
 from torchport.translation.lifting.dense import lift_dense
+from torchport.translation.lifting.embeddings import lift_embedding
+from torchport.translation.lifting.images import lift_flatten, lift_pool, lift_resize
+from torchport.translation.lifting.layout import propagate_layout
+from torchport.translation.lifting.normalizations import (
+    drop_updates,
+    lift_batch_norm,
+    lift_layer_norm,
+)
 from torchport.translation.lifting.recurrent import lift_recurrent, roll_loops
 from torchport.translation.normalize.builder import simplified
+from torchport.translation.normalize.tidying import merge_twins
 
 Lift = Callable[[Op, Context], dict[Value, Value] | None]
 Pass = Callable[[Program, Context], Program]  # it gives the same program if it finds nothing
@@ -27,7 +39,20 @@ def each_op(function: Lift) -> Pass:
 LIFTS: dict[str, Pass] = {
     "recurrent layers": lift_recurrent,
     "loops over unrolled steps": lambda program, _: roll_loops(program),
+    "batch norms": lambda program, context: drop_updates(
+        each_op(lift_batch_norm)(program, context)
+    ),
+    "layer norms": each_op(lift_layer_norm),
+    "attention": each_op(lift_attention),
+    "activations": each_op(lift_activation),
+    "embeddings": each_op(lift_embedding),
+    "convolutions": each_op(lift_convolution),
     "dense layers": each_op(lift_dense),
+    "pools": each_op(lift_pool),
+    "resizing": each_op(lift_resize),
+    "changes of layout": lambda program, _: merge_twins(propagate_layout(program)),
+    "flatten layers": each_op(lift_flatten),
+    "dropout layers": each_op(lift_dropout),
 }
 
 

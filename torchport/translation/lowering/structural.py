@@ -13,6 +13,7 @@ from torchport.translation.lowering.table import lowers, template
 template("ListUnstack", "list({}.unbind())")
 template("ListConcat", "torch.cat({})")
 template("ListLength", "len({})")
+template("Silu", "F.silu({})")
 template("Training", "self.training")
 template("Shape", "{}.shape")
 template("Size", "{}.numel()")
@@ -64,6 +65,11 @@ def dropout(op: Op, x: Value, rate: Value, mask_shape: Value | None = None) -> C
     if mask_shape is None:
         return call("F.dropout", x, number(rate), *mode)
     return call(shared_dropout, x, number(rate), sizes(mask_shape), *mode)
+
+
+@lowers("Gelu")
+def gelu(op: Op, x: Value) -> Code:
+    return call("F.gelu", x, approximate="tanh") if op.attrs.get("is_rough") else call("F.gelu", x)
 
 
 @lowers("Code")

@@ -9,7 +9,16 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torchport.translation.code import Code, call, code, map_leaves
-from torchport.translation.ir import MAX_DEPTH, Op, Value, loop_parts, ordered, python_data, uniform
+from torchport.translation.ir import (
+    MAX_DEPTH,
+    Op,
+    Program,
+    Value,
+    loop_parts,
+    ordered,
+    python_data,
+    uniform,
+)
 from torchport.translation.layers import Layer
 from torchport.translation.lowering import lower
 from torchport.translation.lowering.helpers.structural import put
@@ -22,7 +31,7 @@ from torchport.translation.lowering.operands import (
 )
 from torchport.translation.lowering.table import Unsupported
 from torchport.translation.writing.statements import Global, Local, Member, Statement, reads, walk
-from torchport.translation.writing.views import Homes, view
+from torchport.translation.writing.views import Homes, find_homes, view
 from torchport_compat.errors import CheckpointError, ConfigError, printable
 from torchport_compat.graph.registry import is_stateful
 
@@ -246,6 +255,14 @@ class Scheduler:
             return None
         bounds = [number(parts.initial[counter.index]), number(stop), step]
         return counter, bounds if step != 1 else bounds[bounds[0] == 0 : 2]
+
+
+def find_missing(program: Program) -> list[Missing]:
+    """All that a program needs and the table lacks."""
+    given = {value: Local(value) for value in program.inputs.values()}
+    scheduler = Scheduler(given, program.positions, find_homes(program.ops))
+    scheduler.statements([value for values in program.results.values() for value in values])
+    return scheduler.missing
 
 
 def _is_indexed(op: Op) -> bool:

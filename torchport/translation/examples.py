@@ -1,0 +1,89 @@
+"""Seeded inputs for a program. A graph does not say which sizes fit, so several are offered."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchport.translation.ir import Program, Value, uniform
+from torchport.translation.shapes import hints
+
+MOST_ELEMENTS = 2**26  # in one input
+
+_SIZES = (8, 16, 32, 64, 224)
+
+
+class Guess(NamedTuple):
+    """How to fill in what a graph leaves free.
+
+    Attributes:
+        size: Of each free axis but the first.
+        zoom: How much larger those are in all inputs after the first.
+        batch: The size of a free first axis, or None to let it differ from turn to turn.
+        lengths: Whether a vector of integers holds the lengths of sequences, or else labels.
+    """
+
+    size: int
+    zoom: int
+    batch: int | None
+    lengths: bool
+
+
+def guesses(program: Program, inputs: Sequence[Value]) -> Iterator[Guess]:
+    """The guesses that give different inputs, the cheapest and likeliest first."""
+    free = [x for x in inputs if x.shape is None or None in x.shape[1:]]
+    has_vectors = any(x.rank in (1, None) and "int" in x.dtype for x in inputs)
+    zooms = (1, 2, 3, 4) if sum(x.rank == 4 for x in free) > 1 else (1,)
+    kinds = (True, False) if has_vectors else (True,)
+    for size, zoom, lengths in product(_SIZES if free else _SIZES[:1], zooms, kinds):
+        yield Guess(size, zoom, None, lengths)
+    # A graph may have its batch size built in, or time as its first axis.
+    for batch, lengths in product(dict.fromkeys([_SIZES[0], 1, *_first_sizes(program)]), kinds):
+        yield Guess(_SIZES[0], 1, batch, lengths)
+
+
+def _first_sizes(program: Program) -> list[int]:
+    made = (op.outputs[0] for op in program.ops if op.kind in ("Const", "Fill", "Reshape"))
+    return sorted({x.shape[0] for x in made if x.shape and len(x.shape) > 1 and x.shape[0]})[:8]
+
+
+def draw(program: Program, inputs: Sequence[Value], guess: Guess, turn: int) -> list[Tensor]:
+    """Inputs for the first or the second turn, which differ in each free size."""
+    generator, tensors = torch.Generator().manual_seed(turn), []
+    size = guess.size + turn * (guess.size // 2 if guess.size < 32 else 32)
+    batch = next((x.shape[0] for x in inputs if x.shape and x.shape[0]), guess.batch or 2 + turn)
+    steps = next((x.shape[1] or size for x in inputs if x.shape and len(x.shape) > 1), size)
+    for index, value in enumerate(inputs):
+        free = size * (guess.zoom if index else 1)
+        declared = _expected_shape(program, value)
+        shape = [(free if axis else batch) if n is None else n for axis, n in enumerate(declared)]
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise MemoryError(f"an input of {shape} is too large to try")
+        numbers = torch.rand(shape, generator=generator)
+        if value.dtype == "uint8":
+            numbers = numbers * 255
+        elif "int" in value.dtype and len(shape) <= 1 and guess.lengths:
+            numbers = 1 + numbers * steps
+            numbers.view(-1)[:1] = steps
+        elif "int" in value.dtype or value.dtype == "bool":
+            numbers = numbers.round()
+        tensors.append(numbers.to(getattr(torch, value.dtype)))
+    return tensors
+
+
+def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
+    """The declared shape, with what the first layer says about a free last axis."""
+    shape: Any = value.shape
+    if shape is not None and None not in shape[1:][-1:]:
+        return shape  # type: ignore[no-any-return]
+    for op in program.users.get(value, ()):
+        other: Any = op.inputs[-1]
+        is_applied = op.inputs[0] is value and other is not value and other.shape
+        if is_applied and op.kind in ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative"):
+            return (*(shape or (None,) * other.rank)[:-1], other.shape[-2])
+        if is_applied and op.kind == "Reshape" and shape is None and uniform(other) != -1:
+            return [None if size == -1 else size for size in hints(other) or [-1]]
+    return (None,) if shape is None else shape
