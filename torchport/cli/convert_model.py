@@ -7,6 +7,7 @@ from pathlib import Path
 from torchport.cli.factory import build_model
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import write_text
 
@@ -72,8 +73,7 @@ def _check_arguments(args: argparse.Namespace, output: Path) -> None:
         raise ConfigError("For the weights alone, give an output that ends in .safetensors.")
     if args.write_map and Path(args.write_map).suffix not in (".yaml", ".yml"):
         raise ConfigError(f"--write-map must end in .yaml, and {args.write_map} does not.")
-    if args.steps_per_epoch is not None and args.steps_per_epoch < 1:
-        raise ConfigError(f"--steps-per-epoch must be at least 1, not {args.steps_per_epoch}.")
+    optional_count("--steps-per-epoch", args.steps_per_epoch)
     open_checkpoint(args.path).close()
     is_foreign = output.suffix == ".ckpt" and output.is_file() and not zipfile.is_zipfile(output)
     if is_foreign or Path(f"{output}.index").exists():

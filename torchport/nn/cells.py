@@ -158,8 +158,7 @@ class LSTMCell(Cell):
     ) -> None:
         limits = {"cell_clip": cell_clip, "proj_size": proj_size, "proj_clip": proj_clip}
         for name, limit in limits.items():
-            if limit is not None and limit <= 0:
-                raise ConfigError(f"{name} must be positive or None, not {limit}.")
+            checks.optional_amount(name, limit)
         if proj_clip and not proj_size:
             raise ConfigError("proj_clip clips a projection. Give a proj_size too.")
         self.peepholes, self.straight_through = peepholes, straight_through

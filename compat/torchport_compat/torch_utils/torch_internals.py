@@ -1,7 +1,7 @@
 """Every private name of torch's that the project uses, with the reason why no public one serves.
 
-The `torch._foreach_*` operations are the exception: torch documents them. What only export needs
-is imported on use, since it brings in torch's compiler.
+The exceptions are the `torch._foreach_*` operations, which torch documents, and methods that it
+means subclasses to extend. What only export needs is imported on use, since it is slow to import.
 """
 
 from collections.abc import Callable, Sequence
