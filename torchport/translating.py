@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from safetensors.torch import save_file
 from torch import nn
 
+from torchport.translation.canned import DRAFT_FILE, Draft, draft_estimator
 from torchport.translation.choosing import Choice, choose
 from torchport.translation.ir import Request
 from torchport.translation.normalize.modes import mode_placeholders
@@ -41,12 +42,15 @@ def translate(
     check: bool = True,
     overwrite: bool = False,
     progress: bool = False,
-) -> TranslationReport:
+) -> TranslationReport | Draft:
     """Write a TensorFlow model as PyTorch source, with its weights, into a folder.
 
     The folder gets `model.py`, whose `load()` returns the network, `weights.safetensors` and
     `map.yaml`. With a training op it also gets `training.py`, whose `load()` returns a Lightning
     module that trains on, `training.ckpt` and `fit.yaml`. If anything raises, nothing is written.
+
+    A canned estimator's run needs no translation. Unless its tensors are named, the folder gets
+    only `estimator.py`, which makes torchport's class of that name.
 
     Args:
         path: A model directory, a checkpoint with its `.meta`, a SavedModel or a frozen graph.
@@ -80,6 +84,10 @@ def translate(
         raise ConfigError("A recipe needs a training op. Leave out one of the two.")
     pruning = None if recipe is None else load_recipe(recipe)
     with _progress_bar(progress) as begin, _opened(path, begin) as graph:
+        if not (inputs or outputs) and (draft := draft_estimator(graph)):
+            with atomic_folder(folder, overwrite=overwrite) as partial:
+                (partial / DRAFT_FILE).write_text(draft.source, encoding="utf-8")
+            return draft
         choice = choose(
             graph,
             inputs=inputs,

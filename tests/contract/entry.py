@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import torch
 
 import torchport
@@ -25,6 +26,7 @@ class Entry:
             Only a front end that is more than one module needs it.
         evaluates: Whether it has an `evaluate_batch` that gives a "loss".
         constant_rate: Whether it leaves the learning rate to a scheduler.
+        per_batch: Results that TensorFlow defines as a mean over batches, whatever their sizes.
     """
 
     name: str
@@ -34,6 +36,12 @@ class Entry:
     driver: Callable | None = None
     evaluates: bool = True
     constant_rate: bool = True
+    per_batch: tuple[str, ...] = ()
+
+    def assert_same_results(self, one, other):
+        """For evaluations of the same examples in other batches."""
+        same = dict.fromkeys(self.per_batch, 0)
+        assert one | same == pytest.approx(other | same, abs=1e-5)
 
     def module(self, dropout=0.0):
         torch.manual_seed(0)

@@ -152,7 +152,7 @@ def test_two_processes_equal_one_on_the_joined_batch(entry, tmp_path):
             results = together.evaluate(entry.input_fn(5))
     assert_close(weights(together.module), weights(alone.module), atol=1e-5)
     if entry.evaluates:
-        assert results == pytest.approx(alone.evaluate(entry.input_fn(44)), abs=1e-5)
+        entry.assert_same_results(results, alone.evaluate(entry.input_fn(44)))
 
 
 def test_accumulation_equals_the_joined_batch(entry):
@@ -199,7 +199,7 @@ def test_two_torchrun_nodes_equal_one_process(tmp_path):
         for rank in range(2):
             trained, results = torch.load(tmp_path / f"{entry.name}-{rank}.pt")
             assert_close(trained, weights(alone.module), atol=1e-5)
-            assert results == pytest.approx(expected, abs=1e-5)
+            entry.assert_same_results(results, expected)
         writers = {path.name.split(".")[-2] for path in (tmp_path / entry.name).rglob("events.*")}
         assert len(writers) == 1  # event files carry their process's id
 

@@ -166,4 +166,4 @@ def test_spmd_on_two_devices_equals_one_process_on_the_joined_batch(entry, spmd_
     assert spmd["layouts"] == {(BATCH, "{devices=[2,1]0,1}")}
     if entry.evaluates:
         expected = alone.evaluate(entry.input_fn(11, rows=11))
-        assert spmd["results"] == pytest.approx(expected, abs=1e-5)
+        entry.assert_same_results(spmd["results"], expected)

@@ -1,57 +1,18 @@
 """The canned estimators on model directories that TensorFlow wrote."""
 
-import warnings
-
 import numpy as np
 import onnxruntime
 import pytest
 
-from tests.helpers.canned import FEATURES, FOLLOWING, HELD_OUT, Recordings
+from tests.helpers.canned import FEATURES, HELD_OUT, NAMES, Recordings, check_follows_tensorflow
 from tools.record import _canned_cases as cases
 from torchport import feature_column as fc
-from torchport.runtime import StepCallback
 from torchport_compat.errors import ConfigError, TorchportWarning
-
-NAMES = [
-    "linear_classifier",
-    "linear_regressor",
-    "linear_tied",
-    "dnn_classifier",
-    "dnn_regressor",
-    "dnn_momentum",
-    "combined_classifier",
-    "combined_regressor",
-]
 
 
 @pytest.fixture(scope="module")
 def runs(fixtures, tmp_path_factory):
     return Recordings(fixtures, tmp_path_factory.mktemp("canned"))
-
-
-class Losses(StepCallback):
-    def __init__(self):
-        self.values = []
-
-    def on_step_end(self, trainer, module, step):
-        self.values.append(module.last_loss.item())
-
-
-def check_follows_tensorflow(runs, name, estimator):
-    expected, held_out, losses = runs.expected(name), runs.input_fn(name, HELD_OUT), Losses()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", TorchportWarning)
-        assert estimator.evaluate(held_out) == pytest.approx(expected["metrics"], 1e-5, 1e-5)
-    rows = list(estimator.predict(held_out))
-    assert rows[0].keys() == expected["predictions"].keys()
-    for key, values in expected["predictions"].items():
-        predicted = np.stack([row[key] for row in rows])
-        if predicted.dtype == object:
-            assert predicted.astype(str).tolist() == values
-        else:
-            np.testing.assert_allclose(predicted, values, atol=1e-5)
-    estimator.train(runs.input_fn(name, FOLLOWING), [losses])
-    assert losses.values == pytest.approx(expected["losses"], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", NAMES)

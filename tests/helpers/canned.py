@@ -3,13 +3,18 @@
 import json
 import shutil
 import tarfile
+import warnings
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
 import torch
 
 import torchport
 from tools.record import _canned_cases as cases
+from torchport.runtime import StepCallback
+from torchport_compat.errors import TorchportWarning
 
 LIBRARY = SimpleNamespace(
     feature_column=torchport.feature_column,
@@ -18,6 +23,18 @@ LIBRARY = SimpleNamespace(
     partitioner=lambda parts: None,
     optimizer=lambda name, **settings: partial(torchport.optim.create, name, **settings),
 )
+NAMES = [
+    "linear_classifier",
+    "linear_regressor",
+    "linear_tied",
+    "linear_many",
+    "dnn_classifier",
+    "dnn_regressor",
+    "dnn_momentum",
+    "combined_classifier",
+    "combined_regressor",
+    "combined_tied",
+]
 FEATURES, LABELS = cases.make_data()
 HELD_OUT = range(cases.ROWS - cases.EVAL_ROWS, cases.ROWS)
 FOLLOWING = range(cases.BATCH * cases.FIRST_STEPS, cases.ROWS)
@@ -45,3 +62,28 @@ class Recordings:
         labels = LABELS[self.estimators[name][2]]
         parts = [slice(first, min(first + size, rows.stop)) for first in rows[::size]]
         return lambda: [(cases.take(FEATURES, part), labels[part]) for part in parts]
+
+
+class Losses(StepCallback):
+    def __init__(self):
+        self.values = []
+
+    def on_step_end(self, trainer, module, step):
+        self.values.append(module.last_loss.item())
+
+
+def check_follows_tensorflow(runs, name, estimator):
+    expected, held_out, losses = runs.expected(name), runs.input_fn(name, HELD_OUT), Losses()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TorchportWarning)
+        assert estimator.evaluate(held_out) == pytest.approx(expected["metrics"], 1e-5, 1e-5)
+    rows = list(estimator.predict(held_out))
+    assert rows[0].keys() == expected["predictions"].keys()
+    for key, values in expected["predictions"].items():
+        predicted = np.stack([row[key] for row in rows])
+        if predicted.dtype == object:
+            assert predicted.astype(str).tolist() == values
+        else:
+            np.testing.assert_allclose(predicted, values, atol=1e-5)
+    estimator.train(runs.input_fn(name, FOLLOWING), [losses])
+    assert losses.values == pytest.approx(expected["losses"], rel=1e-5)

@@ -45,6 +45,8 @@ def make_data(rows=ROWS, seed=0):
     ]
     features["shares"] = np.where(features["pair"] == "", 0, random.uniform(0.1, 1, (rows, 3)))
     features["shares"] = features["shares"].astype(np.float32)
+    for number in range(30):
+        features[f"in/f_{number}"] = np.roll(features["point"][:, number % 2], number) / 4
     score = features["point"].sum(1) + (features["city"] == "Lima")
     labels = {
         "binary": (score > 0).astype(np.int64),
@@ -124,7 +126,22 @@ def make_estimators(library, c):
     deep = [c["point"], c["decade"], fc.indicator_column(c["city_oov"])]
     deep += [fc.embedding_column(c["seen"], 3), fc.embedding_column(c["zone"], 2)]
     tied = fc.shared_embedding_columns([c["seen"], c["bought"]], 2, "sqrtn")
+    many = [fc.numeric_column(f"in/f_{number}") for number in range(30)]
+    slashed = fc.embedding_column(fc.bucketized_column(many[1], [-0.1, 0.1]), 2)
     return {
+        "linear_many": ("LinearRegressor", {"feature_columns": many}, "amount"),
+        "combined_tied": (
+            "DNNLinearCombinedClassifier",
+            {
+                "linear_feature_columns": [*tied, slashed],
+                "linear_optimizer": "SGD",
+                "dnn_feature_columns": [*tied, slashed, many[10], many[2]],
+                "dnn_optimizer": optimizer("ProximalAdagradOptimizer", learning_rate=0.1),
+                "dnn_hidden_units": [3],
+                "dnn_activation_fn": None,
+            },
+            "binary",
+        ),
         "linear_classifier": ("LinearClassifier", {"feature_columns": wide}, "binary"),
         "linear_regressor": (
             "LinearRegressor",

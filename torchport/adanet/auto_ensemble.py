@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,7 +19,14 @@ from torchport.nn import regularization_loss
 from torchport_compat.checks import check_instance
 from torchport_compat.errors import ConfigError
 
-Entry = nn.Module | tuple[nn.Module, OptimizerFn | None]
+
+@runtime_checkable
+class CannedEstimator(Protocol):
+    def as_candidate(self) -> tuple[nn.Module, OptimizerFn, str]:
+        """Its network, its optimizer and the reduction of its loss."""
+
+
+Entry = nn.Module | CannedEstimator | tuple[nn.Module, OptimizerFn | None]
 Pool = Mapping[str, Entry] | Sequence[Entry]
 Extractor = Callable[[Any], Logits]
 
@@ -38,6 +45,7 @@ class AutoEnsembleEstimator(Estimator):
         head: The task.
         candidate_pool: Modules from features to logits, in a list or by name. A pair
             `(module, optimizer)` has an optimizer of its own, and with None it is not trained.
+            A canned estimator brings its own optimizer, and its way of reducing the head's loss.
             A function of the iteration's number may return the pool. Its weights always stay.
         max_iteration_steps: The steps in one iteration.
         optimizer: A function from parameters to an optimizer. By default, Adam at 0.001.
@@ -57,7 +65,7 @@ class AutoEnsembleEstimator(Estimator):
         last_layer_fn: Extractor | None = None,
         **options: Any,
     ) -> None:
-        generator = _PoolGenerator(candidate_pool, optimizer, logits_fn, last_layer_fn)
+        generator = _PoolGenerator(candidate_pool, optimizer, logits_fn, last_layer_fn, head)
         super().__init__(head, generator, max_iteration_steps, **options)
 
 
@@ -87,6 +95,7 @@ class _PoolBuilder(Builder):
     template: PoolMember
     optimizer: OptimizerFn | None
     varies: bool
+    batch_power: int  # 1 turns the head's mean loss into a sum, and -1 its sum into a mean
 
     @property
     def name(self) -> str:
@@ -104,6 +113,8 @@ class _PoolBuilder(Builder):
     def build_subnetwork_loss(
         self, loss: Tensor, module: nn.Module, subnetwork: Subnetwork, labels: Any
     ) -> Tensor:
+        if self.batch_power:
+            loss = loss * labels.numel() ** self.batch_power
         penalty = regularization_loss(module)
         return loss if penalty is None else loss + penalty
 
@@ -117,6 +128,7 @@ class _PoolGenerator(Generator):
     optimizer: OptimizerFn
     logits_fn: Extractor | None
     last_layer_fn: Extractor | None
+    head: Head
 
     def __post_init__(self) -> None:
         check_optimizer_fn("optimizer", self.optimizer)
@@ -140,15 +152,20 @@ class _PoolGenerator(Generator):
             )
         builders: list[Builder] = []
         for key in sorted(pool) if isinstance(pool, Mapping) else range(len(pool)):
-            entry = pool[key]
+            entry, power = pool[key], 0
+            kind = type(entry[0] if isinstance(entry, tuple) else entry).__name__
+            if isinstance(entry, CannedEstimator):
+                network, own_optimizer, reduction = entry.as_candidate()
+                entry = (network, own_optimizer)
+                power = (reduction == "sum") - (getattr(self.head, "loss_reduction", "") == "sum")
             module, optimizer = entry if isinstance(entry, tuple) else (entry, self.optimizer)
             check_instance(f"candidate_pool[{key!r}]", module, nn.Module)
             if optimizer is not None:
                 check_optimizer_fn(f"The optimizer of candidate_pool[{key!r}]", optimizer)
-            name = str(key) if isinstance(pool, Mapping) else f"{type(module).__name__}{key}"
+            name = str(key) if isinstance(pool, Mapping) else f"{kind}{key}"
             template = PoolMember(module, self.logits_fn, self.last_layer_fn)
             varies = optimizer is not None and not callable(self.pool)
-            builders.append(_PoolBuilder(name, template, optimizer, varies))
+            builders.append(_PoolBuilder(name, template, optimizer, varies, power))
         return builders
 
 

@@ -8,7 +8,12 @@ from torch import nn
 
 from torchport.adanet.architecture import Architecture
 from torchport.adanet.building import rebuild_winner
-from torchport.adanet.history import IterationResult, SearchHistory
+from torchport.adanet.history import (
+    IterationResult,
+    SearchHistory,
+    loaded_placeholder,
+    stored_placeholder,
+)
 from torchport.adanet.reports import MaterializedReport
 from torchport.adanet.search import Search
 from torchport.runtime.checkpointing.partial import under_prefix
@@ -23,7 +28,7 @@ def describe(history: SearchHistory, verdict: IterationResult | None) -> dict[st
     return {
         "format_version": FORMAT_VERSION,
         "seed": history.seed,
-        "features": history.features,
+        "features": stored_placeholder(history.features),
         "verdicts": [_describe(each) for each in history.verdicts],
         "present_verdict": verdict and _describe(verdict),
     }
@@ -32,7 +37,7 @@ def describe(history: SearchHistory, verdict: IterationResult | None) -> dict[st
 def replay(search: Search, checkpoint: Mapping[str, Any]) -> SearchHistory:
     """Rebuild and load each finished iteration's winner, so that generators see what they saw."""
     saved, weights = _entry(checkpoint), checkpoint["state_dict"]
-    history = SearchHistory(saved["seed"], saved["features"])
+    history = SearchHistory(saved["seed"], loaded_placeholder(saved["features"]))
     for verdict in map(_read, saved["verdicts"]):
         winner = rebuild_winner(search, history, verdict.architecture)
         if winner is not history.previous:

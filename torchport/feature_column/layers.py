@@ -145,6 +145,9 @@ class LinearModel(ColumnLayer):
                 weights = Dense(_dense_width(column), units, False, kernel_initializer="zeros")
             self._add_child("weights", column.name, weights, f"{column.name}_weights")
 
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.bias)
+
     def column_weights(self) -> Iterator[tuple[Column, Table | Dense]]:
         """Each column with the layer that holds its weights."""
         return ((column, self._child("weights", column.name)) for column in self.columns)

@@ -62,7 +62,9 @@ def survey(records: Iterable[bytes]) -> Survey:
             continue
         _merge(found.features, part.features)
         _merge(found.feature_lists, part.feature_lists)
-    found.are_examples = bool(found.features or found.feature_lists)
+    # Other messages, such as lists of Examples, can pass for features that have no type.
+    if not any(each.dtypes for each in [*found.features.values(), *found.feature_lists.values()]):
+        found.are_examples, found.features, found.feature_lists = False, {}, {}
     return found
 
 

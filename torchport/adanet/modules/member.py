@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
 import torch
@@ -99,7 +100,7 @@ class Member(nn.Module):
     def freeze(self, features: Any) -> None:
         self.frozen = True
         if (weight := next(self.parameters(), None)) is not None:  # training may have cast it
-            features = map_arrays(lambda x: x.to(weight) if x.is_floating_point() else x, features)
+            features = map_arrays(partial(_cast_like, weight), features)
         self.probe(features)
 
 
@@ -132,3 +133,7 @@ def detached(subnetwork: Subnetwork) -> Subnetwork:
     """Cut the gradient, so that what trains a mixture does not reach its subnetworks."""
     last_layer, logits, complexity = detach_arrays(subnetwork[:3])
     return Subnetwork(last_layer, logits, complexity, subnetwork.shared)
+
+
+def _cast_like(weight: Tensor, array: Any) -> Any:
+    return array.to(weight) if isinstance(array, Tensor) and array.is_floating_point() else array

@@ -94,7 +94,7 @@ def _linear_variables(linear: LinearModel) -> Iterator[_Variable]:
     for column, layer in linear.column_weights():
         # Columns that share a table take its name as their scope, numbered after the first.
         name = column.table.name if isinstance(column, EmbeddingColumn) else column.name
-        scopes = [f"{name}_{uses[name]}" if uses[name] else name, column.name, _sanitized(name)]
+        scopes = _scopes(f"{name}_{uses[name]}" if uses[name] else name) + _scopes(column.name)
         uses[name] += 1
         names = tuple(f"{_LINEAR_MODEL}/{scope}/weights" for scope in scopes)
         yield _Variable(names, layer.weight, isinstance(layer, nn.Linear))
@@ -102,7 +102,7 @@ def _linear_variables(linear: LinearModel) -> Iterator[_Variable]:
 
 
 def _table(scope: str, name: str, weight: Tensor) -> _Variable:
-    names = [f"{scope}/{each}/embedding_weights" for each in (name, _sanitized(name))]
+    names = [f"{scope}/{each}/embedding_weights" for each in _scopes(name)]
     return _Variable((*names, f"{scope}/{name}", name), weight)
 
 
@@ -111,6 +111,6 @@ def _dense(scope: str, layer: nn.Linear) -> Iterator[_Variable]:
     yield _Variable((f"{scope}/bias", f"{scope}/biases"), layer.bias)
 
 
-def _sanitized(name: str) -> str:
-    """TensorFlow 2's scope for a column."""
-    return re.sub(r"[^A-Za-z0-9_.\-]", "_", name)
+def _scopes(name: str) -> list[str]:
+    """A column's scope: its name, TensorFlow 2's spelling, or the old linear model's last part."""
+    return [name, re.sub(r"[^A-Za-z0-9_.\-]", "_", name), name.rpartition("/")[2]]
