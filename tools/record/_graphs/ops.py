@@ -55,18 +55,27 @@ def weighted_sum(outputs):
     return total
 
 
-def record(build, arrays, stem, gradients=True):
-    """Write the graph and its tensors beside `stem`, and return the graph."""
+def record(build, arrays, stem, gradients=True, free=()):
+    """Write the graph and its tensors beside `stem`, and return the graph.
+
+    The inputs' axes in `free` are declared without a size.
+    """
     with tf.Graph().as_default() as graph:
         feed = {}
         for index, array in enumerate(map(np.asarray, arrays)):
-            tf.placeholder(array.dtype, array.shape, f"in_{index}")
+            shape = [None if axis in free else size for axis, size in enumerate(array.shape)]
+            tf.placeholder(array.dtype, shape, f"in_{index}")
             feed[f"in_{index}:0"] = array
         results = tf.nest.flatten(build(*map(graph.get_tensor_by_name, feed)))
         results = [tf.identity(y, f"out_{index}") for index, y in enumerate(results)]
     forward = graph.as_graph_def()
     fetches = {y.op.name: y.name for y in results}
-    with tf.Session(graph=channels_last(forward), config=_plain()) as session:
+    is_first = any(
+        node.attr["data_format"].s == b"NCHW" for node in forward.node if "data_format" in node.attr
+    )
+    with tf.Session(
+        graph=channels_last(forward) if is_first else graph, config=_plain()
+    ) as session:
         if gradients:
             find = session.graph.get_tensor_by_name
             fetches.update(_gradients([*map(find, fetches.values())], [*map(find, feed)]))

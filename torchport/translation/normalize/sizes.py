@@ -84,6 +84,8 @@ def _dim(op: Op, x: Value) -> Value | None:
         return constant(x.shape[axis])
     if x.kind == "Transpose" and (axes := x.op.inputs[1].const) is not None:
         return dim(x.op.inputs[0], int(axes[axis]), op.name)
+    if x.kind == "Unpack" and min(axis, x.op.attrs["axis"]) >= 0:
+        return dim(x.op.inputs[0], axis + (axis >= x.op.attrs["axis"]), op.name)
     if x.kind in ("ReverseV2", "ReverseSequence"):
         return dim(x.op.inputs[0], axis, op.name)
     if x.kind == "Fill" and (sizes := elements(x.op.inputs[0])):

@@ -34,6 +34,7 @@ _BY_KIND = {
     "Softmax": "probabilities",
     "ConcatV2": "joined",
     "Fill": "initial",
+    "Split": "part",
 }
 
 

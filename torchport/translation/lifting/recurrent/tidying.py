@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchport.translation.ir import Op, Value, uniform
 from torchport.translation.lifting.recurrent.sequences import RECURRENCE, is_swapped, swapped
 from torchport.translation.lifting.recurrent.sums import constant_index, is_last_axis
-from torchport.translation.normalize.builder import like, simplified
+from torchport.translation.normalize.builder import like, simplified, simplifies
 from torchport.translation.normalize.sizes import dim, is_size_of
 
 
@@ -19,11 +19,14 @@ def _without_list(op: Op) -> Value | None:
     if op.kind in ("ListStack", "ListLength") and op.inputs[0].kind == "ListUnstack":
         whole = op.inputs[0].op.inputs[0]
         return whole if op.kind == "ListStack" else dim(whole, 0, op.name)
-    if op.kind == "Dim" and op.inputs[0].kind == RECURRENCE:
-        (value,), axis = op.inputs, op.attrs["axis"]
-        if 0 <= axis < (2 if value.index == 0 else 1):
-            return dim(value.op.inputs[0], axis, op.name)
     return None
+
+
+@simplifies("Dim")
+def _size_of_result(op: Op, x: Value) -> Value | None:
+    """A recurrence keeps the size of the batch, and its outputs the number of steps too."""
+    is_kept = x.kind == RECURRENCE and 0 <= op.attrs["axis"] < (2 if x.index == 0 else 1)
+    return dim(x.op.inputs[0], op.attrs["axis"], op.name) if is_kept else None
 
 
 def _last_output(op: Op) -> Value | None:
