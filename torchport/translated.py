@@ -40,14 +40,17 @@ def write_training(
     notes = [*training.notes, *_account_for_others(training, translation, recipe)]
     is_pruned = recipe is not None or translation.masks
     pruning = Pruning(recipe is not None, steps_per_epoch) if is_pruned else None
-    source = training_source(training, translation, translation.module(), inputs, pruning)
+    network = translation.module()
+    source = training_source(training, translation, network, inputs, pruning)
     write_text(folder / "training.py", source)
     if recipe is not None:
         recipe.save(folder / RECIPE)
 
-    module: StepModule = import_training(folder).Training()
+    with torch.random.fork_rng([]), torch.inference_mode(False):
+        module: StepModule = import_training(folder).Training()
     assert graph.checkpoint is not None
     module.import_tf_checkpoint(graph.checkpoint.path, optimizer=None, name_map=folder / "map.yaml")
+    module.get_network().load_state_dict(network.state_dict())  # no checkpoint has its constants
     module.global_step = training.step
     assert module.tf_import is not None
     module.tf_import["global_step"] = training.step
@@ -84,9 +87,8 @@ def _account_for_others(
 ) -> Iterator[str]:
     """Refuse a write that would change the network's results, and say which are left out."""
     masks = set(translation.masks.values())
-    writers = {average.average: training.updates[0].node for average in training.averages}
     others = {n: node for n, node in training.others.items() if n not in translation.updated}
-    for name, node in (writers | others).items():
+    for name, node in others.items():
         if name in translation.homes and name not in masks:
             raise TrainingError(node, f"changes {name!r}, which the network reads")
     if left := [name for name in others if name not in masks]:
@@ -133,13 +135,9 @@ def _load_slots(
 def _load_averages(
     module: StepModule, graph: Graph, training: Training, translation: Translation
 ) -> None:
-    if training.averages:
+    if kept := training.averages_beside(translation.homes):
         state = module.get_network().state_dict()
-        saved = {
-            average.variable: average.average
-            for average in training.averages
-            if average.variable in translation.homes and graph.variables[average.average].key
-        }
+        saved = {a.variable: a.average for a in kept if graph.variables[a.average].key}
         averages = _laid_out(graph, translation, saved, state)
         module.get_submodule("averaged").load_state_dict(state | averages)
 

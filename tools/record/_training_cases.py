@@ -261,6 +261,33 @@ def averaged(p):
 
 
 @case
+def target_network(p):
+    """The loss reads a copy of a layer that follows the layer slowly."""
+    hidden = tf.layers.dense(p.input("x", [None, 6]), 8, name="hidden")
+    target = tf.layers.dense(p.inputs[0], 8, trainable=False, name="target")
+    p.loss = p.classify(hidden) + tf.reduce_mean(tf.square(hidden - target))
+    pairs = zip(tf.global_variables("target"), tf.global_variables("hidden"))
+    with tf.control_dependencies([momentum().minimize(p.loss)]):
+        return tf.group([old.assign(0.7 * old + 0.3 * new) for old, new in pairs])
+
+
+@case
+def annealed(p):
+    """The loss itself reads the step."""
+    loss = p.dense()
+    p.loss = loss + 0.05 * tf.to_float(p.step) * tf.reduce_mean(tf.square(p.output))
+    return momentum().minimize(p.loss, p.step)
+
+
+@case
+def two_losses(p):
+    loss = p.dense()
+    penalty, weights = tf.reduce_mean(tf.square(p.output)), tf.trainable_variables()
+    gradients = tf.tuple(tf.gradients(loss, weights[:2]) + tf.gradients(penalty, weights[2:]))
+    return momentum(0.1).apply_gradients(zip(gradients, weights))
+
+
+@case
 def batch_norm(p):
     training = tf.placeholder(tf.bool, [], "is_training")
     p.switches[training] = True

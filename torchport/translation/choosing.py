@@ -7,6 +7,7 @@ from textwrap import indent
 from typing import Any, Literal
 
 from torchport.translation import edges
+from torchport.translation.reach import downstream
 from torchport.translation.training.analysis import analyse, training_ops
 from torchport.translation.training.plan import Training
 from torchport_compat.errors import ConfigError, TorchportError, printable, suggest
@@ -223,20 +224,26 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
             choice.reasons["outputs"] = "what the loss compares with the labels"
             return
     found = edges.results(graph)
-    usable = [ref for ref in found if not (has_inputs and needs([ref]))]
+    absent = [ref.node for ref in needs(found)] if has_inputs else []
+    unreachable = downstream(graph, absent, given={ref.node for ref in given})
+    usable = [ref for ref in found if ref.node not in unreachable]
     is_frozen = not graph.variables  # freezing keeps only what the outputs need
     if (len(usable) == 1 and not choice.training and not choice.notes) or (usable and is_frozen):
         choice.outputs, choice.reasons["outputs"] = tuple(usable), "nothing else reads them"
         return
     found = [ref for ref in found if graph.spec(ref).shape != ()] or found
-    usable = [ref for ref in usable if ref in found]
+    usable = [ref for ref in found if ref.node not in unreachable]
     lines = [printable(f"It is not evident what the outputs of {graph.path} are.")]
     if found:
         lines += ["These are where its computations end:", describe(graph, found)]
     if placeholders := needs(found):
         lines += ["They are computed from:", describe(graph, placeholders)]
     # The last of those that need the fewest inputs is the likeliest to be no loss.
-    likeliest = min(reversed(usable or found), key=lambda r: len(needs([r])), default="NAME")
+    likeliest = min(
+        (usable or found)[: -_MOST_CANDIDATES - 1 : -1],
+        key=lambda r: len(needs([r])),
+        default="NAME",
+    )
     flags = [_flag("output", likeliest), *(_flag("input", ref) for ref in choice.inputs)]
     flags += [_flag("train-op", choice.training.op)] if choice.training else []
     lines += ["Name any tensors with --output, as in:", _command(graph, flags), *choice.notes]

@@ -53,7 +53,7 @@ def _sections(graph: Graph, is_shown: Callable[[str], bool]) -> Iterator[str]:
             text = str(error)
         yield printable(f"Training op {op}:") + "\n" + indent(text, "  ")
     if len(ops) > _MOST_OPS or not ops:
-        yield f"It has {counted(len(ops), 'training op')}."
+        yield f"It has {len(ops):,} training ops in all." if ops else "It has no training op."
 
 
 def _layers(graph: Graph) -> list[list[str]]:

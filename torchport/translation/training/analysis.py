@@ -10,7 +10,7 @@ from torchport.translation.training.execution import Execution, Write, is_apply,
 from torchport.translation.training.gradients import Gradients, reduction
 from torchport.translation.training.plan import Average, Clip, Training, TrainingError, Update
 from torchport.translation.training.scalars import Scalars
-from torchport.translation.training.terms import Term, match, wildcards
+from torchport.translation.training.terms import Term, const, matches, wildcards
 from torchport.translation.training.updates import UpdateReader
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.graph import Graph, Ref
@@ -102,6 +102,7 @@ def analyse(
         scalar_losses=frozenset(
             ref for ref in (*training.losses, reported) if ref and graph.spec(ref).shape == ()
         ),
+        counters={n: scalars.close(Term("variable", value=n)) for n in sorted(scalars.advancing)},
         frozen=tuple(name for name in trainable if name not in trained),
         others={name: write.node for name, write in others.items()},
         notes=tuple(
@@ -156,13 +157,17 @@ def _averages(
 ) -> Iterator[Average]:
     followed = {Term("variable", value=name): name for name in graph.variables}
     followed |= {own[-1].value: name for name, own in writes.items() if own}
-    x, c = wildcards("x c")
+    x, c, d = wildcards("x c DECAY")
     for name, own in writes.items():
         average = Term("variable", value=name)
         patterns = [average - (average - x) * c, average + (x - average) * c]
-        for pattern in patterns if own and name not in trained else ():
-            if (found := match(pattern, own[-1].value)) and found["x"] in followed:
+        patterns.append(average * d + x * c)
+        if not own or name in trained:
+            continue
+        for found in (found for pattern in patterns for found in matches(pattern, own[-1].value)):
+            if found["x"] in followed:
                 share = scalars.close(found["c"])
-                if share.is_scalar and not share.find("input", "squares", "total"):
-                    yield Average(followed[found["x"]], name, share)
+                is_mean = "DECAY" not in found or found["DECAY"] + share == const(1)
+                if is_mean and share.is_scalar and not share.find("input", "squares", "total"):
+                    yield Average(followed[found["x"]], name, share, own[-1].node)
                     break

@@ -1,6 +1,6 @@
 """What a training op does, as data."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -79,6 +79,7 @@ class Average(NamedTuple):
     variable: str
     average: str
     share: Term
+    node: Node
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Training:
         reduction: "sum" if the loss adds over the batch, and else "mean".
         scalar_losses: Those of `losses` that are known to be one number.
         averages: The moving averages of variables.
+        counters: The scalars that it advances, each with its value as a formula of the step.
         frozen: Trainable variables that the loss reads, and that this op leaves alone.
         others: Every other variable that it writes, with the op that does. The network must either
             update it by itself, as batch norm does, or not read it.
@@ -106,6 +108,7 @@ class Training:
     reduction: str = "mean"
     scalar_losses: frozenset[Ref] = frozenset()
     averages: tuple[Average, ...] = ()
+    counters: Mapping[str, Term] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
     others: Mapping[str, Node] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
@@ -124,3 +127,7 @@ class Training:
     def fed(self) -> tuple[Ref, ...]:
         """The inputs that the rates read."""
         return tuple({part.value: None for u in self.updates for part in u.rate.find("input")})
+
+    def averages_beside(self, held: Container[str]) -> list[Average]:
+        """The averages of a network's variables that are not themselves among those it holds."""
+        return [a for a in self.averages if a.variable in held and a.average not in held]

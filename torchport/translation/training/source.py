@@ -1,7 +1,7 @@
 """The source of `training.py`: a Lightning module that does what the training op did."""
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,13 @@ from torchport.translation.code import Code, call, code
 from torchport.translation.ir import FORWARD
 from torchport.translation.pipeline import Translation
 from torchport.translation.training import optimizer_source
+from torchport.translation.training.after_source import after_step
 from torchport.translation.training.formulas import expression, rate_expression
 from torchport.translation.training.groups import Optimizer, check_homes, group_updates
 from torchport.translation.training.plan import Objective, Training, TrainingError, Update
-from torchport.translation.training.selections import patterns
 from torchport.translation.training.terms import STEP, Term, const
 from torchport.translation.training.writing import Writer, member
 from torchport.translation.writing.source import SourceFile, docstring, name
-from torchport_compat.errors import ConfigError, printable
 from torchport_compat.graph import Ref
 
 LOSS = "compute_loss"
@@ -84,7 +83,7 @@ def training_source(
         *_losses(writer, training, optimizers, batch),
         *writer.lines("def create_optimizers(self) -> dict[str, Optimizer]: return {}", made),
         *_before_update(writer, optimizers),
-        *_after_step(writer, training, network),
+        *after_step(writer, training, translation, list(network.state_dict())),
     ]
     if pruning is not None:
         body += writer.lines(
@@ -120,7 +119,7 @@ def _setup(
     writer: Writer, training: Training, network: torch.nn.Module, pruning: Pruning | None
 ) -> Iterator[ast.stmt]:
     yield from writer.lines("super().__init__()\nself.network = Net()")
-    if training.averages:
+    if training.averages_beside(writer.homes):
         yield from writer.lines("self.averaged = Net().requires_grad_(False)")
     trained = set(writer.names(training.updates))
     parameters = dict(network.named_parameters())
@@ -176,14 +175,15 @@ def _losses(
     objectives: dict[Objective, Any] = {o: value(o) for o in training.objectives}
     reported = value(((1.0, training.reported),) if training.reported else sum(objectives, ()))
     for number, (objective, source) in enumerate(objectives.items()):
-        is_reported = training.reported is not None and len(objectives) == 1
-        if is_reported or (len(optimizers) > len(objectives) and not isinstance(source, ast.Name)):
-            objectives[objective] = name(f"minimized{number + 1 if number else ''}")
-            body += writer.lines("{} = {}", objectives[objective], source)
-        if is_reported:  # the value of one, with the gradient of the other
-            body += writer.lines(
-                "minimized = {}.detach() + (minimized - minimized.detach())", reported
-            )
+        own = name(f"minimized{number + 1 if number else ''}")
+        is_shared = len(optimizers) > len(objectives) and not isinstance(source, ast.Name)
+        if training.reported or is_shared:
+            objectives[objective] = own
+            body += writer.lines("{} = {}", own, source)
+        if training.reported:  # the same gradients, with values that add up to the reported one
+            change = code("{0} - {0}.detach()", own)
+            shown = change if number else code("{}.detach() + {}", reported, change)
+            body += writer.lines("{} = {}", own, shown)
     body += writer.lines("return {}", {o.name: objectives[o.first.objective] for o in optimizers})
     yield writer.block("def compute_losses(self, batch: Any) -> dict[str, Tensor]", body)
 
@@ -227,39 +227,3 @@ def _before_update(writer: Writer, optimizers: Sequence[Optimizer]) -> Iterator[
         header = "def on_before_optimizer_step(self, optimizer: Optimizer) -> None"
         first = writer.lines("super().on_before_optimizer_step(optimizer)")
         yield writer.block(f"@torch.no_grad()\n{header}", first + body)
-
-
-def _after_step(writer: Writer, training: Training, network: torch.nn.Module) -> Iterator[ast.stmt]:
-    names = {STEP: "step"}
-    body = list(optimizer_source.weight_changes(writer, training.updates, "after", names))
-    body += _averaging(writer, training, list(network.state_dict()), names)
-    formulas = [*(a.share for a in training.averages), *(u.after for u in training.updates)]
-    if any(formula.find("step") for formula in formulas if formula):
-        body[:0] = writer.lines("step = self.global_step - 1")
-    if body:
-        yield writer.block("@torch.no_grad()\ndef after_step(self) -> None", body)
-
-
-def _averaging(
-    writer: Writer, training: Training, tensors: Sequence[str], names: Mapping[Term, str]
-) -> list[ast.stmt]:
-    if not training.averages:
-        return []
-    followed = [average.variable for average in training.averages]
-    first, *others = training.averages
-    if len(set(followed)) < len(followed) or any(a.share != first.share for a in others):
-        raise ConfigError(printable(f"{training.op!r} keeps moving averages at several decays."))
-    chosen = [parameter for variable in followed for parameter in writer.homes.get(variable, ())]
-    body = writer.lines("share = {}", expression(first.share, names))
-    body += writer.lines("averages = self.averaged.state_dict()")
-    step = writer.lines("averages[name].lerp_(value, share)")
-    if (found := patterns(chosen, tensors)) != ["*"]:
-        body += writer.lines(
-            "followed = {{name for pattern in {} for name in fnmatch.filter(averages, pattern)}}",
-            found,
-        )
-        step = writer.lines(
-            "if name in followed: averages[name].lerp_(value, share)\n"
-            "else: averages[name].copy_(value)"
-        )
-    return [*body, writer.block("for name, value in self.network.state_dict().items()", step)]

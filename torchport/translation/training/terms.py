@@ -145,7 +145,12 @@ def wildcards(names: str) -> list[Term]:
 
 def match(pattern: Term, term: Term) -> dict[str, Term] | None:
     """What each wildcard stands for, or None."""
-    return next(_matches(pattern, term, {}), None)
+    return next(matches(pattern, term), None)
+
+
+def matches(pattern: Term, term: Term) -> Iterator[dict[str, Term]]:
+    """Every way in which a pattern fits, since sums and products fit in either order."""
+    return _matches(pattern, term, {})
 
 
 def _matches(pattern: Term, term: Term, found: dict[str, Term]) -> Iterator[dict[str, Term]]:

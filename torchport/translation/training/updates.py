@@ -156,6 +156,8 @@ class UpdateReader:
                 raise TrainingError(
                     culprit,
                     f"is part of the update of {name!r}, and is no formula that torchport knows",
+                    "If it leads to a rate or a setting, give that a value with --fix. Else write "
+                    "this part of training by hand.",
                 )
             if part.op == "input":
                 culprit = self._graph.nodes[part.value.node]
