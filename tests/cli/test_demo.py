@@ -19,15 +19,15 @@ def test_the_demo_migrates_the_run_into_a_new_folder(cli, tmp_path, monkeypatch)
     assert "warning" not in err
     for label in ["outputs on 297 test images", "next 20 losses, relative"]:
         assert 0 < float(re.search(rf"{label}\s+(\S+)", out)[1]) < 1e-4
-    assert re.search(r"net/logits/kernel\s+classifier\.weight", out)
+    assert re.search(r"logits\s+nn\.Dense\(256, 10\)", out)
 
     folder = tmp_path / "torchport-demo-2"
     for original in (DATA / "tf_run").iterdir():
         assert (folder / "run" / original.name).read_bytes() == original.read_bytes()
     images, labels = load_digits()
     session = onnxruntime.InferenceSession(folder / "digits.onnx")
-    (probabilities,) = session.run(["probabilities"], {"images": images[1500:, None]})
-    accuracy = np.mean(probabilities.argmax(1) == labels[1500:])
+    (logits,) = session.run(None, {session.get_inputs()[0].name: images[1500:, ..., None]})
+    accuracy = np.mean(logits.argmax(1) == labels[1500:])
     assert re.search(rf"  test accuracy\s+\S+\s+{accuracy:.1%}", out)
     assert accuracy == pytest.approx(np.load(DATA / "tensorflow.npz")["final_accuracy"], abs=0.02)
 

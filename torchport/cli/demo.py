@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
     stages = count(1)
     try:
-        outcome = migrate(folder, lambda text: print(f"[{next(stages)}/5] {text}", file=sys.stderr))
+        outcome = migrate(folder, lambda text: print(f"[{next(stages)}/4] {text}", file=sys.stderr))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -54,9 +54,12 @@ def _summary(outcome: "Outcome", folder: Path) -> str:
         f"\n  The losses stay within {TOLERANCE:.0e} for {close} of the {len(losses)} steps left."
     )
     progress = [
-        ("", f"step {before['global_step']}", f"step {after['global_step']}"),
-        *((f"sparsity of {n}", f"{a:.1%}", f"{b:.1%}") for n, (a, b) in outcome.sparsity.items()),
-        ("test accuracy", f"{before['accuracy']:.1%}", f"{after['accuracy']:.1%}"),
+        ("", f"step {before.step}", f"step {after.step}"),
+        *(
+            (f"sparsity of {name}", f"{share:.1%}", f"{after.sparsity[name]:.1%}")
+            for name, share in before.sparsity.items()
+        ),
+        ("test accuracy", f"{before.accuracy:.1%}", f"{after.accuracy:.1%}"),
         (
             "TensorFlow's test accuracy",
             f"{tensorflow['accuracy']:.1%}",
@@ -64,13 +67,14 @@ def _summary(outcome: "Outcome", folder: Path) -> str:
         ),
     ]
     files = [
-        (f"{folder / 'run'}/", "TensorFlow's files, unchanged, and TensorBoard summaries"),
-        *((str(path), "the Lightning checkpoint") for path in folder.glob("run/torchport-*")),
-        (str(folder / "recipe.yaml"), "the native recipe"),
+        (f"{folder / 'run'}/", "TensorFlow's files, unchanged"),
+        (str(folder / "port/model.py"), "the network, beside its weights"),
+        (str(folder / "port/training.py"), "its loss, optimizer and recipe"),
+        (f"{folder / 'training'}/", "the last checkpoint, and TensorBoard summaries"),
         (str(outcome.export.path), f"within {outcome.export.difference:.1e} of PyTorch"),
     ]
     sections = [
-        str(outcome.load),
+        outcome.translation.summary(),
         "Largest difference from TensorFlow 1.15\n" + indent(table(differences), "  ") + parting,
         "Training\n" + indent(table(progress, right=(1, 2)), "  "),
         "Files\n" + indent(table(files), "  "),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,27 +12,33 @@ from numpy.typing import NDArray
 
 import torchport
 from torchport.demo.digits import DATA, load_digits
-from torchport.demo.run import DigitsNet, copy_run
+from torchport.demo.run import copy_run
 from torchport.export import ExportReport
-from torchport.migrate import LoadReport
 from torchport.runtime import StepCallback, StepModule
-from torchport_compat import open_checkpoint
+from torchport.translated import import_training
+from torchport.translation.report import TranslationReport
+from torchport_compat.torch_utils.state import dry_run
 
 TRAIN_ROWS, BATCH = 1500, 50
 COMPARED_STEPS = 20
 TOLERANCE = 1e-4
 
 
+class Progress(NamedTuple):
+    step: int
+    accuracy: float
+    sparsity: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Outcome:
     """Our figures beside those that TensorFlow gave when it went on from the same checkpoint."""
 
-    load: LoadReport
+    translation: TranslationReport
     output_difference: float
     loss_differences: NDArray[np.float64]  # relative, for every step after the checkpoint
-    sparsity: dict[str, tuple[float, float]]  # before and after
-    before: dict[str, Any]
-    after: dict[str, Any]
+    before: Progress
+    after: Progress
     tensorflow: dict[str, NDArray[Any]]
     export: ExportReport
 
@@ -52,54 +58,47 @@ class _LossCurve(StepCallback):
 
 
 def migrate(folder: Path, announce: Callable[[str], None]) -> Outcome:
-    """Copy the bundled run into `folder`, carry it on to its recipe's end, and export it."""
+    """Copy the bundled run into `folder`, translate it, train it to its end, and export it."""
     images, labels = load_digits()
-    x, y = torch.from_numpy(images[:, None]), torch.from_numpy(labels)
-    train_input = torchport.array_input_fn(x[:TRAIN_ROWS], y[:TRAIN_ROWS], BATCH)
-    test_input = torchport.array_input_fn(x[TRAIN_ROWS:], y[TRAIN_ROWS:], BATCH)
+    # The run's input pipeline gave images with channels last, and one-hot labels.
+    x, y = torch.from_numpy(images[..., None]), torch.eye(10)[labels]
     with np.load(DATA / "tensorflow.npz") as recorded:
         tensorflow = dict(recorded)
 
-    announce("Reading the TensorFlow checkpoint and verifying its checksums")
-    run = copy_run(folder / "run")
-    with open_checkpoint(run) as checkpoint:
-        dict(checkpoint)
-
-    announce("Mapping it onto a PyTorch module and comparing the outputs")
-    net = DigitsNet()
-    load = torchport.load_tf_checkpoint(net, run, example_inputs=(x[:2],))
-    with torch.no_grad():
-        logits = net.eval()(x[TRAIN_ROWS:]).numpy()
-
-    announce("Converting the SparseML recipe")
-    recipe = folder / "recipe.yaml"
-    torchport.recipes.load_recipe(run / "recipe.yaml").save(recipe)
-
-    announce("Training on under Lightning")
-    module = torchport.ClassificationEstimatorModule(
-        DigitsNet(),
-        metrics=["accuracy"],
-        optimizer="MomentumOptimizer",
-        optimizer_params={"learning_rate": 0.05, "momentum": 0.9},
-        recipe_path=recipe,
-        keep_learning_rate=True,  # SparseML never passed the recipe's rate to the optimizer
+    announce("Translating the graph, the weights and the training op into PyTorch")
+    run, port = copy_run(folder / "run"), folder / "port"
+    report = torchport.translate(
+        run, port, recipe=run / "recipe.yaml", steps_per_epoch=TRAIN_ROWS // BATCH
     )
-    estimator, curve = torchport.Estimator(module, run), _LossCurve()
-    before = estimator.evaluate(test_input)
-    after = estimator.train(train_input, hooks=[curve]).evaluate(test_input)
+    module: StepModule = import_training(port).load()
+    network = module.get_network()
+
+    def predict() -> NDArray[np.float32]:
+        with dry_run(network):
+            logits: NDArray[np.float32] = network(x[TRAIN_ROWS:]).numpy()
+        return logits
+
+    def measure() -> Progress:
+        accuracy = float(np.mean(predict().argmax(1) == labels[TRAIN_ROWS:]))
+        pruned = (module.tf_import or {})["masks"]
+        return Progress(module.global_step, accuracy, {n: _zeros(network, n) for n in pruned})
+
+    announce("Comparing its outputs with TensorFlow's")
+    difference, before = float(np.abs(predict() - tensorflow["logits"]).max()), measure()
+
+    announce("Training on under Lightning, and pruning as the recipe says")
+    estimator, curve = torchport.Estimator(module, folder / "training"), _LossCurve()
+    estimator.train(torchport.array_input_fn(x[:TRAIN_ROWS], y[:TRAIN_ROWS], BATCH), hooks=[curve])
 
     announce("Exporting ONNX and checking it in ONNX Runtime")
-    export = estimator.export(folder / "digits.onnx", (x[:2],))
-
     return Outcome(
-        load=load,
-        output_difference=float(np.abs(logits - tensorflow["logits"]).max()),
+        translation=report,
+        output_difference=difference,
         loss_differences=np.abs(np.array(curve.losses) / tensorflow["next_losses"] - 1),
-        sparsity={name: (_zeros(net, name), _zeros(module.model, name)) for name in load.masks},
         before=before,
-        after=after,
+        after=measure(),
         tensorflow=tensorflow,
-        export=export,
+        export=estimator.export(folder / "digits.onnx", (x[:2],)),
     )
 
 
