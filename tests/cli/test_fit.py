@@ -1,11 +1,9 @@
-import sys
-
 import numpy as np
 import pytest
 import torch
 
 import torchport
-from torchport.cli.fit import build_module
+from torchport.cli.saved_run import configured_module
 from torchport.demo import copy_run, load_digits
 
 CONFIG = """\
@@ -33,7 +31,6 @@ run_config:
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
     images, labels = load_digits()
     np.savez("digits.npz", x=images[:1500, None], y=labels[:1500])
     copy_run("run")
@@ -45,10 +42,9 @@ def test_it_carries_on_a_tensorflow_run_as_the_estimator_does(cli, folder):
     assert cli("fit", "--config", "run.yaml") == (0, "Step 125: run/torchport-125.ckpt\n", "")
     assert cli("fit", "-c", "run.yaml", "--trainer.max_steps", "127")[0] == 0
     assert (folder / "run/torchport-126.ckpt").exists()
-    module, data = build_module(folder / "run.yaml"), np.load("digits.npz")
-    torchport.Estimator(module, copy_run("other")).train(
-        torchport.array_input_fn(data["x"], data["y"], 50), max_steps=127
-    )
+    with configured_module(folder / "run.yaml", None) as module, np.load("digits.npz") as data:
+        input_fn = torchport.array_input_fn(data["x"], data["y"], 50)
+    torchport.Estimator(module, copy_run("other")).train(input_fn, max_steps=127)
     saved = torch.load("run/torchport-127.ckpt", weights_only=True)["state_dict"]
     torch.testing.assert_close(saved, module.state_dict(), rtol=0, atol=0)
 

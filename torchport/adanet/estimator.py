@@ -23,13 +23,12 @@ from torchport.adanet.reports import ReportMaterializer
 from torchport.adanet.scoring import unscoped
 from torchport.adanet.search import MetricFn, Search
 from torchport.adanet.selection import Evaluator
-from torchport.adanet.step_limits import StepLimit
 from torchport.adanet.subnetwork import Generator
 from torchport.data.batches import to_tensors
 from torchport.data.sharding import InputFn, each_batch_once
 from torchport.heads import Head
 from torchport.runtime import Engine, RunConfig, StepModule
-from torchport.runtime.base_estimator import BaseEstimator, Purpose
+from torchport.runtime.base_estimator import BaseEstimator, Purpose, TrainLimits
 from torchport.runtime.checkpointing.files import is_native
 from torchport_compat.checks import choice, optional_count
 from torchport_compat.errors import ConfigError
@@ -168,21 +167,27 @@ class Estimator(BaseEstimator):
             member.frozen = False
         return ensemble.eval().requires_grad_(True)
 
-    def _train(
-        self, input_fn: InputFn, hooks: list[Callback], steps: int | None, max_steps: int | None
-    ) -> None:
-        limit = StepLimit.of_call(
-            self._engine, steps, max_steps, ends_by_itself=self.max_iterations is not None
-        )
+    def _train(self, input_fn: InputFn, hooks: list[Callback], limits: TrainLimits) -> None:
+        # The limits span several iterations, so each becomes a position in the run.
+        steps, max_steps, epochs = limits["steps"], limits["max_steps"], limits["epochs"]
+        if steps is not None:
+            max_steps = self._starting_progress().step + steps
+        if max_steps is None and epochs is None and self.max_iterations is None:
+            epochs = 1
+        last_epoch = None if epochs is None else self._starting_progress().epoch + epochs
         while True:
             iteration = self.module
             was_stopped = self._engine.train(
-                input_fn, max_steps=limit.max_steps, epochs=limit.epochs, hooks=hooks
+                input_fn, max_steps=max_steps, epochs=epochs, hooks=hooks
             )
             if iteration.global_step < iteration.last_step():
                 return
             is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
-            goes_on = not (was_stopped or is_last or limit.is_spent(iteration))
+            epochs = None if last_epoch is None else last_epoch - iteration.run_progress.epoch
+            is_spent = (epochs is not None and epochs <= 0) or (
+                max_steps is not None and iteration.global_step >= max_steps
+            )
+            goes_on = not (was_stopped or is_last or is_spent)
             if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
                 self._conclude(iteration)
             if not goes_on:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torchport.cli.examples import make_example, parse_shape, read_examples
-from torchport.cli.factory import resolve
+from torchport.cli.factory import RUN_RECORD, resolve
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, printable
 
@@ -16,10 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, help="the .onnx file")
     add("--force", action="store_true", help="replace the output if it exists")
     add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module, front end or Estimator")
-    add("-c", "--config", type=Path, help="in place of --model, the file given to `torchport fit`")
+    add("-c", "--config", type=Path, help="in place of --model, a file for `torchport fit`")
 
     add = parser.add_argument_group(
-        "example inputs, if the module has no example_input_array"
+        "example inputs, by default example_input_array or those that `torchport fit` saw"
     ).add_argument
     add(
         "--input-shape",
@@ -67,20 +67,32 @@ def run(args: argparse.Namespace) -> None:
     )
     mapping = mapping_options(args)
     examples = _examples(args)
-    print(printable(str(_export(args, examples, mapping, options)), keep_lines=True))
+    if args.model:
+        report = _export(resolve(args.model), args, examples, mapping, options)
+    else:
+        from torchport.cli.saved_run import SavedRun, configured_module
+
+        saved = SavedRun.find(Path(args.path))
+        with configured_module(args.config, saved) as module:
+            if examples is None and module.example_input_array is None and saved:
+                examples = saved.example_inputs()
+            report = _export(module, args, examples, mapping, options)
+    print(printable(str(report), keep_lines=True))
 
 
 def _export(
-    args: argparse.Namespace, examples: Any, mapping: dict[str, Any], options: dict[str, Any]
+    source: Any,
+    args: argparse.Namespace,
+    examples: Any,
+    mapping: dict[str, Any],
+    options: dict[str, Any],
 ) -> object:
     from torch import nn
 
-    from torchport.cli.fit import build_module
     from torchport.cli.weights import load_weights
     from torchport.export import export_onnx
     from torchport.export.arguments import positional_examples
 
-    source = build_module(args.config) if args.config else resolve(args.model)
     if callable(source) and not isinstance(source, nn.Module):
         source = source()
     if isinstance(source, nn.Module):
@@ -90,6 +102,8 @@ def _export(
             raise ConfigError("Give the shape of an example input, as in --input-shape 1,3,28,28.")
         examples = positional_examples(source, examples)
         step = load_weights(source, args.path, examples, **mapping)
+        if hasattr(source, "batch_of"):  # a front end says what its network gets of the features
+            examples = source.example_inputs(source.batch_of(examples))
         return export_onnx(source, args.output, examples, step=step, **options)
     if not hasattr(source, "export"):
         raise ConfigError(
@@ -113,7 +127,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
         from torchport_compat import open_checkpoint
 
         open_checkpoint(path).close()  # it knows the other forms of a prefix, and what to suggest
-    if bool(args.model) == bool(args.config):
+    is_saved_run = ((path if path.is_dir() else path.parent) / RUN_RECORD).exists()
+    if (args.model and args.config) or not (args.model or args.config or is_saved_run):
         raise ConfigError(
             "A checkpoint holds weights but no code. Name the module with either "
             "--model file.py:factory or --config, the file given to `torchport fit`."

@@ -13,6 +13,8 @@ from torchport_compat.errors import ConfigError, suggest
 if TYPE_CHECKING:
     from torch import nn
 
+RUN_RECORD = "torchport-fit.json"  # in a run's folder, where it stands in for a factory
+
 
 def resolve(reference: str) -> Any:
     """Return the object that `file.py:name` or `package.module:name` names."""

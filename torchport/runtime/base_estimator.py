@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from torchport.data.sharding import InputFn
 from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport.runtime.callbacks.summaries import find_summaries
+from torchport.runtime.checkpointing.files import checkpoint_path, is_native, read_checkpoint
 from torchport.runtime.config import RunConfig
 from torchport.runtime.engine import Engine
 from torchport.runtime.evaluation import evaluate_in_place
 from torchport.runtime.module import StepModule
 from torchport.runtime.predictions import estimator_predictions
+from torchport.runtime.progress import RunProgress
+from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import count, optional_count
+from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
@@ -24,6 +28,14 @@ if TYPE_CHECKING:
 
 
 Purpose = Literal["train", "evaluate", "select", "predict"]
+
+
+class TrainLimits(TypedDict):
+    """The arguments of `Engine.train` that say where it ends."""
+
+    steps: int | None
+    max_steps: int | None
+    epochs: int | None
 
 
 class BaseEstimator:
@@ -45,16 +57,28 @@ class BaseEstimator:
 
     def train(
         self,
-        input_fn: InputFn,
+        input_fn: InputFn | LightningDataModule,
         hooks: Iterable[Callback] | None = None,
         steps: int | None = None,
         max_steps: int | None = None,
+        *,
+        max_epochs: int | None = None,
     ) -> Self:
         """Train for `steps` more steps or up to `max_steps`, repeating the input as needed.
 
-        A recipe's epoch range also ends the run. With none of these, the input's end does.
+        `max_epochs` limits the passes over the input, those of earlier calls included. A recipe's
+        epoch range also ends the run. With none of these, the input's end does.
         """
-        self._train(self._bound(input_fn, "train"), as_callbacks(hooks), steps, max_steps)
+        steps, max_steps = optional_count("steps", steps), optional_count("max_steps", max_steps, 0)
+        if steps is not None and max_steps is not None:
+            raise ConfigError("Give steps or max_steps, not both.")
+        epochs = optional_count("max_epochs", max_epochs, 0)
+        if epochs is not None and (epochs := epochs - self._starting_progress().epoch) <= 0:
+            if self.latest_checkpoint():
+                self._engine.restore(to_train=False)
+            return self
+        limits = TrainLimits(steps=steps, max_steps=max_steps, epochs=epochs)
+        self._train(self._bound(input_fn, "train"), as_callbacks(hooks), limits)
         return self
 
     def evaluate(
@@ -139,12 +163,20 @@ class BaseEstimator:
         """
         return self._engine.export(path, example_inputs, checkpoint_path=checkpoint_path, **options)
 
-    def _train(
-        self, input_fn: InputFn, hooks: list[Callback], steps: int | None, max_steps: int | None
-    ) -> None:
-        self._engine.train(input_fn, steps=steps, max_steps=max_steps, hooks=hooks)
+    def _train(self, input_fn: Any, hooks: list[Callback], limits: TrainLimits) -> None:
+        self._engine.train(input_fn, hooks=hooks, **limits)
 
-    def _bound(self, input_fn: InputFn, purpose: Purpose) -> InputFn:
+    def _starting_progress(self) -> RunProgress:
+        """Where training will begin. The engine restores only once all its ranks have started."""
+        latest, own = self.latest_checkpoint(), self._engine.module.run_progress
+        if latest is None or latest == checkpoint_path(latest.parent, own.step):
+            return own
+        if is_native(latest):
+            return RunProgress.from_checkpoint(read_checkpoint(latest.parent))
+        with open_checkpoint(latest) as checkpoint:
+            return RunProgress(step=checkpoint.step or 0, epoch=own.epoch)
+
+    def _bound(self, input_fn: Any, purpose: Purpose) -> Any:
         """The input as the runtime calls it."""
         return input_fn
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
@@ -31,6 +31,7 @@ from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
 from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.config import RunConfig
+from torchport.runtime.data_module import DataModuleInput
 from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
 from torchport.runtime.distributed.tpu_launcher import call_with_hooks
 from torchport.runtime.event_files import EventFiles
@@ -118,7 +119,7 @@ class Engine:
 
     def train(
         self,
-        input_fn: InputFn,
+        input_fn: InputFn | LightningDataModule,
         *,
         steps: int | None = None,
         max_steps: int | None = None,
@@ -128,7 +129,8 @@ class Engine:
         """Train from where the run stands, repeating the input until the first limit is met.
 
         Args:
-            input_fn: Returns a DataLoader or an iterable of batches.
+            input_fn: Returns a DataLoader or an iterable of batches. A DataModule is used as a
+                Trainer uses one, validation included.
             steps: How many more steps to take.
             max_steps: The step to stop at.
             epochs: How many more times to reach the input's end. One, if nothing else is given.
@@ -145,10 +147,17 @@ class Engine:
         if needs_processes(self.config):
             limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
             return train_in_processes(self, input_fn, as_callbacks(hooks), **limits)
-        module, loader = self.module, ResumableLoader()
+        module, loader, hooks = self.module, ResumableLoader(), as_callbacks(hooks)
+        source = (
+            DataModuleInput(input_fn, module)
+            if isinstance(input_fn, LightningDataModule)
+            else input_fn
+        )
+        if isinstance(source, DataModuleInput):
+            hooks += source.callbacks(hooks)
 
         def prepare(trainer: Trainer) -> dict[str, Any] | None:
-            training_input, checkpoint = self._prepare_training(trainer, input_fn)
+            training_input, checkpoint = self._prepare_training(trainer, source)
             loader.start(training_input, trainer)
             last = max_steps if steps is None else module.global_step + steps
             last = min((n for n in (last, module.last_step()) if n is not None), default=None)
@@ -159,14 +168,17 @@ class Engine:
             )
             return checkpoint
 
-        callbacks = [AtSetup(prepare), *as_callbacks(hooks)]
+        callbacks = [AtSetup(prepare), *hooks]
         module.engine_settings = (self.model_dir, self.config)
         try:
             with (
                 running_trainer(self.config, callbacks, self.model_dir) as trainer,
                 compiled(module.get_network(), module, self.config),
             ):
-                trainer.fit(module, loader)
+                if isinstance(source, DataModuleInput):
+                    source.fit(trainer, loader)
+                else:
+                    trainer.fit(module, loader)
         except BaseException:
             self.files.distrust_module()  # it may have stopped within a step
             raise
@@ -321,7 +333,11 @@ class Engine:
                 opened.append(ResumableInput.resume(input_fn, progress, *position))
             return opened[0]
 
-        checkpoint = self.files.restore(self._widened(module, lambda: open_input().peek().batch))
+        def first_batch() -> Any:
+            batch = open_input().peek().batch
+            return input_fn.transferred(batch) if isinstance(input_fn, DataModuleInput) else batch
+
+        checkpoint = self.files.restore(self._widened(module, first_batch))
         rounds = open_input().rounds_per_epoch()
         module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
         _warn_if_inputs_differ(trainer, module.run_progress.input_fingerprint)
@@ -333,9 +349,7 @@ class Engine:
         return open_input(), checkpoint
 
 
-def train_in_processes(
-    engine: Engine, input_fn: InputFn, hooks: list[Callback], **limits: Any
-) -> bool:
+def train_in_processes(engine: Engine, input_fn: Any, hooks: list[Callback], **limits: Any) -> bool:
     """Train on every TPU chip, then give the caller's module and hooks the state it left."""
     with tempfile.TemporaryDirectory(prefix="torchport-xla-") as folder:
         # Not model_dir: a run may have none, and the other hosts of a pod may not see it.
@@ -349,7 +363,9 @@ def train_in_processes(
 
         engine.module.run_progress.open_input = None
         was_stopped = call_with_hooks(train_and_save, hooks)
-        engine.restore(input_fn, final)
+        if isinstance(input_fn, LightningDataModule):  # the processes set up copies of their own
+            input_fn.setup("fit")
+        engine.restore(getattr(input_fn, "train_dataloader", input_fn), final)
     for hook in hooks:
         if state := engine.module.run_progress.callback_states.get(hook.state_key):
             hook.load_state_dict(state)

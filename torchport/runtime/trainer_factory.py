@@ -95,7 +95,7 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         "enable_progress_bar": has(ProgressBar),
         "enable_model_summary": has(ModelSummary),
         "inference_mode": False,  # evaluation must not leave tensors that training cannot use
-        "use_distributed_sampler": False,
+        "use_distributed_sampler": True,  # for a val_dataloader, since ours shard themselves
         **config.trainer_options,
         **changes,
         "callbacks": callbacks,
