@@ -157,3 +157,14 @@ def test_penalties_of_all_layers_add_up_and_survive_copying():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+def test_a_strided_pointwise_convolution_trains_on_permuted_images():
+    # torch's own layer corrupts the heap here, which ends the process.
+    layer = nn.Conv2d(3, 6, 1, stride=2)
+    images = torch.rand(2, 8, 8, 3)
+    for _ in range(20):
+        layer.zero_grad()
+        layer(images.permute(0, 3, 1, 2)).sum().backward()
+    expected = images[:, ::2, ::2].sum((0, 1, 2)).expand(6, 3)
+    torch.testing.assert_close(layer.weight.grad[..., 0, 0], expected)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -26,6 +27,18 @@ _TRANSPOSE: dict[int, Callable[..., Tensor]] = {
     2: F.conv_transpose2d,
     3: F.conv_transpose3d,
 }
+
+
+def safe_to_convolve(input: Tensor, window: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """`input`, in a memory layout that the CPU's kernels handle.
+
+    In torch 2.13, the gradient of a strided 1x1 convolution corrupts the heap if the channels
+    are few and lie last in memory, as they do after `permute`.
+    """
+    is_at_risk = max(window) == 1 < max(stride) and input.shape[-len(window) - 1] < 16
+    if is_at_risk and input.is_cpu and not torch.compiler.is_exporting():
+        return input.clone(memory_format=torch.contiguous_format)
+    return input
 
 
 class _TensorFlowConv(ConvBase):
@@ -68,6 +81,7 @@ class Conv(_TensorFlowConv):
     """What `Conv1d`, `Conv2d` and `Conv3d` share."""
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        input = safe_to_convolve(input, self.kernel_size, self.stride)
         if self.padding != "same":
             return super()._conv_forward(input, weight, bias)
         spans = window_spans(self.kernel_size, self.dilation)

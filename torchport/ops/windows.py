@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchport.nn import pooling
+from torchport.nn.conv import safe_to_convolve
 from torchport.nn.padding import Ints, Margins, pad, per_axis, same_margins, window_spans
 
 Padding = str | Sequence[Sequence[int]]
@@ -48,7 +49,8 @@ def conv(
     stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
     margins = _margins(x.shape[2:], weight.shape[2:], stride, dilation, padding)
     groups = int(x.shape[1]) // weight.shape[1]
-    y = _CONV[axes](pad(x, margins), weight, None, stride, 0, dilation, groups)
+    x = safe_to_convolve(pad(x, margins), weight.shape[2:], stride)
+    y = _CONV[axes](x, weight, None, stride, 0, dilation, groups)
     return y if channels_first else y.movedim(1, -1)
 
 
