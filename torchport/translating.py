@@ -20,7 +20,13 @@ from torchport.translation.report import TranslationReport
 from torchport.translation.training.source import LOSS
 from torchport.translation.writing.model_file import WEIGHTS_FILE
 from torchport_compat.checks import optional_count
-from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning, printable
+from torchport_compat.errors import (
+    CheckpointError,
+    ConfigError,
+    TorchportError,
+    TorchportWarning,
+    printable,
+)
 from torchport_compat.files import StrPath, atomic_folder, refuse_filled_folder
 from torchport_compat.graph import Graph, read_graph
 from torchport_compat.recipes import RecipeSource, load_recipe
@@ -189,6 +195,14 @@ def _opened(path: StrPath, begin: Callable[[str], None] = lambda stage: None) ->
     begin("Reading")
     graph = read_graph(path)
     try:
+        if graph.has_objects:
+            raise CheckpointError(
+                printable(
+                    f"{graph.path} is a TensorFlow 2 SavedModel, and only TensorFlow 1 graphs are "
+                    "translated. Write the module by hand, and load its weights with "
+                    "`load_tf_checkpoint`."
+                )
+            )
         yield graph
     finally:
         if graph.checkpoint is not None:

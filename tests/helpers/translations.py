@@ -1,11 +1,30 @@
-"""Comparing a translation with a case that tools/record/_graphs/ops.py recorded."""
+"""Translating the models and the ops that tools/record recorded."""
+
+import json
+import runpy
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+import torchport
 from torchport.translation.ir import FORWARD, Request
 from torchport.translation.pipeline import translate_graph
 from torchport_compat.graph import Ref, read_graph
+
+MODELS = "translation/models.tar.xz"
+
+
+def translate_model(source, folder, **options):
+    """Translate the network that a folder's `case.json` names."""
+    case = json.loads((source / "case.json").read_text())
+    named = {key: case.get(key) for key in ("inputs", "outputs", "fixed")}
+    return torchport.translate(source / case["path"], folder, train_op=False, **named | options)
+
+
+def imported(file):
+    """The globals of a generated file."""
+    return SimpleNamespace(**runpy.run_path(str(file)))
 
 
 def translate_case(stem, lift=False):

@@ -38,7 +38,10 @@ def locate_graph(path: StrPath) -> tuple[Path, Path | None]:
         raise
     if source.format in ("hdf5", "keras"):
         raise CheckpointError(
-            printable(f"{given} is a Keras file, and holds no graph. Give a SavedModel of it.")
+            printable(
+                f"{given} is a Keras file, and holds no graph to translate. Write the module by "
+                "hand, and load its weights with `load_tf_checkpoint`."
+            )
         )
     graph = source.graph_path()
     return graph or _only_graph(source.path.parent, f"Beside {source.path} lie"), source.path

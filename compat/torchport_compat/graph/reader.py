@@ -52,6 +52,7 @@ def read_graph(
             functions=read_functions(library, registry, file),
             collections=_collections(meta, nodes),
             signatures=_signatures(meta, nodes),
+            has_objects=meta.HasField("object_graph_def"),
             producer=graph_def.versions.producer,
         )
         if not any(node.op in VARIABLE_OPS for node in nodes.values()):

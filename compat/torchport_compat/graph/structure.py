@@ -135,6 +135,7 @@ class Graph:
         variables: By the name of their node.
         collections: The names of tensors and ops in each; for variables, those of their nodes.
         signatures: A SavedModel's signatures.
+        has_objects: Whether it is a SavedModel of TensorFlow 2's kind, with an object graph.
         producer: The version of the graph format that wrote it.
         checkpoint: Where its variables' values are, or None.
         output_dtypes: Gives the types of a node's outputs, or None if its op is unknown.
@@ -148,6 +149,7 @@ class Graph:
     variables: dict[str, Variable] = field(default_factory=dict)
     collections: dict[str, tuple[str, ...]] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
+    has_objects: bool = False
     producer: int = 0
     checkpoint: Checkpoint | None = None
 
