@@ -23,6 +23,8 @@ def all_sum(trainer: Trainer, tensor: Tensor) -> Tensor:
     if has_xla_ranks(trainer):
         return xla.sum_replicas(tensor)
     if trainer.world_size > 1:
+        if tensor.is_sparse:
+            return _sum_rows(tensor.coalesce())
         dist.all_reduce(tensor)
     return tensor
 
@@ -64,3 +66,22 @@ def connect_metrics(trainer: Trainer, modules: Iterable[nn.Module]) -> None:
     """Have the metrics in `modules` add up over the ranks, where they would not by themselves."""
     if has_xla_ranks(trainer):
         xla.connect_metrics(modules)
+
+
+def _sum_rows(own: Tensor) -> Tensor:
+    """Only the rows that are there travel. NCCL has no `all_reduce` for sparse tensors."""
+    sizes = _gather(own.indices().new_tensor([len(own.values())]))
+    most, counts = int(max(sizes)), [int(size) for size in sizes]
+
+    def joined(rows: Tensor) -> Tensor:
+        parts = _gather(torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])]))
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    indices, values = joined(own.indices().T).T, joined(own.values())
+    return torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False).coalesce()
+
+
+def _gather(tensor: Tensor) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return parts

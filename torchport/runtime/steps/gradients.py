@@ -79,14 +79,14 @@ class StepSum:
     def over_ranks(
         self, parameters: Mapping[str, list[Tensor]], all_sum: Callable[[Tensor], Tensor]
     ) -> tuple[Gradients, dict[str, Tensor]]:
-        """The same for all ranks' sums together, which travel as one flat tensor."""
+        """The same for all ranks' sums together, whose dense ones travel as one flat tensor."""
         if not self.losses:
             return {}, {}
         slots = [(name, p) for name in self.losses for p in parameters[name]]
         local = [self.gradients[name].get(p) for name, p in slots]
         losses = torch.stack(list(self.losses.values()))
         facts = losses.new_tensor([self.weight, *(g is not None for g in local)])
-        parts = [_dense(g, p).flatten() for (_, p), g in zip(slots, local, strict=True)]
+        parts = [_dense_part(g, p) for (_, p), g in zip(slots, local, strict=True)]
         flat = all_sum(torch.cat([facts, losses, *parts]))
         facts, means = flat[: len(facts)], flat[len(facts) :]
         if self._divides:
@@ -98,7 +98,8 @@ class StepSum:
         gradients: Gradients = {name: {} for name in self.losses}
         for (name, parameter), own, part, used in zip(slots, local, parts, reached, strict=True):
             if own is not None and own.is_sparse:
-                gradients[name][parameter] = _touched_rows(part.view(own.shape), own, all_sum)
+                rows = all_sum(own)
+                gradients[name][parameter] = rows.div_(facts[0]) if self._divides else rows
             elif used:
                 gradients[name][parameter] = _in_layout_of(parameter, part)
         return gradients, dict(zip(self.losses, losses.clone().unbind(), strict=True))
@@ -117,10 +118,10 @@ def clip_gradients(gradients: Sequence[Tensor], limit: float, algorithm: str) ->
             value.mul_(scale)
 
 
-def _dense(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+def _dense_part(gradient: Tensor | None, parameter: Tensor) -> Tensor:
     if gradient is None:
-        return torch.zeros_like(parameter)
-    return gradient.to_dense() if gradient.is_sparse else gradient
+        return parameter.new_zeros(parameter.numel())
+    return parameter.new_zeros(0) if gradient.is_sparse else gradient.flatten()
 
 
 def _in_layout_of(parameter: Tensor, flat: Tensor) -> Tensor:
@@ -128,11 +129,3 @@ def _in_layout_of(parameter: Tensor, flat: Tensor) -> Tensor:
     if parameter.is_contiguous() and parameter.dtype == flat.dtype:
         return gradient
     return torch.empty_like(parameter).copy_(gradient)  # fused kernels need equal strides
-
-
-def _touched_rows(mean: Tensor, own: Tensor, all_sum: Callable[[Tensor], Tensor]) -> Tensor:
-    # TensorFlow's sparse rules update every row that was looked up, even with a zero gradient.
-    touched = mean.new_zeros(len(mean)).index_fill_(0, own._indices()[0], 1)
-    rows = all_sum(touched).nonzero().flatten()
-    values = mean[rows].to(own.dtype)
-    return torch.sparse_coo_tensor(rows[None], values, mean.shape, check_invariants=False)
