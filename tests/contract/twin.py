@@ -4,6 +4,14 @@ import lightning
 import torch
 
 
+def clip(parameters, limit):
+    """`clip_grad_norm_` takes no sparse gradients."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm([gradient.to_dense() for gradient in gradients])
+    for gradient in gradients:
+        gradient.mul_((limit / norm).clamp(max=1))
+
+
 class Twin(lightning.LightningModule):
     """The usual module: `training_step` returns the loss."""
 
@@ -13,6 +21,10 @@ class Twin(lightning.LightningModule):
 
     def configure_optimizers(self):
         return list(self.inner.create_optimizers().values())
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, **_):
+        if gradient_clip_val:
+            clip(self.parameters(), gradient_clip_val)
 
     def training_step(self, batch, batch_idx):
         (loss,) = self.inner.compute_losses(batch).values()
@@ -57,7 +69,7 @@ class ManualTwin(Twin):
             for parameter, gradient in own.items():
                 parameter.grad = gradient
             if self.clip:
-                torch.nn.utils.clip_grad_norm_(list(own), self.clip)
+                clip(own, self.clip)
             self.inner.named_optimizers[name].step()
         self.optimizers()[-1].step()
         self.inner.global_step = self.global_step

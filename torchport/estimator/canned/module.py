@@ -63,6 +63,20 @@ class CannedModule(StepModule):
     def compute_losses(self, batch: Any) -> dict[str, Tensor]:
         return dict.fromkeys(self.named_optimizers, self.task.loss(*self._run(batch)))
 
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """What a subclass's clipping hook calls. Lightning's own takes no sparse gradients."""
+        StepModule.configure_gradient_clipping(
+            self,
+            optimizer,
+            gradient_clip_val or self.trainer.gradient_clip_val,
+            gradient_clip_algorithm or self.trainer.gradient_clip_algorithm,
+        )
+
     def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
         results, metrics = self._run(batch), self.evaluation_metrics()
         metrics["loss"].update(self.task.loss(*results))  # TensorFlow's is a mean over batches
