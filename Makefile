@@ -4,8 +4,6 @@ TORCHPORT_ENVS ?= $(HOME)/.cache/torchport
 export TORCHPORT_ENVS
 
 BIN := .venv/bin
-TF1 := $(TORCHPORT_ENVS)/tf1
-TF2 := $(TORCHPORT_ENVS)/tf2
 XLA := $(TORCHPORT_ENVS)/xla
 
 .PHONY: install demo test test-xla test-install check format tf-envs fixtures bench
@@ -49,10 +47,13 @@ tf-envs:
 	tools/environment.sh tf1
 	tools/environment.sh tf2
 
-# Recorders named *_tf2.py run on current TensorFlow, the others on 1.15. Modules named _* are parts.
+# Recorders named *_tf2.py run on current TensorFlow, *_sparseml.py on SparseML's PyTorch side, and
+# the others on TensorFlow 1.15. Modules named _* are parts.
 fixtures: tf-envs
+	tools/environment.sh sparseml
 	set -e; for script in tools/record/[a-z]*.py; do \
-		case $$script in *_tf2.py) $(TF2)/bin/python $$script;; *) $(TF1)/bin/python $$script;; esac; \
+		case $$script in *_tf2.py) env=tf2;; *_sparseml.py) env=sparseml;; *) env=tf1;; esac; \
+		$(TORCHPORT_ENVS)/$$env/bin/python $$script; \
 	done
 
 bench: install tf-envs

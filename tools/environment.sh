@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Build one of the large environments in $TORCHPORT_ENVS, or bring it up to date in place.
 #
-#   xla  Python 3.11 with torch-xla, which needs an older torch than the other tests run on
-#   tf1  Python 3.7 with TensorFlow 1.15 and the original libraries
-#   tf2  Python 3.11 with current TensorFlow
+#   xla       Python 3.11 with torch-xla, which needs an older torch than the other tests run on
+#   tf1       Python 3.7 with TensorFlow 1.15 and the original libraries
+#   tf2       Python 3.11 with current TensorFlow
+#   sparseml  Python 3.9 with SparseML's PyTorch side
 set -euo pipefail
 
 name=${1:-}
@@ -20,7 +21,8 @@ fail() {
 case $name in
     xla | tf2) version=3.11 ;;
     tf1) version=3.7 ;;
-    *) fail "give one of xla, tf1 and tf2" ;;
+    sparseml) version=3.9 ;;
+    *) fail "give one of xla, tf1, tf2 and sparseml" ;;
 esac
 
 is_wanted_python() {
@@ -105,6 +107,6 @@ case $name in
         link_libpython
         ;;
     tf1) "${install[@]}" --no-deps ;;
-    tf2) "${install[@]}" ;;
+    tf2 | sparseml) "${install[@]}" ;;
 esac
 echo "$inputs" >"$stamp"

@@ -8,12 +8,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-os.environ.update(NM_VERSION_CHECK="false", NM_DISABLE_ANALYTICS="True")
-
 import numpy as np
 import tensorflow as tf
+from _sparseml import sparseml
 from sklearn.datasets import load_digits
-from sparseml.tensorflow_v1.models.estimator import ClassificationEstimatorModelFn
+
+estimators = sparseml("tensorflow_v1.models.estimator")
 
 ROOT = Path(__file__).resolve().parents[2]
 TRAIN_ROWS, BATCH = 1500, 50
@@ -39,7 +39,7 @@ modifiers:
 """
 
 
-class ModelFn(ClassificationEstimatorModelFn):
+class ModelFn(estimators.ClassificationEstimatorModelFn):
     def create_loss(self, net_outputs, labels, params):
         tf.add_to_collection("logits", net_outputs)
         loss = super().create_loss(net_outputs, labels, params)

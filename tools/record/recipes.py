@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from sparseml.tensorflow_v1.models.estimator import ClassificationEstimatorModelFn
-from sparseml.tensorflow_v1.optim import ScheduledModifierManager, load_mask_creator
+from _sparseml import sparseml
+
+estimators = sparseml("tensorflow_v1.models.estimator")
+optim = sparseml("tensorflow_v1.optim")
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures/recipes"
@@ -123,7 +125,7 @@ def record_run(name, optimizer, settings):
             "logs_dir": scratch,
         }
         config = tf.estimator.RunConfig(tf_random_seed=1, save_checkpoints_steps=STOP_STEP)
-        model_fn = ClassificationEstimatorModelFn().create(network)
+        model_fn = estimators.ClassificationEstimatorModelFn().create(network)
         estimator = tf.estimator.Estimator(model_fn, scratch, config, params)
         estimator.train(input_fn, max_steps=LAST_STEP, hooks=[watcher])
         for suffix in ("index", "data-00000-of-00001"):
@@ -145,7 +147,7 @@ def record_ties():
         for mask_type in ["unstructured", "channel", "filter", "[1, 4]", "[4, 1]", "[-1, 1]"]:
             if (layer, mask_type) != ("dense", "filter"):
                 with tf.Graph().as_default(), tf.Session() as session:
-                    creator = load_mask_creator(mask_type)
+                    creator = optim.load_mask_creator(mask_type)
                     mask = creator.create_sparsity_mask(tf.constant(weight), 0.45)
                     arrays[f"{layer} {mask_type}"] = session.run(mask).astype(bool)
     np.savez_compressed(str(FIXTURES / "ties.npz"), **arrays)
@@ -167,7 +169,7 @@ def record_schedule(recipe, steps_per_epoch, fetch):
     with tf.Graph().as_default(), tf.Session() as session:
         tf.layers.dense(tf.zeros([1, 2]), 2, name="fc")
         step = tf.placeholder(tf.int64, [])
-        manager = ScheduledModifierManager.from_yaml(recipe)
+        manager = optim.ScheduledModifierManager.from_yaml(recipe)
         _, extras = manager.modifiers[0].create_ops(steps_per_epoch, step, session.graph)
         tensors = fetch(manager.modifiers[0], extras)
         values = [session.run(tensors, {step: g}) for g in range(7 * steps_per_epoch)]
