@@ -365,10 +365,7 @@ class Iteration(FrontEnd):
         return run_members(self._learning, inputs, earlier)
 
     def _unpack(self, batch: Any) -> tuple[Any, Any]:
-        batch = self._as_pair(batch, needs_labels=True)
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
-        features, labels = batch
+        features, labels = self._features_and_labels(batch)
         if self.search.debug:
             check_finite_data("features", features)
             check_finite_data("labels", labels)

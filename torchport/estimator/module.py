@@ -125,9 +125,6 @@ class EstimatorModule(FrontEnd):
             return optim.create(self.optimizer, parameters, **self.optimizer_params)
         return self.optimizer(parameters, **self.optimizer_params)
 
-    def forward(self, *features: Any, **named: Any) -> Any:
-        return self.model(*features, **named)
-
     def get_network(self) -> nn.Module:
         return self.model
 
@@ -226,15 +223,9 @@ class EstimatorModule(FrontEnd):
         return not reads_own_batches and super()._runs_with_labels()
 
     def _run(self, batch: Any) -> tuple[Any, Any, Tensor]:
-        batch = self._as_pair(batch, needs_labels=True)
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
-            raise ConfigError(
-                f"A batch must be (features, labels), not a {type(batch).__name__}{size}. "
-                "Put several features or labels in a dictionary."
-            )
-        net_outputs = self._outputs(batch)
-        return net_outputs, batch[1], self.regularized(self.create_loss(net_outputs, batch[1]))
+        features, labels = self._features_and_labels(batch)
+        net_outputs = self._outputs((features, labels))
+        return net_outputs, labels, self.regularized(self.create_loss(net_outputs, labels))
 
     def _metrics_for(self, mode: str) -> Mapping[str, Metric]:
         if mode not in self._metrics:

@@ -15,8 +15,6 @@ from torchport.runtime.resumable_loader import ResumableLoader
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.rng import preserve_rng
 
-_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
 
 def defines(hook: str, *owners: LightningModule | LightningDataModule | None) -> bool:
     """Whether any of the owners overrides this hook of Lightning's."""
@@ -42,7 +40,7 @@ class DataModuleInput:
     def callbacks(self, given: list[Callback]) -> list[Callback]:
         """What the run needs besides `given`. With none of these, steps may share an iteration."""
         needed: list[Callback] = []
-        if any(defines(hook, self.data) for hook in (*_BATCH_HOOKS, "state_dict")):
+        if lightning_internals.has_batch_hooks(self.data) or defines("state_dict", self.data):
             needed.append(self._state)
         has_schedule = any(isinstance(each, ValidationSchedule) for each in given)
         if defines("val_dataloader", self.data, self._module) and not has_schedule:
@@ -52,7 +50,7 @@ class DataModuleInput:
     def transferred(self, batch: Any) -> Any:
         """A batch as training will see it, for building the module."""
         with preserve_rng(self._module.device):
-            return lightning_internals.transfer_batch(self._module, copy_arrays(batch))
+            return lightning_internals.transfer_example(self._module, copy_arrays(batch))
 
     def fit(self, trainer: Trainer, loader: ResumableLoader) -> None:
         """Train on `loader`. A Trainer takes none beside a DataModule, so that must give it."""

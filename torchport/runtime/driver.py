@@ -163,7 +163,7 @@ class StepDriver(StepCallback):
                 return None
             if self._module.dtype != torch.get_default_dtype():  # it is cast only after `setup`
                 batch = trainer.precision_plugin.convert_input(batch)
-            return lightning_internals.transfer_batch(self._module, batch)
+            return lightning_internals.transfer_example(self._module, batch)
 
 
 def _ignore_warning(message: str, undo: ExitStack) -> None:

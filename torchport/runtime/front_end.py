@@ -24,6 +24,7 @@ class FrontEnd(StepModule):
 
     # Arguments that say what the module runs on, not what it computes. They are not saved.
     _run_arguments: ClassVar[tuple[str, ...]] = ()
+    _needs_named_features: ClassVar[bool] = False  # a lone feature then stays in its dictionary
     _arguments: dict[str, Any]
     _unsaved_arguments: list[str]
     _absent_from_checkpoint: list[str]
@@ -88,15 +89,27 @@ class FrontEnd(StepModule):
             self.label_key = found[0] if len(found) == 1 else None
         if needs_labels and self.label_key not in batch:
             raise ConfigError(
-                f"A batch must be (features, labels), or a dictionary with the labels under one of "
-                f"{[self.label_key] if self.label_key else list(LABEL_KEYS)}. This one has "
+                "A batch must be a pair (features, labels), or a dictionary with the labels under "
+                f"one of {[self.label_key] if self.label_key else list(LABEL_KEYS)}. This one has "
                 f"{list(batch)}. Set the module's label_key to the entry that holds them."
             )
         if self.label_key is None:
             return batch
         features = {key: value for key, value in batch.items() if key != self.label_key}
         labels = batch.get(self.label_key)
-        return (*features.values(), labels) if len(features) == 1 else (features, labels)
+        is_bare = len(features) == 1 and not self._needs_named_features
+        return (*features.values(), labels) if is_bare else (features, labels)
+
+    def _features_and_labels(self, batch: Any) -> tuple[Any, Any]:
+        """The two parts of a batch for training or evaluation."""
+        batch = self._as_pair(batch, needs_labels=True)
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+            raise ConfigError(
+                f"A batch must be a pair (features, labels), not a {type(batch).__name__}{size}. "
+                "Put several features or labels in a dictionary."
+            )
+        return batch[0], batch[1]
 
     def _runs_with_labels(self) -> bool:
         trainer = lightning_internals.attached_trainer(self)

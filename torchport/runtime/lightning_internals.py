@@ -1,5 +1,6 @@
 """Every reach into Lightning's private state, in one place. pyproject.toml bounds its version."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from lightning.fabric.plugins.precision.amp import _optimizer_handles_unscaling
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
@@ -19,6 +20,7 @@ from lightning.pytorch.overrides import distributed
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -178,9 +180,19 @@ def peek_batch(trainer: Trainer) -> Any:
         return next((batch for batch, *_ in combined), None)
 
 
-def transfer_batch(module: LightningModule, batch: Any) -> Any:
-    """The batch on the module's device, after the module's or the data module's transfer hooks."""
-    return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
+def transfer_example(module: LightningModule, batch: Any) -> Any:
+    """A batch to build on, after the transfer hooks. What they count in a DataModule is undone."""
+    data = module.trainer.datamodule  # type: ignore[attr-defined]
+    state = copy.deepcopy(data.state_dict()) if has_batch_hooks(data) else None
+    batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
+    if state:
+        data.load_state_dict(state)
+    return batch
+
+
+def has_batch_hooks(data: LightningDataModule | None) -> bool:
+    hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    return any(is_overridden(hook, data) for hook in hooks)
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:

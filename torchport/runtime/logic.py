@@ -102,6 +102,11 @@ class StepLogic(LightningModule):
     def predict_batch(self, batch: Any) -> Any:
         return self.prediction_module()(*self.example_inputs(batch))
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The network's `forward`, which Lightning calls with an `example_input_array`."""
+        network = self.get_network()
+        return super().forward(*args, **kwargs) if network is self else network(*args, **kwargs)
+
     def get_network(self) -> nn.Module:
         """The module that recipes and TensorFlow checkpoints name their parameters in."""
         return self

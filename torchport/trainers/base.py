@@ -209,9 +209,6 @@ class BaseTrainer(TrainerCheckpointing):
             named = {f"loss/{name}": loss.reshape(()) for name, loss in losses.items()}
             return {"loss": total, **named, **self._logged()}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model(*args, **kwargs)
-
     def batch_of(self, example_inputs: Any) -> Any:
         inputs, _ = super().batch_of(example_inputs)
         return _ForwardInputs(inputs)

@@ -17,7 +17,7 @@ from torchport.feature_column.base import IDS
 from torchport.feature_column.encoding import encode_features, ragged_axes
 from torchport.feature_column.features import Features
 from torchport.metrics import Mean
-from torchport.runtime import StepModule
+from torchport.runtime.front_end import FrontEnd
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
@@ -28,12 +28,14 @@ if TYPE_CHECKING:
     from torchport.migrate import LoadReport
 
 
-class CannedModule(StepModule):
+class CannedModule(FrontEnd):
     """A canned network, its task, and an optimizer for each of its parts.
 
     Attributes:
         model: The network from features to logits, with a `dnn`, a `linear` or both.
     """
+
+    _needs_named_features = True
 
     def __init__(
         self, model: CannedNetwork, task: Task, optimizer_fns: Mapping[str, OptimizerFn]
@@ -45,12 +47,11 @@ class CannedModule(StepModule):
         self._metrics = {"loss": Mean(), **task.head.create_metrics()}
         _ = self.named_optimizers  # DDP must know which gradients are sparse before it starts
 
-    def forward(self, features: Features) -> Tensor:
-        logits: Tensor = self.model(features)
-        return logits
-
     def get_network(self) -> nn.Module:
         return self.model
+
+    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return super().example_inputs(self._as_pair(batch))
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         made = {name: self.optimizer_fns[name](part) for name, part in self.model.parts().items()}
@@ -70,7 +71,7 @@ class CannedModule(StepModule):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """What a subclass's clipping hook calls. Lightning's own takes no sparse gradients."""
-        StepModule.configure_gradient_clipping(
+        FrontEnd.configure_gradient_clipping(
             self,
             optimizer,
             gradient_clip_val or self.trainer.gradient_clip_val,
@@ -125,10 +126,11 @@ class CannedModule(StepModule):
         return replace(report, notes=(*report.notes, note))
 
     def _run(self, batch: Any) -> tuple[Tensor, Tensor, Any]:
-        if not isinstance(batch, tuple | list) or len(batch) != 2 or batch[1] is None:
-            raise ConfigError("Each batch must be a pair (features, labels). Check input_fn.")
-        logits = self(batch[0])
-        return logits, *self.task.targets(*batch, logits)
+        features, labels = self._features_and_labels(batch)
+        if labels is None:
+            raise ConfigError("A batch must be a pair (features, labels), and this has no labels.")
+        logits = self(features)
+        return logits, *self.task.targets(features, labels, logits)
 
 
 class _PredictionPath(nn.Module):
