@@ -74,8 +74,11 @@ class Entry:
         return torch.utils.data.DataLoader(dataset, batch_size, collate_fn=collate, **options)
 
     def recipe(self, **options):
+        return torchport.RecipeCallback(self.recipe_text(), steps_per_epoch=4, **options)
+
+    def recipe_text(self):
         """Prunes from step 3 to step 12, and halves the rate every epoch."""
-        text = f"""
+        return f"""
         modifiers:
           - !LearningRateModifier
             start_epoch: 0
@@ -90,7 +93,6 @@ class Entry:
             end_epoch: 3
             update_frequency: 0.5
         """
-        return torchport.RecipeCallback(text, steps_per_epoch=4, **options)
 
 
 def all_entries():

@@ -1,5 +1,7 @@
 """Each front end beside a plain LightningModule, under the features that Lightning's users know."""
 
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,19 +17,23 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     StochasticWeightAveraging,
 )
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities.model_summary import summarize
 from torch.optim import lr_scheduler
 
 import torchport
-from tests.contract.entry import BATCH
-from tests.contract.twin import built, make_twin, mixed_with
+from tests.contract.data_modules import Data, Dictionaries, Hooked
+from tests.contract.entry import BATCH, CLASSES, all_entries
+from tests.contract.twin import Twin, built, make_twin, mixed_with
+from tests.front_ends.modules import spec
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights, weights
+from torchport.runtime.callbacks.base import find_callback
+from torchport.runtime.front_end import FrontEnd
 from torchport_compat.errors import ConfigError
-from torchport_compat.torch_utils.trees import map_arrays
 
-ROWS = 32  # four whole batches
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -92,6 +98,8 @@ class Feature:
     options: dict = field(default_factory=dict)
     refused: str | None = None
     schedules: bool = False
+    data: type = Data
+    shows_example: bool = False
 
 
 def scheduled_accumulation():
@@ -118,6 +126,9 @@ FEATURES = {
     ),
     "swa": Feature(callbacks=swa, refused="StochasticWeightAveraging", schedules=True),
     "ema": Feature(callbacks=lambda: [EMAWeightAveraging(decay=0.8)]),
+    "data module": Feature(data=Hooked),
+    "dictionaries": Feature(data=Dictionaries),
+    "example input": Feature(options={"enable_model_summary": True}, shows_example=True),
 }
 each_feature = pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
 
@@ -126,9 +137,22 @@ def fit(entry, module, feature, *extra, batch_size=BATCH, ckpt_path=None, **opti
     callbacks = [LearningRateMonitor("step"), *feature.callbacks(), *extra]
     options = {"max_epochs": 3, "num_sanity_val_steps": 0, **feature.options, **options}
     trainer = make_trainer(*callbacks, logger=Rows(), log_every_n_steps=1, **options)
-    loaders = entry.loader(batch_size, ROWS), entry.loader(16, 16)
-    trainer.fit(mixed_with(feature.mixin, module), *loaders, ckpt_path=ckpt_path)
+    data = feature.data(entry, batch_size)
+    if feature.data is Dictionaries and isinstance(module, Twin):
+        data = Data(entry, batch_size)
+    elif feature.data is Dictionaries and not isinstance(module, FrontEnd):
+        pytest.skip("its own source says what a batch is")
+    if feature.shows_example and not isinstance(module, Twin):
+        module.example_input_array = module.example_inputs(entry.input_fn()()[0])
+    trainer.fit(mixed_with(feature.mixin, module), datamodule=data, ckpt_path=ckpt_path)
     return trainer
+
+
+def assert_recipe_is_met(module, recipe):
+    network = dict(module.get_network().named_parameters())
+    assert recipe.masks
+    for name in recipe.masks:
+        assert (network[name] == 0).sum() == pytest.approx(network[name].numel() / 2, abs=1.5)
 
 
 def is_honoured(entry, feature):
@@ -172,7 +196,14 @@ def test_it_trains_as_its_twin_does_or_refuses_by_name(entry, feature):
     assert logged["loss"].keys() == expected["loss"].keys()
     if not (accumulate or feature.callbacks is scheduled_accumulation):  # ours is the step's mean
         assert logged["loss"] == pytest.approx(expected["loss"], rel=1e-4)
-    assert logged["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+    losses = {name: rows for name, rows in expected.items() if name.startswith("val_loss")}
+    assert len(losses) == 1 + (feature.data is Hooked)
+    for name, rows in losses.items():
+        assert logged[name] == pytest.approx(rows, rel=1e-4)
+    if feature.data is Hooked:
+        assert ours.datamodule.calls == ["prepare_data", "setup", "teardown"]
+    if feature.shows_example:
+        assert [BATCH, CLASSES] in summarize(module, max_depth=-1).out_sizes
     if twin.automatic_optimization and entry.constant_rate:
         assert ours.logger.rates == [pytest.approx(rates) for rates in theirs.logger.rates]
 
@@ -185,7 +216,8 @@ def test_the_clipping_hook_is_called_for_each_optimizer(entry):
 
 
 @pytest.mark.parametrize(
-    "name", ["one cycle, accumulated", "own optimizer", "scheduled accumulation", "ema"]
+    "name",
+    ["one cycle, accumulated", "own optimizer", "scheduled accumulation", "ema", "data module"],
 )
 def test_it_resumes_exactly_in_mid_epoch(entry, name, tmp_path):
     feature = FEATURES[name]
@@ -197,7 +229,9 @@ def test_it_resumes_exactly_in_mid_epoch(entry, name, tmp_path):
     assert_same_weights(weights(resumed), weights(unbroken))
 
 
-@pytest.mark.parametrize("name", ["one cycle", "own optimizer", "optimizer_step", "swa", "ema"])
+@pytest.mark.parametrize(
+    "name", ["one cycle", "own optimizer", "optimizer_step", "swa", "ema", "data module"]
+)
 def test_an_estimator_honours_it_too(entry, name, tmp_path):
     feature = FEATURES[name]
     require(entry, feature)
@@ -206,7 +240,7 @@ def test_an_estimator_honours_it_too(entry, name, tmp_path):
     stock, module = entry.module(), mixed_with(feature.mixin, entry.module())
     fit(entry, stock, feature)
     engine = torchport.runtime.Engine(module, tmp_path / "run")
-    engine.train(entry.loader(rows=ROWS), epochs=3, hooks=feature.callbacks())
+    engine.train(feature.data(entry), epochs=3, hooks=feature.callbacks())
     assert_same_weights(weights(module), weights(stock))
 
 
@@ -223,10 +257,7 @@ def test_a_recipe_reaches_its_target_and_monitors_show_its_rate(entry, feature):
     module, recipe, used = entry.module(), entry.recipe(), {}
     recipe.steps_per_epoch = None
     trainer = fit(entry, module, feature, rate_in_force(used), recipe)
-    network = dict(module.get_network().named_parameters())
-    assert recipe.masks
-    for name in recipe.masks:
-        assert (network[name] == 0).sum() == pytest.approx(network[name].numel() / 2, abs=1.5)
+    assert_recipe_is_met(module, recipe)
     assert len(set(used.values())) > 1
     if feature.mixin is not WarmUp:  # which has the last word, after any monitor
         assert {step: trainer.logger.rates[0][step] for step in used} == used
@@ -234,16 +265,8 @@ def test_a_recipe_reaches_its_target_and_monitors_show_its_rate(entry, feature):
 
 @pytest.mark.parametrize("step", [0, 40])
 def test_the_tuner_finds_what_it_finds_for_the_twin(entry, step):
-    class Data(lightning.LightningDataModule):
-        batch_size = 2
-
-        def train_dataloader(self):
-            return entry.loader(self.batch_size, ROWS)
-
-        val_dataloader = train_dataloader
-
     def tune(module):
-        tuner, data = Tuner(make_trainer(max_epochs=9)), Data()
+        tuner, data = Tuner(make_trainer(max_epochs=9)), Data(entry, 2)
         tuner.scale_batch_size(module, datamodule=data, max_trials=3)
         found = tuner.lr_find(module, datamodule=data, num_training=24, min_lr=1e-4, max_lr=0.05)
         return data.batch_size, found.results["lr"], found.results["loss"], found.suggestion()
@@ -263,46 +286,86 @@ def test_the_tuner_finds_what_it_finds_for_the_twin(entry, step):
     assert (module.global_step, optimizer.param_groups[0]["lr"]) == (step, results[-1])
 
 
-def test_a_data_module_gets_all_its_hooks_and_may_have_several_loaders(entry):
-    class Data(lightning.LightningDataModule):
-        def __init__(self):
-            super().__init__()
-            self.calls = []
+def named_entry(name):
+    return next(entry for entry in all_entries() if entry.name == name)
 
-        def prepare_data(self):
-            self.calls.append("prepare_data")
 
-        def setup(self, stage):
-            self.calls.append("setup")
-            self.train = entry.loader(rows=ROWS)
+def module_for(entry: str, twin: bool) -> lightning.LightningModule:
+    return make_twin(named_entry(entry)) if twin else named_entry(entry).module()
 
-        def train_dataloader(self):
-            return self.train
 
-        def val_dataloader(self):
-            return [entry.loader(16, 16), entry.loader(8, 8)]
+def data_for(entry: str) -> lightning.LightningDataModule:
+    return Data(named_entry(entry))
 
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            return {"wrapped": batch}
 
-        def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            return batch["wrapped"]
+@pytest.fixture
+def stock_cli(entry, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["main.py"])
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # it leaves its seed there
 
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return map_arrays(lambda x: x * 2 if x.is_floating_point() else x, batch)
+    def run(*callbacks, twin=False, **sections):
+        trainer = {"accelerator": "cpu", "max_epochs": 3, "log_every_n_steps": 1}
+        trainer |= {"enable_checkpointing": False, "enable_progress_bar": False}
+        config = {
+            "model": spec(f"{__name__}.module_for", entry=entry.name, twin=twin),
+            "data": spec(f"{__name__}.data_for", entry=entry.name),
+            "trainer": {**trainer, "logger": spec(f"{__name__}.Rows"), "callbacks": [*callbacks]},
+        }
+        return LightningCLI(
+            args={"subcommand": "fit", "fit": config | sections}, save_config_callback=None
+        )
 
-        def teardown(self, stage):
-            self.calls.append("teardown")
+    return run
 
-    module, twin, results = entry.module(), make_twin(entry), []
-    for each in (module, twin):
-        data, trainer = Data(), make_trainer(max_epochs=2)
-        trainer.fit(each, datamodule=data)
-        assert data.calls == ["prepare_data", "setup", "teardown"]
-        results.append([trainer.callback_metrics[f"val_loss/dataloader_idx_{i}"] for i in (0, 1)])
-    assert_same_weights(weights(module), weights(twin.inner), atol=1e-5)
-    torch.testing.assert_close(*results, check_dtype=False)
-    assert results[0][0] != results[0][1]
+
+def test_a_stock_cli_trains_it_as_its_twin(entry, stock_cli):
+    sections = {}
+    if is_honoured(entry, FEATURES["own optimizer"]):
+        sections["optimizer"] = spec("torch.optim.SGD", lr=0.01, momentum=0.9)
+        sections["lr_scheduler"] = spec("torch.optim.lr_scheduler.StepLR", step_size=1)
+    ours, theirs = stock_cli(**sections), stock_cli(twin=True, **sections)
+    assert_same_weights(weights(ours.model), weights(theirs.model.inner), atol=1e-5)
+    for name in ("loss", "val_loss"):
+        logged, expected = (each.trainer.logger.rows[name] for each in (ours, theirs))
+        assert expected
+        assert logged == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_recipe_from_a_stock_clis_configuration_reaches_its_target(entry, stock_cli):
+    monitor = spec("LearningRateMonitor", logging_interval="step")
+    cli = stock_cli(spec("torchport.RecipeCallback", recipe=entry.recipe_text()), monitor)
+    assert_recipe_is_met(cli.model, find_callback(cli.trainer, torchport.RecipeCallback))
+    assert len(set(cli.trainer.logger.rates[0].values())) == 3  # one for each epoch
+
+
+def reloaded(entry, trainer):
+    """By `load_from_checkpoint`, given only the arguments that are not plain data."""
+    trainer.save_checkpoint("saved.ckpt")
+    unsaved = torch.load("saved.ckpt")["torchport"].get("unsaved_arguments", ())
+    fresh = entry.module()
+    objects = {name: getattr(fresh, name) for name in unsaved}
+    return type(fresh).load_from_checkpoint("saved.ckpt", weights_only=True, **objects)
+
+
+def test_loaded_from_a_checkpoint_it_trains_on_as_its_twin_does(entry):
+    first, inner = entry.module(), built(entry)
+    module = reloaded(entry, fit(entry, first, Feature(), max_epochs=2))
+    inner.load_state_dict(first.state_dict())
+    inner.global_step = 8
+    twin = make_twin(entry, inner)
+    fit(entry, module, Feature(), max_epochs=-1, max_steps=12)
+    fit(entry, twin, Feature(), max_epochs=1)
+    assert module.global_step == 12
+    assert_same_weights(weights(module), weights(inner), atol=1e-5)
+
+
+def test_loaded_from_a_checkpoint_it_keeps_a_recipes_masks(entry):
+    recipe = entry.recipe()
+    module = reloaded(entry, fit(entry, entry.module(), Feature(), recipe))
+    before = weights(module)
+    fit(entry, module, Feature(), max_epochs=-1, max_steps=14)
+    assert any(not torch.equal(before[name], now) for name, now in weights(module).items())
+    assert_recipe_is_met(module, recipe)
 
 
 def test_an_engines_faster_route_gives_the_same_bits(entry):

@@ -17,7 +17,7 @@ class Twin(lightning.LightningModule):
 
     def __init__(self, inner):
         super().__init__()
-        self.inner = inner
+        self.inner, self.first_step = inner, inner.global_step
 
     def configure_optimizers(self):
         return list(self.inner.create_optimizers().values())
@@ -29,10 +29,14 @@ class Twin(lightning.LightningModule):
     def training_step(self, batch, batch_idx):
         (loss,) = self.inner.compute_losses(batch).values()
         self.log("loss", loss, batch_size=1)
-        return loss
+        is_sum = self.inner.loss_reduction == "sum"  # Lightning would average the batches
+        return loss * self.trainer.accumulate_grad_batches if is_sum else loss
+
+    def on_before_optimizer_step(self, optimizer):
+        self.inner.on_before_optimizer_step(optimizer)  # where a translated run clips
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.inner.global_step = self.global_step
+        self.inner.global_step = self.first_step + self.global_step
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         metrics = self.inner.evaluation_metrics()
@@ -56,7 +60,7 @@ class ManualTwin(Twin):
 
     def on_train_batch_start(self, batch, batch_idx):
         super().on_train_batch_start(batch, batch_idx)
-        for name, rate in self.inner.learning_rates(self.global_step).items():
+        for name, rate in self.inner.learning_rates(self.inner.global_step).items():
             self.inner.named_optimizers[name].param_groups[0]["lr"] = rate
 
     def training_step(self, batch, batch_idx):
@@ -72,7 +76,7 @@ class ManualTwin(Twin):
                 clip(own, self.clip)
             self.inner.named_optimizers[name].step()
         self.optimizers()[-1].step()
-        self.inner.global_step = self.global_step
+        self.inner.global_step += 1
         self.inner.after_step()
         if losses:
             self.log("loss", sum(set(losses.values())), batch_size=1)
@@ -85,8 +89,8 @@ def built(entry):
     return module
 
 
-def make_twin(entry):
-    inner = built(entry)
+def make_twin(entry, inner=None):
+    inner = inner or built(entry)
     return Twin(inner) if inner.automatic_optimization else ManualTwin(inner)
 
 
