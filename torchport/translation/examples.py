@@ -83,7 +83,10 @@ def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
         other: Any = op.inputs[-1]
         is_applied = op.inputs[0] is value and other is not value and other.shape
         if is_applied and op.kind in ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative"):
-            return (*(shape or (None,) * other.rank)[:-1], other.shape[-2])
+            sizes = list(shape or (None,) * other.rank)
+            axis = 1 if op.attrs.get("data_format", "").startswith("NC") else -1
+            sizes[axis] = sizes[axis] or other.shape[-1 if op.attrs.get("transpose_b") else -2]
+            return sizes
         if is_applied and op.kind == "Reshape" and shape is None and uniform(other) != -1:
             return [None if size == -1 else size for size in hints(other) or [-1]]
     return (None,) if shape is None else shape

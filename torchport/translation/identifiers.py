@@ -9,6 +9,9 @@ from itertools import takewhile
 from torchport.translation.imports import IMPORTS
 
 _LONGEST = 40
+_MOST_PARTS = 4  # of a scope, in a name
+_PLACE = re.compile(r"(?<!_v)\d[a-z]?$")
+_NORMS = (["batch", "norm"], ["batch", "normalization"], ["batchnorm"], ["layer", "norm"], ["bn"])
 _BUILTINS = """abs all any bool dict enumerate float getattr int isinstance len list max min next
     range reversed round slice str sum super tuple type zip"""
 RESERVED = frozenset(
@@ -23,6 +26,7 @@ def words(text: str) -> list[str]:
     (['batch', 'norm', '1'], ['conv2d'], ['lstm', 'cell'])
     """
     text = re.sub(r"(?<=[0-9])D(?![a-z])", "d", text[-4 * _LONGEST :])
+    text = text.replace("ReLU", "Relu").replace("p_re_lu", "prelu").replace("re_lu", "relu")
     spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", text)
     return re.findall(r"[a-z0-9]+", spaced.encode("ascii", "replace").decode().lower())
 
@@ -78,15 +82,26 @@ def numbered(name: str, number: int) -> str:
 
 
 def shortest_names(scopes: Sequence[str], fallback: str) -> list[str]:
-    """For each scope, as few of its last parts as tell it from the others. Equal ones stay so."""
+    """For each scope, as few of its last parts as tell it from the others. Equal ones stay so.
+
+    >>> shortest_names(["net/stem", "net/stem/BatchNorm", "net/stage2/conv"], "layer")
+    ['stem', 'stem_norm', 'stage2_conv']
+    """
     paths = {scope: _parts(scope) or [fallback] for scope in scopes}
+    shared = len(shared_start(list(paths.values())))
     names: dict[str, str] = {}
-    for length in range(1, 5):
+    for length in range(1, _MOST_PARTS + 1):
         endings = Counter(tuple(path[-length:]) for path in paths.values())
         for scope, path in paths.items():
             is_telling = endings[tuple(path[-length:])] == 1 and not path[-length:][0][0].isdigit()
-            if scope not in names and (is_telling or length == 4):
+            # A number says where in the network a layer is, even if its name is its own.
+            is_placed = not any(_PLACE.search(x) for x in path[shared:-length])
+            if scope not in names and ((is_telling and is_placed) or length == _MOST_PARTS):
                 names[scope] = identifier("_".join(path[-length:]), fallback)
+    for scope in paths:
+        outer, _, inner = scope.rpartition("/")
+        if outer in names and words(inner)[-2:] in _NORMS:
+            names[scope] = f"{names[outer]}_norm"
     return [names[scope] for scope in scopes]
 
 

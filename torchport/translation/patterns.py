@@ -50,6 +50,11 @@ def match(pattern: Any, value: Value, known: Found | None = None) -> Found | Non
     return next(_matches(pattern, value, known or {}), None)
 
 
+def matches(pattern: Any, value: Value) -> Iterator[Found]:
+    """Each way in which the pattern fits."""
+    return _matches(pattern, value, {})
+
+
 def _matches(pattern: Any, value: Value, found: Found) -> Iterator[Found]:
     if isinstance(pattern, P):
         op = value.op

@@ -14,7 +14,6 @@ from torchport.translation import weights
 from torchport.translation.building import construct, run_source
 from torchport.translation.check import Check
 from torchport.translation.checked import lift_checked
-from torchport.translation.identifiers import Namespace, identifier
 from torchport.translation.ir import FORWARD, Program, Request, Value
 from torchport.translation.layers import Layer
 from torchport.translation.lifting.context import Context
@@ -24,6 +23,7 @@ from torchport.translation.normalize import normalize
 from torchport.translation.normalize.masks import remove_masks
 from torchport.translation.writing.functions import Scope, function_tree
 from torchport.translation.writing.inlining import compact
+from torchport.translation.writing.inputs import name_inputs
 from torchport.translation.writing.model_file import global_names, model_file
 from torchport.translation.writing.network import NETWORK, Network, lay_out, needed_inputs
 from torchport.translation.writing.scheduling import Missing, Scheduler, find_missing
@@ -159,8 +159,9 @@ class Translation:
             _described(self.request.names.get(ref, ref.node)[-60:], value)
             for ref, value in zip(self.request.outputs, self.program.results[FORWARD], strict=True)
         ]
-        about = f"Takes {listed(takes, 20) or 'nothing'}. Returns {listed(gives, 20)}."
-        title = f"The network of {self.graph.path.name}, translated from TensorFlow by torchport."
+        parts = [f"Takes {listed(takes, 20) or 'nothing'}.", f"Returns {listed(gives, 20)}."]
+        about = (" " if sum(map(len, parts)) < 90 else "\n\n").join(parts)
+        title = f"Translated by torchport from TensorFlow's {self.graph.path.name}."
         return model_file(self.network, title, about)
 
 
@@ -188,7 +189,7 @@ def translate_graph(
     """
     progress("Normalizing")
     program, masks = remove_masks(graph, normalize(graph, request))
-    arguments, input_names = needed_inputs(program), _input_names(graph, request)
+    arguments, input_names = needed_inputs(program), name_inputs(graph, request, program)
     missing = find_missing(program)
     if missing and not allow_missing:
         raise _refusal(graph, missing)
@@ -229,7 +230,8 @@ def plain_function(
     graph: Graph, request: Request, title: str, file: SourceFile, about: str = ""
 ) -> ast.FunctionDef:
     """A function of all the request's inputs that needs no module, so no other variable."""
-    program, names = normalize(graph, request), _input_names(graph, request)
+    program = normalize(graph, request)
+    names = name_inputs(graph, request, program)
     given = {value: Local(value, names[ref]) for ref, value in program.inputs.items()}
     scheduler, results = Scheduler(given, program.positions, None), program.results[FORWARD]
     body = compact(scheduler.statements(results))
@@ -251,16 +253,6 @@ def _about_modes(network: Network) -> tuple[list[str], list[str]]:
         else:
             notes.append(f"{start} That is its default. If the run fed another value, set it.")
     return warnings, notes
-
-
-def _input_names(graph: Graph, request: Request) -> dict[Ref, str]:
-    wanted = []
-    for ref in request.inputs:
-        node = graph.nodes[ref.node]
-        leaf = identifier(request.names.get(ref) or node.name.rpartition("/")[2], "input")
-        is_untold = ref not in request.names and leaf.startswith(identifier(node.op))
-        wanted.append("x" if is_untold else leaf)
-    return dict(zip(request.inputs, Namespace().take_all(wanted), strict=True))
 
 
 def _described(label: str, value: Value) -> str:

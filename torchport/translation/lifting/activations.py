@@ -21,6 +21,14 @@ _CUBIC = P("Add", "x", P("Mul", 0.044715, P("Pow", "x", 3)))
 _TANH = P("Tanh", P("Mul", math.sqrt(2 / math.pi), _CUBIC), name="tanh")
 _GELU = _product("x", 0.5, P("Add", 1, AnyOf(P("Erf", _SCALED), _TANH)))
 _SWISH = P("Mul", "x", P("Sigmoid", "x"))
+_ELU = P("Elu", "x")
+_SELU = P(
+    "Mul",
+    1.0507009873,
+    P("Select|SelectV2", P("Greater", "x", 0), _ELU, P("Mul", 1.6732632423, _ELU)),
+)
+_SQUARES = P("Sum", P("Square", "x"), P("Const", name="axis"), name="sum")
+_UNIT_LENGTH = P("Mul", "x", P("Rsqrt", P("Maximum", _SQUARES, P("Const", name="least"))))
 _LEAKY = P("Maximum", P("Mul", P("Const", name="slope"), "x"), "x")
 _PRELU = P(
     "Add",
@@ -39,6 +47,13 @@ def lift_activation(op: Op, context: Context) -> dict[Value, Value] | None:
         return None
     if found := match(_GELU, result):
         return {result: build("Gelu", found["x"], name=op.name, is_rough="tanh" in found)}
+    if found := match(_SELU, result):
+        return {result: build("Selu", found["x"], name=op.name)}
+    if (found := match(_UNIT_LENGTH, result)) and found["sum"].op.attrs["keep_dims"]:
+        axis, least = (uniform(found[key]) for key in ("axis", "least"))
+        if axis is not None and found["least"].rank == 0 and least > 0:
+            unit = call("F.normalize", found["x"], dim=axis, eps=float(f"{math.sqrt(least):.7g}"))
+            return {result: expression(unit, [result], op.name)[0]}
     if found := match(_SWISH, result):
         return {result: build("Silu", found["x"], name=op.name)}
     if (found := match(_LEAKY, result)) and found["slope"].rank == 0:

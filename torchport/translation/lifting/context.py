@@ -19,8 +19,8 @@ from torchport_compat.mapping.transforms import reshape
 
 # What variables are called after their part in a layer, which says nothing of the layer.
 _ROLES = frozenset(
-    """b beta bias biases filter filters gamma k kernel matrix mean moving table var variable
-    variance w weight weights""".split()  # noqa: SIM905
+    """alpha b beta bias biases f filter filters gamma k kernel matrix mean moving table
+    var variable variance w weight weights""".split()  # noqa: SIM905
 )
 
 
@@ -144,7 +144,8 @@ def scope_beside(op: Op, kind: str) -> str:
     *scopes, leaf = op.name.split("/")
     inner = scopes.pop() if scopes and kind in scopes[-1].lower() else leaf
     is_told = kind in inner.lower() and not {"max", "avg"}.intersection(words(inner)[:1])
-    scopes = [scope for scope in scopes if words(scope)[:1] != ["cond"]]
+    # Only dropouts are many enough to need their scopes.
+    scopes = [scope for scope in scopes if words(scope)[:1] != ["cond"] and kind == "dropout"]
     return "/".join([*scopes, inner if is_told and len(words(inner)) == 1 else kind])
 
 
@@ -152,9 +153,14 @@ def _scope(values: Sequence[Value], constructor: Code) -> str:
     """Name a layer after its variables' scope, or their own names, or else its class."""
     paths = [value.op.name.split("/") for value in values]
     scopes = shared_start([path[:-1] for path in paths]) or paths[0][:-1]
-    told = [word for word in words(paths[0][-1]) if word not in _ROLES]
-    if any(word.strip("0123456789") not in _ROLES | {""} for word in told):
-        return "/".join([*scopes, "_".join(told)])
-    kind = words(constructor.template.partition("(")[0].rpartition(".")[2]) or ["layer"]
-    is_whole = scopes and not told
-    return "/".join(scopes if is_whole else [*scopes, re.sub(r"\dd$", "", kind[-1])])
+    title = constructor.template.partition("(")[0].rpartition(".")[2].replace("PReLU", "Prelu")
+    kind = re.sub(r"\dd$", "", (words(title) or ["layer"])[-1]).replace("transpose", "deconv")
+    own = [word for word in words(paths[0][-1]) if word not in _ROLES]
+    told = [word for word in own if word.strip("0123456789") not in _ROLES | {""}]
+    if scopes and {*own} <= {*words(scopes[-1])}:
+        return "/".join(scopes)
+    if any(len(word) > 2 for word in told):
+        return "/".join([*scopes, "_".join(own)])
+    # "w1" becomes "dense1". In "Variable_2" the number counts the biases too.
+    digits = [re.sub(r"\D", "", word) for word in own if word not in told and not word.isdigit()]
+    return "/".join([*scopes, "_".join([*told, kind + "".join(digits)])])

@@ -1,10 +1,11 @@
 """Dense layers: a product with a matrix, maybe with a bias, on any number of leading axes."""
 
 from torchport.translation.code import call, code
-from torchport.translation.ir import Op, Value
+from torchport.translation.ir import Op, Value, constant, uniform
 from torchport.translation.layers import Source
 from torchport.translation.lifting.context import Context, expression, vector_source
-from torchport.translation.normalize.sizes import elements, is_size_of
+from torchport.translation.normalize.builder import like
+from torchport.translation.normalize.sizes import elements, is_size_of, pack
 from torchport.translation.patterns import AnyOf, Found, P, Weight, match
 from torchport_compat.mapping.transforms import TRANSPOSE
 
@@ -30,7 +31,7 @@ def lift_dense(op: Op, context: Context) -> dict[Value, Value] | None:
         return None
     is_transposed = attrs.get("transpose_b") or attrs.get("adj_y")
     given, made = (kernel.shape or ())[:: -1 if is_transposed else 1]
-    x = _unflattened(found, given, made) if "shape" in found else found["x"]
+    x = _unflattened(found, given, made, context) if "shape" in found else found["x"]
     weights = {"weight": Source(kernel, () if is_transposed else (TRANSPOSE,))}
     if "bias" in found:
         bias = vector_source(found["bias"], 2, 1)
@@ -43,14 +44,16 @@ def lift_dense(op: Op, context: Context) -> dict[Value, Value] | None:
     return {result: expression(code("{}({})", layer, x), [result], op.name)[0]}
 
 
-def _unflattened(found: Found, given: int, made: int) -> Value | None:
+def _unflattened(found: Found, given: int, made: int, context: Context) -> Value | None:
     """The input before it was made a matrix, if the result gets its leading axes back."""
     flat, sizes = found["x"], elements(found["shape"])
     if flat.kind != "Reshape" or not sizes:
         return None
     x = flat.op.inputs[0]
     if x.rank != len(sizes) or not x.shape or x.shape[-1] != given:
-        return None
+        if uniform(sizes[-1]) != made or len(sizes) < 3 or not context.is_private(flat):
+            return None
+        return like(flat.op, x, pack([*sizes[:-1], constant(given, sizes[-1].dtype)]))
     is_free = [size.const is not None and size.const == -1 for size in sizes]
     fits = [is_size_of(size, x, axis, trust_hints=True) for axis, size in enumerate(sizes[:-1])]
     fits.append(sizes[-1].const is not None and sizes[-1].const == made)

@@ -10,7 +10,7 @@ from torchport.translation.lifting.context import Context
 from torchport.translation.lifting.convolutions import lift_convolution
 from torchport.translation.lifting.dense import lift_dense
 from torchport.translation.lifting.embeddings import lift_embedding
-from torchport.translation.lifting.images import lift_flatten, lift_pool, lift_resize
+from torchport.translation.lifting.images import lift_flatten, lift_padding, lift_pool, lift_resize
 from torchport.translation.lifting.layout import propagate_layout
 from torchport.translation.lifting.normalizations import (
     drop_updates,
@@ -18,6 +18,7 @@ from torchport.translation.lifting.normalizations import (
     lift_layer_norm,
 )
 from torchport.translation.lifting.recurrent import lift_recurrent, roll_loops
+from torchport.translation.lifting.sizes import trace_sizes
 from torchport.translation.normalize.builder import simplified
 from torchport.translation.normalize.tidying import merge_twins
 
@@ -52,7 +53,9 @@ LIFTS: dict[str, Pass] = {
     "resizing": each_op(lift_resize),
     "changes of layout": lambda program, _: merge_twins(propagate_layout(program)),
     "flatten layers": each_op(lift_flatten),
+    "padding layers": each_op(lift_padding),
     "dropout layers": each_op(lift_dropout),
+    "shared sizes": lambda program, _: trace_sizes(program),
 }
 
 

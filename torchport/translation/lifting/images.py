@@ -16,6 +16,9 @@ _MODES = {"ResizeBilinear": {}, "ResizeNearestNeighbor": {"mode": "nearest"}}
 
 
 def lift_pool(op: Op, context: Context) -> dict[Value, Value] | None:
+    result, added = op.outputs[0], None
+    if op.kind == "Squeeze" and (added := _added_axis(op, context)) is not None:
+        op = op.inputs[0].op
     if op.kind not in _POOLS or op.inputs[0].dtype != "float32":
         return None
     is_first, padding = op.attrs["data_format"].startswith("NC"), op.attrs["padding"].lower()
@@ -24,15 +27,30 @@ def lift_pool(op: Op, context: Context) -> dict[Value, Value] | None:
     whole = math.prod((*op.attrs["ksize"], *op.attrs["strides"]))
     if padding == "explicit" or whole != math.prod((*window, *stride)):
         return None
+    x = op.inputs[0]
+    if added is not None:  # TensorFlow spells one axis as two
+        index = added - (2 if is_first else 1)
+        if index not in (0, 1) or len(window) != 2 or (window[index], stride[index]) != (1, 1):
+            return None
+        x, window, stride = x.op.inputs[0], (window[1 - index],), (stride[1 - index],)
     options: dict[str, Any] = {} if stride == window else {"stride": per_axis(stride)}
     options |= {"padding": "same"} if padding == "same" else {}
     title = f"nn.{_POOLS[op.kind]}Pool{len(window)}d"
     layer = context.layer(call(title, per_axis(window), **options), {}, scope_beside(op, "pool"))
-    (result,), rank = op.outputs, len(window) + 2
-    new = on_channels(
-        lambda x: code("{}({})", layer, x), *op.inputs, result, rank, is_first=is_first
-    )
-    return {result: new}
+    rank = len(window) + 2
+    return {
+        result: on_channels(lambda x: code("{}({})", layer, x), x, result, rank, is_first=is_first)
+    }
+
+
+def _added_axis(squeeze: Op, context: Context) -> int | None:
+    """The axis that is dropped, if it was added just before the op that this follows."""
+    pooled, axes = squeeze.inputs[0], squeeze.attrs["squeeze_dims"]
+    if pooled.kind not in _POOLS or len(axes) != 1 or not context.is_private(pooled):
+        return None
+    x = pooled.op.inputs[0]
+    added = uniform(x.op.inputs[1]) if x.kind == "ExpandDims" else None
+    return added % 4 if added is not None and (added - axes[0]) % 4 == 0 else None
 
 
 def lift_resize(op: Op, context: Context) -> dict[Value, Value] | None:
@@ -60,3 +78,16 @@ def lift_flatten(op: Op, context: Context) -> dict[Value, Value] | None:
         return None
     layer = context.layer(code("nn.Flatten()"), {}, scope_beside(op, "flatten"))
     return {op.outputs[0]: expression(code("{}({})", layer, x), op.outputs, op.name)[0]}
+
+
+def lift_padding(op: Op, context: Context) -> dict[Value, Value] | None:
+    """Zeros around a convolution's input. As a layer's setting, they may differ among blocks."""
+    if op.kind != "Pad" or (margins := op.inputs[1].const) is None or not 3 <= len(margins) <= 5:
+        return None
+    layers = (x for user in context.users(op.outputs[0]) for x in user.attrs.get("layers", ()))
+    if margins[:2].any() or not any(x.constructor.template.startswith("nn.Conv") for x in layers):
+        return None
+    amounts = tuple(margins[:1:-1].reshape(-1).tolist())
+    made = call(f"torch.nn.ZeroPad{len(margins) - 2}d", amounts)
+    layer = context.layer(made, {}, scope_beside(op, "pad"))
+    return {op.outputs[0]: expression(code("{}({})", layer, op.inputs[0]), op.outputs, op.name)[0]}

@@ -41,12 +41,24 @@ def propagate_layout(program: Program) -> Program:
     """Push each transposition to channels-last as far towards the results as it goes."""
 
     def push(op: Op) -> Sequence[Value]:
+        if padded := _padded_later(op):
+            return [padded]
         rank = next((x.rank for x in op.inputs if moved_last(x) is not None), None)
         mover = _MOVERS.get(op.kind)
         results = mover(op, rank, *op.inputs) if rank and mover else None
         return simplified(op) if results is None else results
 
     return rewrite(program, rule=push)
+
+
+def _padded_later(op: Op) -> Value | None:
+    """An input that is padded for the first layer changes its layout before that."""
+    if op.kind != "Transpose" or op.name or op.inputs[0].kind != "Pad":
+        return None
+    pad, axes = op.inputs[0].op, op.inputs[1].const
+    if axes is None or (margins := pad.inputs[1].const) is None or len(margins) != len(axes):
+        return None
+    return like(pad, like(op, pad.inputs[0], op.inputs[1]), constant(margins[axes]))
 
 
 def _first(rank: int) -> list[int]:
@@ -143,12 +155,19 @@ def _squeeze(op: Op, rank: int, x: Value) -> Any:
     return [like(op, channels_first(x, rank), squeeze_dims=tuple(moved))]
 
 
+def _move_depth(op: Op, rank: int, x: Value) -> Any:
+    if op.attrs.get("data_format", "NHWC") != "NHWC":
+        return None
+    return [channels_last(like(op, channels_first(x, rank), data_format="NCHW"), rank)]
+
+
 _MOVERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys([*UNARY, *BROADCASTING, "Dropout", "If"], _elementwise),
     **dict.fromkeys(["Pad", "PadV2", "MirrorPad"], _pad),
     **dict.fromkeys(["Slice", "StridedSlice"], _slice),
     **dict.fromkeys(["Split", "SplitV"], _split),
     **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _move_depth),
     "ConcatV2": _concat,
     "Squeeze": _squeeze,
 }

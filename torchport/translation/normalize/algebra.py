@@ -14,6 +14,14 @@ _RENAMED = {
     "FusedBatchNormV2": "FusedBatchNorm",
     "FusedBatchNormV3": "FusedBatchNorm",
 }
+_MIRRORED = {
+    "Equal": "Equal",
+    "NotEqual": "NotEqual",
+    "Less": "Greater",
+    "LessEqual": "GreaterEqual",
+    "Greater": "Less",
+    "GreaterEqual": "LessEqual",
+}
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "RealDiv": 1, "LogicalAnd": True, "LogicalOr": False}
 
 
@@ -81,6 +89,12 @@ def _two_bounds(op: Op, a: Value, b: Value) -> Value | None:
         bound = build("Minimum", a.op.inputs[1], b.op.inputs[1], name=op.name)
         return like(a.op, a.op.inputs[0], bound)
     return None
+
+
+@simplifies(*_MIRRORED)
+def _constant_last(op: Op, a: Value, b: Value) -> Value | None:
+    is_backwards = a.const is not None and b.const is None
+    return like(op, b, a, kind=_MIRRORED[op.kind]) if is_backwards else None
 
 
 @simplifies("Cast")

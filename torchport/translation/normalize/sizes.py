@@ -6,6 +6,7 @@ from functools import reduce
 from torchport.translation.inference import HOST_SCALAR_OPS
 from torchport.translation.ir import LONGEST_LITERAL, Op, Value, constant, same, uniform
 from torchport.translation.normalize.builder import build, like, simplifies
+from torchport.translation.shapes import hints
 
 _REDUCERS = {"Prod": "Mul", "Sum": "Add", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAnd"}
 
@@ -90,9 +91,38 @@ def _dim(op: Op, x: Value) -> Value | None:
         return dim(x.op.inputs[0], axis, op.name)
     if x.kind == "Fill" and (sizes := elements(x.op.inputs[0])):
         return build("Cast", sizes[axis], dtype="int32")
+    if x.kind == "Reshape" and (sizes := elements(x.op.inputs[1])) and _is_size(sizes[axis]):
+        return build("Cast", sizes[axis], dtype="int32")
     if x.kind == "Pack" and x.rank == 1:
         return constant(len(x.op.inputs))
     return None
+
+
+def _is_size(number: Value) -> bool:
+    """Whether a number in a new shape is surely not the -1 that stands for the rest."""
+    return number.kind == "Dim" or (number.const is not None and uniform(number) >= 0)
+
+
+@simplifies("StridedSlice")
+def _rows(op: Op, x: Value, *bounds: Value) -> Value | None:
+    """Rows of a table of sizes, such as the margins around a dilated convolution."""
+    is_table = x.kind == "Pack" and x.rank == 2 and x.op.attrs["axis"] == 0 and not x.is_float
+    if not is_table or any(bound.const is None or bound.const.size > 2 for bound in bounds):
+        return None
+    if any(op.attrs[f"{key}_mask"] for key in ("ellipsis", "new_axis", "shrink_axis")):
+        return None
+    parts = [
+        slice(
+            None if op.attrs["begin_mask"] >> axis & 1 else start,
+            None if op.attrs["end_mask"] >> axis & 1 else stop,
+            step,
+        )
+        for axis, (start, stop, step) in enumerate(zip(*map(hints, bounds), strict=True))
+    ]
+    rows, columns, *_ = *parts, slice(None)
+    kept = [pack((elements(row) or ())[columns], op.name) for row in x.op.inputs[rows]]
+    is_known = kept and all(map(elements, x.op.inputs))
+    return build("Pack", *kept, name=op.name, axis=0) if is_known else None
 
 
 @simplifies("StridedSlice")

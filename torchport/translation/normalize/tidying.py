@@ -6,16 +6,22 @@ from typing import Any
 from torchport.translation.inference import make, rewrite
 from torchport.translation.ir import Op, Program, Value, loop_parts, uniform
 from torchport.translation.normalize.builder import simplified
-from torchport.translation.patterns import P, match
+from torchport.translation.patterns import AnyOf, P, match, matches
 
-_COUNTED = P("Add", "counter", P("Const", name="step"))
+_COUNTED = AnyOf(*(P(kind, "counter", P("Const", name="step")) for kind in ("Add", "Sub")))
+_BOUNDED_TWICE = P(
+    "LogicalAnd", P("Less", "behind", "stop"), P("Less", "ahead", "stop", name="test")
+)
 
 
 def tidy_loops(program: Program) -> Program:
     """Drop the loop variables that nothing reads, and make counters Python's own integers."""
-    ends = {op.inputs[1].op: op for op in program.ops if op.kind == "While"}
-    if not ends:
+    loops = [op for op in program.ops if op.kind == "While"]
+    if not loops:
         return program
+    if tests := {op.inputs[0]: test for op in loops if (test := _tighter_bound(op))}:
+        program = rewrite(program, tests)
+    ends = {op.inputs[1].op: op for op in program.ops if op.kind == "While"}
     live, replacements = _live_values(program, ends), {}
     for loop, end in ends.items():
         parts = loop_parts(end)
@@ -62,12 +68,28 @@ def merge_twins(program: Program) -> Program:
     return rewrite(program, rule=first)
 
 
+def _tighter_bound(loop: Op) -> Value | None:
+    """`tf.scan` counts from 1 for itself, and from 0 for `maximum_iterations`, to one bound."""
+    parts = loop_parts(loop)
+    counters = {triple[1]: _counter(*triple) for triple in zip(*parts[:3], strict=True)}
+    for found in matches(_BOUNDED_TWICE, parts.condition):
+        behind, ahead = (counters.get(found[key]) for key in ("behind", "ahead"))
+        if behind and ahead and (behind[:2], ahead[:2]) == ((0, 1), (1, 1)):
+            return found["test"]
+    return None
+
+
 def _counter(initial: Value, current: Value, following: Value) -> tuple[Any, ...] | None:
     found = match(_COUNTED, following, {"counter": current})
     if not found or not initial.host or initial.rank != 0 or not initial.dtype.startswith("int"):
         return None
     start = initial if initial.const is None else uniform(initial)
-    return (start, uniform(found["step"]), initial.dtype) if found["step"].rank == 0 else None
+    step = uniform(found["step"]) if found["step"].rank == 0 else None
+    return (
+        (start, -step if following.kind == "Sub" else step, initial.dtype)
+        if step is not None
+        else None
+    )
 
 
 def _live_values(program: Program, ends: dict[Op, Op]) -> set[Value]:

@@ -1,15 +1,16 @@
-"""Scopes that have one structure become one class, which is used many times."""
+"""Repeated runs of statements become one class, and rows of its instances a sequence."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import count
 from typing import Any
 
-from torchport.translation.code import Code, code, leaves, map_leaves
-from torchport.translation.ir import Value
-from torchport.translation.layers import Layer
+from torchport.translation.code import code, map_leaves
+from torchport.translation.writing.constructors import kind_of
 from torchport.translation.writing.inlining import compact
+from torchport.translation.writing.repeats import Run, find_repeats, shared_stem
 from torchport.translation.writing.statements import (
     Function,
     Local,
@@ -20,169 +21,209 @@ from torchport.translation.writing.statements import (
     walk,
 )
 
-_DEEPEST = 8  # scopes
-_FEWEST_STATEMENTS = 3
-_MOST_PASSED = 5  # arguments, and results
+_SHORTEST_ROW = 3
 
 
 @dataclass(eq=False)
 class Block:
-    """A class. Its `forward` names the members of its first instance."""
+    """A class.
 
+    Attributes:
+        title: What it would like to be called.
+        members: What its `forward` uses. Each instance has others in their places.
+        is_one_layer: Whether it is one layer, with its norm and its activation.
+    """
+
+    title: str
     forward: Function
+    members: list[Any]
+    is_one_layer: bool
     instances: list["Instance"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Instance:
-    """One use of a block. Its members stand in the order of those of the other instances."""
+    """One use of a block. `inner_scope` is where the scopes of its members begin."""
 
     block: Block
     scope: str
+    inner_scope: str
     members: list[Any]
 
 
 @dataclass(eq=False)
-class _Run:
-    """Consecutive statements under one scope."""
+class Row:
+    """Instances that each take the result of the one before. A sequence takes nothing else."""
 
     scope: str
-    start: int
-    statements: list[Statement]
-    inputs: list[Local]
-    outputs: list[Local]
-    members: list[Any]
+    members: list[Instance]
+    is_sequence: bool
 
 
 def gather_blocks(body: list[Statement]) -> list[Statement]:
-    """Replace each run of statements that has a twin by a call. Outer scopes are tried first."""
-    uses = Counter(x for statement in walk(body) for x in _mentions(statement))
-    taken: dict[int, tuple[_Run, Statement]] = {}
-    covered: set[int] = set()
-    for depth in range(1, _DEEPEST + 1):
-        groups: dict[Any, list[_Run]] = defaultdict(list)
-        for run in _runs(body, depth, covered, uses):
-            groups[_signature(run)].append(run)
-        for runs in (runs for runs in groups.values() if len(runs) > 1):
-            block = _block(runs[0])
-            for run in runs:
-                block.instances.append(Instance(block, run.scope, run.members))
-                holes = ", ".join(["{}"] * len(run.inputs))
-                value = code(f"{{}}({holes})", Member(block.instances[-1]), *run.inputs)
-                call = Statement("assign", tuple(run.outputs), value, run.scope, pinned=True)
-                taken[run.start] = (run, call)
-                covered.update(range(run.start, run.start + len(run.statements)))
-    return [
-        taken[index][1] if index in taken else statement
-        for index, statement in enumerate(body)
-        if index in taken or index not in covered
-    ]
+    """Replace each run of statements that has twins by a call."""
+    groups = find_repeats(body)
+    inside: dict[Run | None, list[Run]] = defaultdict(list)
+    for run in sorted((run for runs in groups for run in runs), key=lambda run: run.start):
+        inside[run.parent].append(run)
+    uses: dict[Run, Instance] = {}
+    for runs in reversed(groups):
+        first = runs[0]
+        statements = _with_calls(body, range(first.start, first.stop), inside[first], uses)
+        block = _block(runs, body[first.start : first.stop], statements)
+        for run in runs:
+            twins = dict(zip(first.members, run.members, strict=True))
+            own = [_twin(member, twins) for member in block.members]
+            uses[run] = Instance(block, run.scope, run.inner_scope, own)
+    numbers = count(1)
+    for parent, runs in inside.items():
+        for run in (run for run in runs if not run.scope):
+            number = "" if parent else next(numbers) if not run.is_one_layer else ""
+            uses[run].scope = run.members[0].scope if _is_named(run) else f"block{number}"
+    for run in inside[None]:
+        _enter(uses[run])
+    return _gather_rows(_with_calls(body, range(len(body)), inside[None], uses))
 
 
-def _mentions(statement: Statement) -> list[Any]:
-    found = [leaf for leaf in leaves(statement.value) if type(leaf) in (Local, Member)]
-    return [*found, *statement.targets]
+def _is_named(run: Run) -> bool:
+    return run.is_one_layer and hasattr(run.members[0], "scope")
 
 
-def _runs(
-    body: list[Statement], depth: int, covered: set[int], uses: Counter[Any]
-) -> Iterator[_Run]:
-    scopes: list[str | None] = []
-    for index, statement in enumerate(body):
-        parts = statement.scope.split("/", depth)
-        is_open = len(parts) > depth and index not in covered
-        scopes.append("/".join(parts[:depth]) if is_open else None)
-    _bridge(scopes, body, covered)
-    for scope, group in groupby(range(len(body)), scopes.__getitem__):
-        places = list(group)
-        if scope is None or len(places) < _FEWEST_STATEMENTS:
-            continue
-        statements = body[places[0] : places[-1] + 1]
-        inner = list(walk(statements))
-        own = Counter(x for statement in inner for x in _mentions(statement))
-        defined = dict.fromkeys(x for statement in inner for x in statement.targets)
-        inputs = list(dict.fromkeys(x for s in inner for x in reads(s) if x not in defined))
-        outputs = [x for x in defined if own[x] < uses[x]]
-        held = members(statements)
-        top = {x for s in statements for x in _always_set(s)}
-        is_private = all(own[Member(x)] == uses[Member(x)] for x in held) and top >= {*outputs}
-        is_worthwhile = sum(map(_has_weights, held)) >= 2
-        if is_private and is_worthwhile and 0 < len(outputs) <= _MOST_PASSED >= len(inputs) > 0:
-            yield _Run(scope, places[0], statements, inputs, outputs, held)
+def _twin(member: Any, twins: Mapping[Any, Any]) -> Any:
+    if not isinstance(member, Instance):
+        return twins[member]
+    own = [_twin(inner, twins) for inner in member.members]
+    return Instance(member.block, member.scope, member.inner_scope, own)
 
 
-def _bridge(scopes: list[str | None], body: Sequence[Statement], covered: set[int]) -> None:
-    """A statement with no name, such as a change of layout, joins the scope around it."""
-    last = None
-    for index, statement in enumerate(body):
-        if statement.scope or index in covered:
-            if last is not None and scopes[last] == scopes[index]:
-                scopes[last:index] = [scopes[index]] * (index - last)
-            last = index
+def _enter(instance: Instance) -> None:
+    instance.block.instances.append(instance)
+    for member, model in zip(instance.members, instance.block.members, strict=True):
+        if isinstance(member, Instance):
+            member.scope = model.scope
+            _enter(member)
 
 
-def _always_set(statement: Statement) -> set[Local]:
-    then, otherwise = (
-        {x for inner in branch for x in _always_set(inner)}
-        for branch in (statement.body, statement.orelse)
-    )
-    return {*statement.targets} if statement.kind == "assign" else then & otherwise
+def _with_calls(
+    body: Sequence[Statement], span: range, runs: Iterable[Run], uses: Mapping[Run, Instance]
+) -> list[Statement]:
+    statements, done = list[Statement](), span.start
+    for run in runs:
+        holes = ", ".join(["{}"] * len(run.inputs))
+        value = code(f"{{}}({holes})", Member(uses[run]), *run.inputs)
+        statements += body[done : run.start]
+        statements.append(Statement("assign", tuple(run.outputs), value, run.scope, pinned=True))
+        done = run.stop
+    return [*statements, *body[done : span.stop]]
 
 
-def _has_weights(member: Any) -> bool:
-    return bool(member.weights) if isinstance(member, Layer) else member.kind == "Variable"
+def _block(runs: Sequence[Run], flat: Sequence[Statement], statements: list[Statement]) -> Block:
+    """The first run's statements, over locals of their own."""
+    run, title = runs[0], _title(runs, flat)
+    first = next((x for x in run.inputs if x.value is not None and not x.value.host), None)
+    own = {x: Local(x.value, "x" if x is first else x.hint) for x in run.inputs}
 
+    def copy(item: Any) -> Any:
+        def leaf(x: Any) -> Any:
+            return own.setdefault(x, Local(x.value, x.hint)) if type(x) is Local else x
 
-def _signature(run: _Run) -> str:
-    """Equal for runs that differ only in their members' sizes and weights."""
-    numbers: dict[Any, int] = {}
+        return map_leaves(item, leaf)
 
-    def label(leaf: Any) -> Any:
-        if type(leaf) in (Local, Member):
-            return (type(leaf).__name__, numbers.setdefault(leaf, len(numbers)))
-        return leaf if leaf is None or type(leaf) in (bool, int, float, str) else repr(leaf)
-
-    def shape(block: Sequence[Statement]) -> list[Any]:
+    def copied(block: Sequence[Statement]) -> list[Statement]:
         return [
-            (s.kind, map_leaves((s.value, s.targets), label), shape(s.body), shape(s.orelse))
+            Statement(
+                s.kind,
+                copy(s.targets),
+                copy(s.value),
+                s.scope,
+                copied(s.body),
+                copied(s.orelse),
+                s.pinned,
+            )
             for s in block
         ]
 
-    body = shape(run.statements)
-    kinds = [map_leaves(settings_of(x), _blank) for x in run.members]
-    hosts = [x.value is not None and x.value.host for x in run.inputs]
-    return repr((body, map_leaves(run.outputs, label), kinds, hosts))
+    returned = run.outputs[0] if len(run.outputs) == 1 else tuple(run.outputs)
+    body = compact(copied([*statements, Statement("return", (), returned)]))
+    forward = Function(copy(run.inputs), body, tuple(x.value for x in run.outputs))
+    return Block(title, forward, members(body), run.is_one_layer)
 
 
-def settings_of(member: Layer | Value) -> Code:
-    """The expression that describes a member. Its numbers may differ from instance to instance."""
-    if isinstance(member, Layer):
-        frozen = [key for key, parts in member.weights.items() if not _is_trainable(parts[0].value)]
-        return code("{}", member.constructor, str(frozen))
-    kind = str((member.kind, member.dtype, _is_trainable(member)))
-    return code("{}", list(member.shape or ()), kind)
+def _title(runs: Sequence[Run], statements: Sequence[Statement]) -> str:
+    """After the scopes, or else after what the statements do."""
+    run = runs[0]
+    values = [x.value for statement in statements for x in statement.targets if x.value]
+    is_residual = any(
+        value.kind == "Add" and run.inputs[0].value in value.op.inputs for value in values
+    )
+    if run.is_one_layer and len(statements) <= 4 and not is_residual:
+        steps = (members([s]) or [x.value for x in s.targets] for s in statements)
+        parts = [
+            kind_of(x) if x in run.members else x.kind if x.kind != "Code" else ""
+            for step in steps
+            for x in step[:1]
+        ]
+        return "".join(part[:1].upper() + part[1:] for part in parts)
+    stem = shared_stem([x.inner_scope for x in runs]) or shared_stem([x.scope for x in runs])
+    title = "".join(word.capitalize() for word in stem[:3])[:40]
+    title += "" if title.endswith(("Block", "Layer", "Unit", "Cell", "Bottleneck")) else "Block"
+    is_told = "Res" in title or title.endswith(("Layer", "Bottleneck"))
+    return f"Residual{title}" if is_residual and not is_told else title
 
 
-def _is_trainable(value: Value) -> bool:
-    return bool(value.op.attrs.get("trainable", True))
+def _gather_rows(body: list[Statement]) -> list[Statement]:
+    uses = Counter(local for statement in walk(body) for local in reads(statement))
+    gathered = []
+    for row in _rows(body, uses):
+        gathered += _row_statements(row) if len(row) >= _SHORTEST_ROW else row
+    return gathered
 
 
-def _blank(leaf: Any) -> Any:
-    return type(leaf).__name__ if type(leaf) in (int, float) else leaf
+def _rows(body: Sequence[Statement], uses: Counter[Local]) -> Iterator[list[Statement]]:
+    """Split the body. A row's scopes differ in one number, as "layer_0" and "layer_1" do."""
+    row: list[Statement] = []
+    for statement in body:
+        stem = _row_stem(row[-1], statement) if row else None
+        is_next = stem is not None and uses[row[-1].targets[0]] == 1
+        if row and not (is_next and (len(row) == 1 or stem == _row_stem(*row[:2]))):
+            yield row
+            row = []
+        row.append(statement)
+    yield row
 
 
-def _block(run: _Run) -> Block:
-    """The run's statements, over locals of their own."""
-    first = next((x for x in run.inputs if x.value is not None and not x.value.host), None)
-    own = {x: Local(x.value, "x" if x is first else x.hint) for x in run.inputs}
-    for statement in walk(run.statements):
-        own.update((x, Local(x.value, x.hint)) for x in statement.targets if x not in own)
+def _row_stem(before: Statement, after: Statement) -> str | None:
+    """The scope up to its number, if the second call carries on from the first."""
+    calls = [_called(statement) for statement in (before, after)]
+    if not calls[0] or not calls[1] or len(before.targets) != 1 or len(after.targets) != 1:
+        return None
+    given, passed = reads(before), reads(after)
+    if passed != [*before.targets, *given[1:]]:
+        return None
+    old, new = (re.split(r"(\d+)", x.scope) for x in calls if x)
+    differing = [n for n, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]]
+    if len(old) != len(new) or len(differing) != 1 or not old[differing[0]].isdigit():
+        return None
+    return "".join(old[: differing[0]]).rstrip("_-")
 
-    def copy(item: Any) -> Any:
-        return map_leaves(item, lambda leaf: own[leaf] if type(leaf) is Local else leaf)
 
-    for statement in walk(run.statements):
-        statement.value, statement.targets = copy((statement.value, statement.targets))
-    returned = copy(run.outputs[0] if len(run.outputs) == 1 else tuple(run.outputs))
-    body = compact([*run.statements, Statement("return", (), returned)])
-    return Block(Function(copy(run.inputs), body, tuple(x.value for x in run.outputs)))
+def _called(statement: Statement) -> Instance | None:
+    held = members([statement]) if statement.pinned and statement.kind == "assign" else []
+    return held[0] if held and isinstance(held[0], Instance) else None
+
+
+def _row_statements(calls: Sequence[Statement]) -> list[Statement]:
+    stem, (start, *others) = _row_stem(*calls[:2]) or "block", reads(calls[0])
+    plural = (
+        f"{stem}s" if re.search("(layer|block|unit|cell|stage)$", stem, re.I) else f"{stem}_blocks"
+    )
+    row = Row(plural, [x for statement in calls if (x := _called(statement))], not others)
+    (result,) = calls[-1].targets
+    if row.is_sequence:
+        return [Statement("assign", (result,), code("{}({})", Member(row), start), pinned=True)]
+    layer = Local(hint="layer" if plural.lower().endswith("layers") else "block")
+    step = code(calls[0].value.template, layer, result, *others)
+    return [
+        Statement("assign", (result,), start),
+        Statement("for", (layer,), Member(row), body=[Statement("assign", (result,), step)]),
+    ]

@@ -14,6 +14,7 @@ from torchport.translation.writing.statements import (
     Global,
     Member,
     Statement,
+    reads,
     walk,
 )
 
@@ -61,6 +62,8 @@ def function_tree(
         targets: list[ast.expr] = [leaf(local) for local in statement.targets]
         target = targets[0] if len(targets) == 1 else ast.Tuple(targets, ast.Store())
         if statement.kind == "for":
+            is_read = any(statement.targets[0] in reads(x) for x in walk(statement.body))
+            target = target if is_read else name("_")
             return [ast.For(target, value, block(statement.body), [])]
         is_idle = isinstance(value, ast.Name) and getattr(target, "id", None) == value.id
         return [] if is_idle else [_set(target, value)]

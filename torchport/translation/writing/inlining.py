@@ -17,20 +17,42 @@ def compact(body: list[Statement]) -> list[Statement]:
     uses = Counter(local for statement in walk(body) for local in reads(statement))
     definitions = Counter(local for statement in walk(body) for local in statement.targets)
     single = {local for local, count in definitions.items() if count == 1}
-    return _compact(body, {local for local in single if uses[local] == 1}, single)
+    once = {local for local in single if uses[local] == 1}
+
+    def compacted(block: list[Statement]) -> list[Statement]:
+        done: list[Statement] = []
+        for statement in block:
+            if statement.body:
+                statement.body, statement.orelse = map(
+                    compacted, (statement.body, statement.orelse)
+                )
+                _shorten(statement, single)
+                if statement.kind == "assign":  # the two branches' assignments are now one
+                    once.update(x for x in statement.targets if (uses[x], definitions[x]) == (1, 2))
+            if not (statement.pinned and statement.kind == "assign" and _is_update(statement)):
+                _absorb(statement, done, once)
+            if not _retarget(statement, done, once):
+                done.append(statement)
+        return done
+
+    return compacted(body)
 
 
-def _compact(block: list[Statement], once: set[Local], single: set[Local]) -> list[Statement]:
-    done: list[Statement] = []
-    for statement in block:
-        if statement.body:
-            statement.body = _compact(statement.body, once, single)
-            statement.orelse = _compact(statement.orelse, once, single)
-            _shorten(statement, single)
-        if not (statement.pinned and statement.kind == "assign" and _is_update(statement)):
-            _absorb(statement, done, once)
-        done.append(statement)
-    return done
+def _retarget(statement: Statement, done: list[Statement], once: set[Local]) -> bool:
+    """Drop `b = a`, and have the statement that set `a` set `b`."""
+    source = statement.value
+    if statement.kind != "assign" or statement.pinned or type(source) is not Local:
+        return False
+    if source not in once or len(statement.targets) != 1:
+        return False
+    (target,) = statement.targets
+    for earlier in reversed(done[-2 * _REACH :]):
+        if earlier.kind == "assign" and source in earlier.targets:
+            earlier.targets = tuple(target if x is source else x for x in earlier.targets)
+            return True
+        if any(target in (*s.targets, *reads(s)) for s in walk([earlier])):
+            break
+    return False
 
 
 def _absorb(statement: Statement, done: list[Statement], once: set[Local]) -> None:
@@ -100,7 +122,11 @@ def _shorten(statement: Statement, single: set[Local]) -> None:
     first = statement.body[0]
     if statement.kind == "if":
         branches = [*statement.body, *statement.orelse]
-        if len(branches) == 2 and all(x.kind == "assign" and x.targets for x in branches):
+        if (
+            len(branches) == 2
+            and statement.orelse
+            and all(x.kind == "assign" and x.targets for x in branches)
+        ):
             joined = code("{} if {} else {}", first.value, statement.value, branches[1].value)
             if first.targets == branches[1].targets and _width(joined) <= _WIDEST:
                 statement.kind, statement.targets, statement.value = "assign", first.targets, joined

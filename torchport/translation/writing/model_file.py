@@ -1,19 +1,25 @@
 """`model.py`: the classes, their constructors, and `load`."""
 
 import ast
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from torchport.translation.code import Code, call, code, map_leaves
-from torchport.translation.identifiers import Namespace, identifier, shared_start, words
+from torchport.translation.code import Code, call, code, star
+from torchport.translation.identifiers import Namespace, identifier
 from torchport.translation.ir import Op, Value
 from torchport.translation.layers import Layer
-from torchport.translation.lowering.operands import torch_dtype
-from torchport.translation.writing.blocks import Block, Instance
+from torchport.translation.writing.blocks import Block, Instance, Row
+from torchport.translation.writing.constructors import (
+    Call,
+    Parameter,
+    block_call,
+    constructor,
+    parametrize,
+)
 from torchport.translation.writing.functions import Scope, definition, function_tree, returned_type
-from torchport.translation.writing.network import FEATURES, Network
+from torchport.translation.writing.network import Network
+from torchport.translation.writing.paths import FEATURES, block_member_names
 from torchport.translation.writing.source import SourceFile, attribute, docstring, name
 
 CLASS_NAME = "Net"
@@ -26,13 +32,6 @@ def load() -> Net:
     net.load_state_dict(load_file(Path(__file__).with_name({})))
     return net.eval()
 '''
-_POSITIONAL = {
-    r"nn\.Conv": ("in_channels", "out_channels", "kernel_size"),
-    r"nn\.Dense": ("in_features", "out_features"),
-    r"nn\.\w+Cell": ("input_size", "units"),
-    r"(torch\.)?nn\.\w+Norm": ("features",),
-    r"torch\.nn\.Dropout": ("rate",),
-}
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -59,21 +58,14 @@ def model_file(network: Network, title: str, about: str) -> SourceFile:
         file.add(*file.statements("{} = {}", name(names[op]), op.attrs["value"]))
     for op, reason in network.missing:
         file.add(_stub(op, reason, names[op], file))
-    instances = [item for item in network.members if isinstance(item, Instance)]
-    constructors: dict[Any, Any] = {}
-    classes = Namespace([CLASS_NAME])
-    for block in dict.fromkeys(instance.block for instance in instances):
-        title = classes.take(_class_name(block))
-        file.add(_block_class(block, title, network, file, constructors))
-
-    constructors |= {x: _constructor(x) for x in network.members if x not in constructors}
+    made = _Classes(network, file)
+    own = {member: made.expression(member) for member in network.members}
     scope = Scope("self", network.paths, names)
     notes = {FEATURES: "The outputs, then the inner values that training reads."}
     methods = [
         function_tree(function, key, scope, file, notes.get(key, ""))
         for key, function in network.methods.items()
     ]
-    own = {item: constructors[item] for item in network.members}
     start = _init([], own, scope, network, file)
     file.add(_class(CLASS_NAME, about, [start, *methods] if own else methods, file))
     file.add(*file.statements(_LOAD, WEIGHTS_FILE))
@@ -90,15 +82,8 @@ def _class(title: str, about: str, methods: Sequence[ast.stmt], file: SourceFile
     return ast.ClassDef(name(title).id, [base], [], [docstring(about, 1), *methods], [])
 
 
-def _constructor(member: Layer | Value) -> Code:
-    if isinstance(member, Layer):
-        return member.constructor
-    options = {} if member.dtype == "float32" else {"dtype": torch_dtype(member.dtype)}
-    return call("torch.zeros", *(member.shape or [()]), **options)
-
-
 def _init(
-    parameters: list[ast.arg],
+    parameters: Sequence[Parameter],
     constructors: Mapping[Any, Any],
     scope: Scope,
     network: Network,
@@ -117,7 +102,10 @@ def _init(
         body += file.statements("{} = {}", target, made, other=setting)
         for key in _frozen(member):
             body += file.statements("{}.requires_grad_(False)", attribute(target, key))
-    return definition("__init__", [ast.arg("self"), *parameters], body, ast.Constant(None))
+    arguments = [ast.arg(p.name, file.expression(p.annotation())) for p in parameters]
+    tree = definition("__init__", [ast.arg("self"), *arguments], body, ast.Constant(None))
+    tree.args.defaults = [file.expression(p.default) for p in parameters if p.default is not None]
+    return tree
 
 
 def _frozen(member: Any) -> Iterator[str]:
@@ -127,68 +115,53 @@ def _frozen(member: Any) -> Iterator[str]:
             yield key
 
 
-def _block_class(
-    block: Block, title: str, network: Network, file: SourceFile, constructors: dict[Any, Any]
-) -> ast.stmt:
-    """Write the class, and enter how each instance is made. What differs becomes an argument."""
-    first, namespace = block.instances[0], Namespace()
-    paths = {item: network.paths[item].rpartition(".")[2] for item in first.members}
-    arguments: dict[tuple[Any, ...], str] = {}
-    own = {}
-    for place, member in enumerate(first.members):
-        rows = [list(_numbers(_constructor(x.members[place]))) for x in block.instances]
-        columns = iter(zip(*rows, strict=True))
+class _Classes:
+    """Writes each block's class when the first of its instances is made."""
 
-        def vary(leaf: Any, columns: Any = columns, member: Any = member) -> Any:
-            if type(leaf) not in (int, float):
-                return leaf
-            labels, values = zip(*next(columns), strict=True)
-            if len(set(values)) == 1:
-                return leaf
-            if values not in arguments:
-                wanted = labels[0] if labels[0] not in namespace else f"{paths[member]}_{labels[0]}"
-                arguments[values] = namespace.take(wanted)
-            return name(arguments[values])
+    def __init__(self, network: Network, file: SourceFile) -> None:
+        self._network, self._file = network, file
+        self._titles = Namespace([CLASS_NAME])
+        self._calls: dict[Instance, Call] = {}
 
-        own[member] = map_leaves(_constructor(member), vary)
-    for index, instance in enumerate(block.instances):
-        values = [column[index] for column in arguments]
-        constructors[instance] = code(
-            f"{{}}({', '.join(['{}'] * len(values))})", name(title), *values
-        )
-    parameters = [
-        ast.arg(text, name(type(values[0]).__name__)) for values, text in arguments.items()
-    ]
-    scope = Scope("self", paths, global_names(network))
-    methods = [
-        _init(parameters, own, scope, network, file),
-        function_tree(block.forward, "forward", scope, file),
-    ]
-    about = f"The scope {first.scope[-60:]}, and {len(block.instances) - 1} more like it."
-    return _class(title, about, methods, file)
+    def expression(self, member: Any) -> Code:
+        """What makes a member."""
+        if not isinstance(member, Row):
+            return self._call(member).code()
+        items, counts = [], [(x, len([*xs])) for x, xs in groupby(map(self._call, member.members))]
+        for made, count in counts:
+            if count < 3:
+                items += [made.code()] * count
+            else:
+                items.append(star(code("({} for _ in range({}))", made.code(), count)))
+        if member.is_sequence:
+            return call("torch.nn.Sequential", *items)
+        if len(counts) == 1:
+            return code("torch.nn.ModuleList([{} for _ in range({})])", made.code(), count)
+        return call("torch.nn.ModuleList", items)
 
+    def _call(self, member: Any) -> Call:
+        if not isinstance(member, Instance):
+            return constructor(member)
+        if member not in self._calls:
+            self._write(member.block)
+        return self._calls[member]
 
-def _numbers(item: Any, label: str = "size") -> Iterator[tuple[str, int | float]]:
-    """The numbers in a constructor, in the order of `map_leaves`, each with what it is called."""
-    if type(item) is Code:
-        known = next((v for key, v in _POSITIONAL.items() if re.match(key, item.template)), ())
-        keywords = re.findall(r"(?:(\w+)=)?\{\d*\}", item.template)
-        for index, arg in enumerate(item.args):
-            keyword = keywords[index] if index < len(keywords) else ""
-            yield from _numbers(arg, keyword or (known[index] if index < len(known) else label))
-    elif type(item) in (list, tuple, dict):
-        for part in item.values() if type(item) is dict else item:
-            yield from _numbers(part, label)
-    elif type(item) in (int, float):
-        yield label, item
-
-
-def _class_name(block: Block) -> str:
-    last = [words(instance.scope.rpartition("/")[2]) for instance in block.instances]
-    stems = [tuple(s for word in found if (s := re.sub(r"\d+$", "", word))) for found in last]
-    stem = shared_start(stems) or Counter(stems).most_common(1)[0][0][:1] * (len(set(stems)) < 3)
-    text = "".join(word.capitalize() for word in identifier("_".join(stem), "block").split("_"))
-    return text if text.endswith(("Block", "Layer", "Unit", "Cell")) else f"{text}Block"
+    def _write(self, block: Block) -> None:
+        network, file, names = self._network, self._file, block_member_names(block)
+        rows = [list(map(self._call, instance.members)) for instance in block.instances]
+        parameters, calls = parametrize(rows, names)
+        title = self._titles.take(block.title)
+        for index, instance in enumerate(block.instances):
+            self._calls[instance] = block_call(title, parameters, index)
+        scope = Scope("self", dict(zip(block.members, names, strict=True)), global_names(network))
+        own = {member: made.code() for member, made in zip(block.members, calls, strict=True)}
+        methods = [
+            _init(parameters, own, scope, network, file),
+            function_tree(block.forward, "forward", scope, file),
+        ]
+        first, others = block.instances[0], len(block.instances) - 1
+        where = first.scope[-60:] if first.inner_scope else network.paths[first]
+        file.add(_class(title, f"The form of {where}, and of {others} more.", methods, file))
 
 
 def _stub(op: Op, reason: str, title: str, file: SourceFile) -> ast.stmt:

@@ -2,40 +2,54 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchport.translation.code import leaves, names, templates
+from torchport.translation.code import names, templates
 from torchport.translation.identifiers import Namespace, identifier, words
 from torchport.translation.ir import Value
+from torchport.translation.layers import Layer
 from torchport.translation.writing.statements import (
     Function,
     Local,
     Member,
     Statement,
+    members,
     reads,
     walk,
 )
 
 _PASSING_NAMES = ("x", "y", "z")
 _COUNTER_NAMES = ("t", "i", "j", "k")
+_TELLING = ("mask", "query", "key", "value")  # names that are worth more than `x`
+_LONGEST_NAME = 24
+_PASSED_OVER = {False: 1, True: 4}  # how many tensors may be set while `x` waits, if it is forked
 # What TensorFlow calls nodes and scopes unasked.
 _UNTOLD = frozenset(
-    """add assign batchnorm bias cast concat cond exit expand dims fused gather identity mat merge
-    mul v2 v3 pack reshape sub strided slice tensor tensordot
-    transpose truediv div real while""".split()  # noqa: SIM905
+    """add array assign batchnorm bias by cast cell clip concat cond dims div exit expand floordiv
+    fused gather identity lookup mat merge mul pack read real reshape self slice stack strided sub
+    tensor tensordot transpose truediv v2 v3 value while wrapper write""".split()  # noqa: SIM905
 )
+_VIEWS = frozenset({"Cast", "ExpandDims", "Reshape", "Squeeze", "Transpose"})
+_FILLED = frozenset({"Const", "Fill", "MatrixBandPart"})
 _BY_KIND = {
-    "ListNew": "items",
-    "ListUnstack": "steps",
-    "Loop": "state",
-    "Mean": "mean",
-    "Softmax": "probabilities",
+    "ArgMax": "best",
     "ConcatV2": "joined",
     "Fill": "initial",
+    "ListGet": "item",
+    "ListStack": "stacked",
+    "Mean": "mean",
+    "OneHot": "one_hot",
+    "Range": "positions",
+    "Sigmoid": "gate",
+    "Softmax": "probabilities",
     "Split": "part",
+    "SplitV": "part",
+    "Sum": "total",
+    "ZerosLike": "zeros",
 }
+_AXES = {2: ("length",), 3: ("length", "features"), 4: ("height", "width", "channels")}
 
 
 @dataclass
@@ -45,6 +59,7 @@ class _Span:
     start: int
     end: int
     source: Statement | None = None
+    reads: int = 0
 
 
 def name_locals(
@@ -60,8 +75,10 @@ def name_locals(
     for name in (*_PASSING_NAMES, *_COUNTER_NAMES):
         if name not in namespace:
             busy_until[namespace.take(name)] = -1
-    variants: dict[str, list[str]] = defaultdict(list)
+    variants = defaultdict(list, {name: [name] for name in given.values()})
     tensors_before = _tensor_counts(spans)
+    rows = (s for s in function.body if s.kind == "for" and type(s.value) is Member)
+    carried = {local for row in rows for local in row.body[0].targets}
     for local, span in spans.items():
         if local in given:
             continue
@@ -69,12 +86,19 @@ def name_locals(
             given[local] = "_"
             continue
         wanted = _describe(local, span.source, member_names)
-        is_passed_on = tensors_before(span.end) - tensors_before(span.start + 1) <= 1
+        is_passed_on = (
+            tensors_before(span.end) - tensors_before(span.start + 1)
+            <= _PASSED_OVER[span.reads > 1]
+        )
         options = variants[wanted][-3:]
-        if span.source and span.source.kind == "for":
+        if span.source and span.source.kind == "for" and not local.hint:
             options = [*_COUNTER_NAMES]
-        elif _is_tensor(local) and not _has_own_name(local, span) and is_passed_on:
-            options = [*_PASSING_NAMES, *options]
+        elif _is_tensor(local) and not _has_own_name(local) and (is_passed_on or local in carried):
+            is_soon_used = span.end <= span.start + 1
+            names_left = (
+                3 if wanted in ("hidden", "part") else 2 * (is_soon_used or wanted not in _TELLING)
+            )
+            options = [*_PASSING_NAMES[:names_left], *options]
         name = next((n for n in options if busy_until.get(n, span.start + 1) <= span.start), None)
         if name is None:
             variants[wanted].append(name := namespace.take(wanted))
@@ -91,7 +115,9 @@ def _measure(
             loops = [*loops, (now, outside := set[Local]())]
         for local in statement.targets:
             spans.setdefault(local, _Span(now, now, statement))
-        for local in (*reads(statement), *statement.targets):
+        for local in (read := reads(statement)):
+            spans[local].reads += 1
+        for local in (*read, *statement.targets):
             spans[local].end = now
             for start, needed in loops:
                 if spans[local].start <= start:
@@ -117,7 +143,7 @@ def _is_tensor(local: Local) -> bool:
     return local.value is not None and not local.value.host and local.value.dtype != "list"
 
 
-def _has_own_name(local: Local, span: _Span) -> bool:
+def _has_own_name(local: Local) -> bool:
     is_carried = local.value is not None and local.value.kind == "Loop"
     return bool(local.hint or _label(local)) or is_carried
 
@@ -132,32 +158,59 @@ def _describe(local: Local, source: Statement | None, member_names: Mapping[Any,
     value = local.value
     if local.hint or _label(local) or value is None:
         return local.hint or _label(local)
-    if value.kind == "Loop" and (value.dtype == "list" or value.host):
-        return "step" if value.host else "items"
+    if value.dtype == "list":
+        return "steps" if value.kind == "ListUnstack" else "items"
+    if value.kind == "Loop":
+        return _state_name(value)
     if value.kind == "Dim":
-        return "batch_size" if value.op.attrs["axis"] == 0 else "size"
+        x, axis = value.op.inputs[0], value.op.attrs["axis"]
+        names = ("batch_size", *_AXES.get(x.rank or 0, ()))
+        return names[axis] if x.kind == "Input" and 0 <= axis < len(names) else "size"
     if value.host:
         return "flag" if value.dtype == "bool" else "shape" if value.rank else "number"
-    if value.dtype == "list" or value.kind == "Loop":
-        return _BY_KIND.get(value.kind, "items")
-    called = (leaf.target for leaf in leaves(source and source.value) if type(leaf) is Member)
-    layer = next((target for target in called if type(target) is not Value), None)
-    if layer is not None and len(value.op.outputs) == 1:
-        return member_names[layer].rpartition(".")[2]
+    called = [x for x in members([source] if source else []) if type(x) is not Value]
+    if called and len(value.op.outputs) == 1:
+        name = member_names[called[-1]].rpartition(".")[2]
+        if type(called[-1]) is not Layer or len(name) > _LONGEST_NAME:
+            return name if len(source.targets if source else ()) > 1 else "features"
+        return "embedded" if "Embedding" in called[-1].constructor.template else name
     return value_name(value)
+
+
+def _state_name(value: Value) -> str:
+    if value.host:
+        return "step"
+    initial = value.op.inputs[value.index]
+    return _label(Local(initial)) or ("done" if value.dtype == "bool" else "state")
 
 
 def value_name(value: Value) -> str:
     """What the graph's author called a value, or else what it is."""
-    *scopes, leaf = value.op.name.split("/")
-    own = {*_UNTOLD, *words(value.kind)}
-    if not _is_untold(leaf, own):
-        return identifier(leaf)
+    for _ in range(_LONGEST_NAME):
+        leaf = value.op.name.rpartition("/")[2]
+        if not _is_untold(leaf, {*_UNTOLD, *words(value.kind)}) and value.dtype != "bool":
+            return re.sub(r"_\d+$", "", identifier(leaf))
+        if value.kind not in _VIEWS:
+            break
+        value = value.op.inputs[0]
+    if value.dtype == "bool" or _is_masking(value):
+        return "mask"
+    if layers := value.op.attrs.get("layers"):
+        scope = layers[0].scope.rpartition("/")[2]
+        return "hidden" if _is_untold(scope, _UNTOLD) else identifier(scope)
     if value.kind in _BY_KIND:
         return _BY_KIND[value.kind]
-    told = next((scope for scope in reversed(scopes) if not _is_untold(scope, own)), None)
-    return identifier(told) if told else "hidden"
+    return "hidden" if value.is_float else "indices"
 
 
-def _is_untold(part: str, untold: set[str]) -> bool:
-    return all(word in untold or re.fullmatch(r"\d+", word) for word in words(part))
+def _is_masking(value: Value, depth: int = 0) -> bool:
+    """Whether it is made of nothing but flags, or of integers that have become floats."""
+    if value.kind == "Cast":
+        return not value.op.inputs[0].is_float and value.is_float
+    parts = [x for x in value.op.inputs if x.is_float and x.kind not in _FILLED and not x.host]
+    is_arithmetic = value.kind in (*_VIEWS, "Mul", "Sub", "StridedSlice") and depth < 4
+    return is_arithmetic and bool(parts) and all(_is_masking(x, depth + 1) for x in parts)
+
+
+def _is_untold(part: str, untold: Container[str]) -> bool:
+    return all(word in untold or word.isdigit() for word in words(part))

@@ -1,27 +1,21 @@
 """Laying a program out as a module: its methods, the functions beside it, and its members."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from torchport.translation.code import code
-from torchport.translation.identifiers import Namespace, identifier, shortest_names
 from torchport.translation.ir import FORWARD, Op, Program, Value, ordered
-from torchport.translation.layers import Layer
-from torchport.translation.writing.blocks import Instance, gather_blocks
+from torchport.translation.writing.blocks import gather_blocks
 from torchport.translation.writing.inlining import compact
 from torchport.translation.writing.naming import value_name
+from torchport.translation.writing.paths import FEATURES, member_paths
 from torchport.translation.writing.scheduling import Missing, Scheduler
 from torchport.translation.writing.statements import Function, Local, Statement, members
 from torchport.translation.writing.views import Homes, find_homes
 from torchport_compat.graph import Ref
 
-FEATURES = "features"  # the method that also returns what other functions need of the network
-NETWORK = "self.network"  # where those functions find it
-
-_MODULE_NAMES = frozenset({*dir(torch.nn.Module()), FEATURES})
+NETWORK = "self.network"  # where further functions find it
 
 
 @dataclass(frozen=True)
@@ -102,14 +96,15 @@ def lay_out(
     functions = [main, *extras.values()]
     for function in functions:
         function.body = compact(function.body)
-    used = members(statement for function in functions for statement in function.body)
-    inside = {x for item in used if isinstance(item, Instance) for x in item.members}
-    own_members = [item for item in used if item not in inside]
+    own_members = members(main.body)
+    inside = member_paths(own_members) if extras else {}
+    used = members(statement for function in extras.values() for statement in function.body)
+    own_members += [item for item in used if item not in inside]
     return Network(
         methods,
         extras,
         own_members,
-        _paths(own_members),
+        member_paths(own_members),
         homes,
         {op.inputs[0] for op in program.ops if op.kind == "Assign"},
         [op for op in program.ops if op.kind == "Setting"],
@@ -146,23 +141,3 @@ def _forward_over_features(given: Mapping[Value, Local], outputs: Sequence[Value
     chosen = 0 if len(outputs) == 1 else slice(len(outputs))
     value = code(f"self.{FEATURES}({holes})[{{}}]", *given.values(), chosen)
     return Function([*given.values()], [Statement("return", (), value)], (None,) * len(outputs))
-
-
-def _paths(own: Sequence[Any]) -> dict[Any, str]:
-    paths = dict(zip(own, member_names(_scope_of(item) for item in own), strict=True))
-    for instance in (item for item in own if isinstance(item, Instance)):
-        first = instance.block.instances[0]
-        scopes = (_scope_of(item).removeprefix(f"{first.scope}/") for item in first.members)
-        for item, inner in zip(instance.members, member_names(scopes), strict=True):
-            paths[item] = f"{paths[instance]}.{inner}"
-    return paths
-
-
-def member_names(scopes: Iterable[str]) -> list[str]:
-    """Attribute names for the members of one class."""
-    wanted = shortest_names(list(scopes), "layer")
-    return Namespace(_MODULE_NAMES).take_all([identifier(name) for name in wanted])
-
-
-def _scope_of(member: Layer | Instance | Value) -> str:
-    return member.op.name or "constant" if isinstance(member, Value) else member.scope

@@ -94,7 +94,8 @@ class Scheduler:
         places: dict[Op, int] = {}
         for op in ordered((value.op for value in results if value not in self._given), needs):
             earlier = needs(op)
-            own = self._positions.get(op.name, 0) if op.inputs else 0
+            is_prompt = not op.inputs or _regroups_a_layer(op)
+            own = 0 if is_prompt else self._positions.get(op.name, 0)
             places[op] = max([own, *(places[source] for source in earlier)])
             loops = frozenset().union(*(self._loops[source] for source in earlier))
             if op.kind in ("Loop", "While"):
@@ -104,6 +105,12 @@ class Scheduler:
             raise ConfigError(
                 printable(f"{inner[0].op.name!r} lies inside a loop. Choose one of its results.")
             )
+        first_use: dict[Op, int] = {}
+        for op in reversed(places):
+            if op.kind == "Transpose" and not op.name and op.inputs[0] in self._given:
+                places[op] = first_use.get(op, places[op])  # an input's layout changes when needed
+            for source in needs(op):
+                first_use[source] = min(places[op], first_use.get(source, places[op]))
         return sorted(places, key=places.__getitem__)
 
     def _use(self, op: Op, region: Region) -> None:
@@ -251,7 +258,11 @@ class Scheduler:
         if not counter.host or counter not in parts.current or (op, counter.index) in self._locals:
             return None
         step = next(uniform(x) for x in parts.next[counter.index].op.inputs if x is not counter)
-        if counter.op in self._loops.get(stop.op, ()) or step < 1:
+        if (
+            counter.op in self._loops.get(stop.op, ())
+            or step < 1
+            or parts.next[counter.index].kind != "Add"
+        ):
             return None
         bounds = [number(parts.initial[counter.index]), number(stop), step]
         return counter, bounds if step != 1 else bounds[bounds[0] == 0 : 2]
@@ -263,6 +274,17 @@ def find_missing(program: Program) -> list[Missing]:
     scheduler = Scheduler(given, program.positions, find_homes(program.ops))
     scheduler.statements([value for values in program.results.values() for value in values])
     return scheduler.missing
+
+
+def _regroups_a_layer(op: Op) -> bool:
+    """Whether it only moves the axes of a layer's result, and so belongs in that layer's line."""
+    for _ in range(3):
+        if op.kind not in ("Reshape", "Transpose"):
+            return False
+        op = op.inputs[0].op
+        if op.attrs.get("layers"):
+            return True
+    return False
 
 
 def _is_indexed(op: Op) -> bool:

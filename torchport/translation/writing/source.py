@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import subprocess
 import sys
 import textwrap
@@ -118,17 +119,22 @@ def docstring(text: str, depth: int) -> ast.stmt:
     """A docstring, wrapped for a body that is indented `depth` times."""
     indent, width = "    " * depth, LINE_LENGTH - 4 * depth - 6
     safe = printable(text, keep_lines=True).replace("\\", "/").replace('"', "'")
-    lines = [line for part in safe.split("\n") for line in textwrap.wrap(part, width) or [""]]
+    glued = re.sub(r" \[[\d?, ]*\]", lambda shape: shape[0].replace(" ", "\0"), safe)
+    wrapped = (line for part in glued.split("\n") for line in textwrap.wrap(part, width) or [""])
+    lines = [line.replace("\0", " ") for line in wrapped]
     rest = "".join(f"\n{indent}{line}".rstrip(" ") for line in lines[1:])
     return ast.Expr(ast.Constant(f"{lines[0]}{rest}\n{indent}" if rest else lines[0]))
 
 
 def _placed(statement: ast.stmt) -> ast.stmt:
-    """`ast.unparse` asks definitions and assignments for their line, and nothing else."""
+    """Ready for `ast.unparse`, which asks for lines, and would put `return a, b` in parentheses."""
     pending = [statement]
     while pending:
         node = pending.pop()
         node.lineno = 1
+        if isinstance(node, ast.Return | ast.Assign) and isinstance(node.value, ast.Tuple):
+            text = ast.unparse(node.value)
+            node.value = ast.Name(text[1:-1] if len(node.value.elts) > 1 else text)
         pending += [*getattr(node, "body", ()), *getattr(node, "orelse", ())]
     return statement
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torchport.translation.code import leaves
+from torchport.translation.code import Code, leaves
 from torchport.translation.ir import Value
 
 
@@ -73,6 +73,16 @@ def reads(statement: Statement) -> list[Local]:
 
 
 def members(block: Iterable[Statement]) -> list[Any]:
-    """What the statements use of the module, in the order of first use."""
-    used = (leaf for statement in walk(block) for leaf in leaves(statement.value))
-    return list(dict.fromkeys(leaf.target for leaf in used if type(leaf) is Member))
+    """What the statements use of the module, in the order in which it first runs."""
+    used = (leaf for statement in walk(block) for leaf in _as_run(statement.value))
+    return list(dict.fromkeys(leaf.target for leaf in used))
+
+
+def _as_run(item: Any) -> list[Member]:
+    """A layer runs after its arguments."""
+    if type(item) is Code:
+        is_call = item.template.startswith("{}(")
+        return _as_run((*item.args[1:], item.args[0]) if is_call else item.args)
+    if type(item) in (list, tuple):
+        return [member for part in item for member in _as_run(part)]
+    return [leaf for leaf in leaves(item) if type(leaf) is Member]

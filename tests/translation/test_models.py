@@ -1,0 +1,85 @@
+"""Whole models against TensorFlow's outputs at two sizes.
+
+The project's own were recorded by tools/record/graphs.py. The public ones are in the shared folder.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torchport
+from tests.helpers.archives import folders_in, unpacked
+from tests.helpers.translations import MODELS, imported, translate_model
+
+PUBLIC = """bert-tiny cartpole-dqn dcscn-x2 deeplab-mobilenet espcn-x2 fsrcnn-x3 gan-mnist
+    gan-mnist-frozen kws-ds-cnn kws-lstm-peephole lyrics-static-rnn mnist-ema phasenet-unet
+    ptrnet-tsptw serving-deep-image stock-keras-bilstm stock-rnn tf2onnx-autoencoder tf2onnx-gru
+    tf2onnx-regression thai-bigru""".split()  # noqa: SIM905
+
+
+def assert_recorded_outputs(net, source, report):
+    recorded = np.load(source / "io.npz")
+    for size in "ab":
+        given = [recorded[f"{size}_in_{report.inputs.index(spec)}"] for spec in report.arguments]
+        with torch.no_grad():
+            outputs = net(*map(torch.tensor, given))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        assert len(outputs) == sum(key.startswith(f"{size}_out_") for key in recorded)
+        for index, output in enumerate(outputs):
+            expected = torch.tensor(recorded[f"{size}_out_{index}"])
+            limit = 1e-4 * max(1, expected.abs().max()) if expected.is_floating_point() else 0
+            torch.testing.assert_close(output, expected, rtol=0, atol=float(limit))
+
+
+def assert_translates(source, folder):
+    report = translate_model(source, folder)
+    assert_recorded_outputs(imported(folder / "model.py").load(), source, report)
+    assert report.warnings == []
+    assert report.check.passed or not report.layers
+    ruff = [sys.executable, "-m", "ruff", "check", "--no-cache", folder / "model.py", "--config"]
+    linted = subprocess.run([*ruff, Path(__file__).parents[2] / "pyproject.toml", "--ignore=I"])
+    assert linted.returncode == 0
+    return report
+
+
+@pytest.mark.parametrize("name", folders_in(MODELS))
+def test_a_model_gives_tensorflows_outputs(name, tmp_path):
+    assert_translates(unpacked(MODELS) / name, tmp_path)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_model_gives_tensorflows_outputs_in_little_source(name, shared, tmp_path):
+    report = assert_translates(shared / "graphs" / name, tmp_path)
+    lines = (tmp_path / "model.py").read_text().count("\n")
+    assert lines < (300 if name == "deeplab-mobilenet" else 150)
+    if name != "tf2onnx-regression":  # which is two numbers
+        assert sum(layer.weights for layer in report.layers) > 0.9 * report.weights
+
+
+@pytest.mark.parametrize("name", ["file-frozen", "resnet", "transformer"])
+def test_the_module_in_memory_is_the_one_that_is_written(name, tmp_path):
+    source = unpacked(MODELS) / name
+    case = json.loads((source / "case.json").read_text())
+    state = torch.get_rng_state()
+    net = torchport.load_tf_model(source / case.pop("path"), **case)
+    assert torch.equal(state, torch.get_rng_state())
+    assert not any(module.training for module in net.modules())
+    assert_recorded_outputs(net, source, translate_model(source, tmp_path))
+    written = imported(tmp_path / "model.py").load()
+    torch.testing.assert_close(net.state_dict(), written.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["file-meta", "partitioned", "resnet", "rnn-lstm-all-options", "tied-autoencoder"]
+)
+def test_the_map_loads_the_runs_checkpoints(name, tmp_path):
+    source = unpacked(MODELS) / name
+    report = translate_model(source, tmp_path, check=False)
+    net = imported(tmp_path / "model.py").Net().eval()
+    torchport.load_tf_checkpoint(net, source / "run", name_map=tmp_path / "map.yaml")
+    assert_recorded_outputs(net, source, report)

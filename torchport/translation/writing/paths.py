@@ -1,0 +1,81 @@
+"""The names of a module's members, and of those of its blocks."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from torchport.translation.identifiers import Namespace, identifier, shortest_names, words
+from torchport.translation.ir import Value
+from torchport.translation.writing.blocks import Block, Instance, Row
+from torchport.translation.writing.constructors import kind_of
+
+FEATURES = "features"  # the method that also returns what other functions need of the network
+_MODULE_NAMES = frozenset({*dir(torch.nn.Module()), FEATURES})
+
+
+def member_paths(own: Sequence[Any]) -> dict[Any, str]:
+    """The path of each of a module's members, and of all that they hold."""
+    paths: dict[Any, str] = {}
+    names_in = cache(block_member_names)
+
+    def enter(member: Any, path: str) -> None:
+        paths[member] = path
+        if isinstance(member, Instance | Row):
+            is_row = isinstance(member, Row)
+            names = range(len(member.members)) if is_row else names_in(member.block)
+            for inner, name in zip(member.members, names, strict=True):
+                enter(inner, f"{path}.{name}")
+
+    for member, name in zip(own, _names(map(_scope_of, own)), strict=True):
+        enter(member, name)
+    return paths
+
+
+def block_member_names(block: Block) -> list[str]:
+    """Each member is named by what its scopes in all instances have in common."""
+    if block.is_one_layer and not any(isinstance(x, Instance | Value) for x in block.members):
+        return _names(map(kind_of, block.members))
+    scopes = []
+    for place, member in enumerate(block.members):
+        found = {_relative(instance.members[place], instance) for instance in block.instances}
+        kind = "block" if isinstance(member, Instance) else kind_of(member)
+        is_model = isinstance(member, Instance) and member.inner_scope
+        scopes.append(_common(sorted(found)) or kind if not is_model else member.scope)
+    return _names(scopes)
+
+
+def _names(scopes: Iterable[str]) -> list[str]:
+    wanted = shortest_names(list(scopes), "layer")
+    return Namespace(_MODULE_NAMES).take_all([identifier(name) for name in wanted])
+
+
+def _relative(member: Any, owner: Instance) -> str:
+    if isinstance(member, Instance):  # which has the scope of its twin in the first instance
+        return _relative(member.members[0], owner)
+    return f"{_scope_of(member)}/".removeprefix(f"{owner.inner_scope}/").rstrip("/")
+
+
+def _common(scopes: Sequence[str]) -> str:
+    """The words that all scopes have in each part: "conv" for "conv_3" and "conv4"."""
+    parts = []
+    for column in zip(*(reversed(scope.split("/")) for scope in scopes), strict=False):
+        spelled = [words(part) for part in column]
+        stems = [{_stem(word) for word in found} for found in spelled]
+        shared = (
+            word if all(word in found for found in spelled) else _stem(word)
+            for word in spelled[0]
+            if all(_stem(word) in found for found in stems)
+        )
+        parts.append("_".join(filter(None, shared)))
+    return re.sub(r"conv[123]d\b", "conv", "/".join(filter(None, reversed(parts))))
+
+
+def _stem(word: str) -> str:
+    return re.sub(r"\d.*", "", word)
+
+
+def _scope_of(member: Any) -> str:
+    return member.op.name or "constant" if isinstance(member, Value) else member.scope
