@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         nn,
         ops,
         optim,
+        quantization,
         recipes,
         trainers,
     )
@@ -57,6 +58,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "quantization",
     "recipes",
     "trainers",
     "translate",

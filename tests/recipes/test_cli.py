@@ -53,7 +53,7 @@ def test_convert_replaces_a_file_only_when_forced_and_never_its_source(cli, sour
 @pytest.mark.parametrize(
     ("extra", "options", "message"),
     [
-        (modifier("Quantization"), [], "--skip-unsupported"),
+        (modifier("MovementPruning"), [], "--skip-unsupported"),
         ("    colour: red\n", [], "recipe.yaml:25: ConstantPruningModifier has no key"),
         ("", ["--set", "epochs"], "NAME=VALUE"),
         ("", ["--checkpoint", "run"], "need --model"),
@@ -69,9 +69,9 @@ def test_a_fault_gives_one_message_and_no_output(cli, source, tmp_path, extra, o
 
 
 def test_skipping_says_what_was_left_out(cli, source):
-    source.write_text(TEXT + modifier("Quantization"))
+    source.write_text(TEXT + modifier("MovementPruning"))
     status, out, err = cli("recipe", "convert", source, "--skip-unsupported")
-    assert (status, yaml.safe_load(out)["skipped"]) == (0, ["QuantizationModifier"])
+    assert (status, yaml.safe_load(out)["skipped"]) == (0, ["MovementPruningModifier"])
     assert "warning: Left out" in err
 
 

@@ -54,6 +54,20 @@ class TwoHeads(Dense):
         return {"logits": self.out(hidden), "spans": hidden.reshape(-1, 2, 6), "hidden": hidden}
 
 
+# A weight that sets a symmetric range lies half way between two codes, so its last digit decides.
+# In doubles that digit is the same on every processor, once the observer has rounded to a float.
+class DoubleConvolutional(Convolutional):
+    dtype = torch.float64
+
+
+class DoubleTextual(Textual):
+    dtype = torch.float64
+
+
+def dtype_of(kind):
+    return getattr(kind, "dtype", torch.float32)
+
+
 def build(kind, seed=0):
     """A network whose weights do not depend on torch's version."""
     network, random = kind(), np.random.RandomState(seed)
@@ -61,17 +75,17 @@ def build(kind, seed=0):
         for parameter in network.parameters():
             parameter.mul_(parameter.dim() == 1 and bool((parameter == 1).all()))
             parameter.add_(torch.tensor(random.normal(0, 0.3, parameter.shape)).float())
-    return network
+    return network.to(dtype_of(kind))
 
 
 def batches(kind):
     random = np.random.RandomState(1)
 
     def features():
-        if kind is Textual:
+        if issubclass(kind, Textual):
             return torch.tensor(random.randint(12, size=(BATCH_SIZE, 5)))
-        shape = (2, 6, 6) if kind is Convolutional else (8,)
-        return torch.tensor(random.normal(size=(BATCH_SIZE, *shape))).float()
+        shape = (2, 6, 6) if issubclass(kind, Convolutional) else (8,)
+        return torch.tensor(random.normal(size=(BATCH_SIZE, *shape))).to(dtype_of(kind))
 
     labels = torch.tensor(random.randint(CLASSES, size=(STEPS_PER_EPOCH, BATCH_SIZE)))
     return [(features(), each) for each in labels]
@@ -103,7 +117,8 @@ class Case(NamedTuple):
 
 
 def quantization(network, keys):
-    return Case(network, [f"QuantizationModifier {{{keys}}}"])
+    doubled = {Convolutional: DoubleConvolutional, Textual: DoubleTextual}[network]
+    return Case(doubled, [f"QuantizationModifier {{{keys}}}"])
 
 
 FREEZING = "start_epoch: 1, disable_quantization_observer_epoch: 2.6, freeze_bn_stats_epoch: 3.5"

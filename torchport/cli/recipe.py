@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torchport.recipes import Recipe, Schedule, load_recipe
+from torchport.recipes import Recipe, Schedule, load_recipe, timeline
 from torchport_compat.documents import parse_yaml
 from torchport_compat.errors import ConfigError, printable
+from torchport_compat.recipes.quantization import Quantization
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     shared.add_argument(
         "--skip-unsupported", action="store_true", help="leave out unsupported modifiers"
+    )
+    shared.add_argument(
+        "--quantization-form",
+        choices=["legacy", "scheme"],
+        help="for a QuantizationModifier whose keys fit both forms (default: legacy)",
     )
     shared.add_argument("--force", action="store_true", help="replace an existing output file")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
@@ -63,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
         variables=dict(map(_variable, args.set)),
         side=args.side,
         skip_unsupported=args.skip_unsupported,
+        quantization_form=args.quantization_form,
     )
     args.action(recipe, args)
 
@@ -88,8 +95,6 @@ def _convert(recipe: Recipe, args: argparse.Namespace) -> None:
 
 
 def _show(recipe: Recipe, args: argparse.Namespace) -> None:
-    from torchport.recipes import timeline
-
     schedule = Schedule(recipe, args.steps_per_epoch)
     table = timeline.format_table(schedule)
     if args.plot:
@@ -102,10 +107,12 @@ def _show(recipe: Recipe, args: argparse.Namespace) -> None:
 def _describe(recipe: Recipe) -> str:
     count = len(recipe.modifiers)
     side = {"tensorflow": "TensorFlow", "pytorch": "PyTorch"}[recipe.side]
-    return printable(
+    summary = (
         f"{recipe.source}: {count} modifier{'' if count == 1 else 's'}, "
         f"for SparseML's {side} side ({recipe.side_reason})."
     )
+    forms = [f"{timeline.describe_form(each)}." for each in recipe.of_type(Quantization)]
+    return "\n".join(map(printable, [summary, *forms]))
 
 
 def _variable(assignment: str) -> tuple[str, Any]:

@@ -2,25 +2,32 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.quantization import restore_quantizers
 from torchport.recipes import module_adapter, run_warnings
 from torchport.recipes.module_adapter import RecipeClock
 from torchport.recipes.optimizer_control import OptimizerSettings
 from torchport.recipes.pruning import Pruners
+from torchport.recipes.quantizing import Quantizers
 from torchport.recipes.schedule import Schedule, check_steps_per_epoch
+from torchport.recipes.timeline import describe_form
 from torchport.runtime.callbacks.masks import MaskKeeper
+from torchport.runtime.distributed.collectives import all_sum
+from torchport.runtime.logic import StepLogic, network_of
 from torchport.sparsity.names import NameMap, ParameterNames
 from torchport.sparsity.state import MaskState
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe, RecipeSource, load_recipe
 from torchport_compat.recipes.modifiers import Side, Trainable
+from torchport_compat.recipes.quantization import Form
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
@@ -35,6 +42,7 @@ class _Fit:
     state: MaskState
     clock: RecipeClock
     pruners: Pruners
+    quantizers: Quantizers
     settings: OptimizerSettings
     last_step: int | None
 
@@ -45,7 +53,7 @@ class _Fit:
 
 
 class RecipeCallback(MaskKeeper):
-    """Follows a recipe's learning rates, freezing and pruning, and stops where it ends.
+    """Follows a recipe's rates, freezing, pruning and quantization, and stops where it ends.
 
     Parameters keep their names and are masked in place, so predictions, checkpoints and exports
     are always sparse. Masks are saved with the checkpoint.
@@ -58,7 +66,7 @@ class RecipeCallback(MaskKeeper):
         keep_learning_rate: Ignore the recipe's rates, as SparseML's Estimator did.
         sparse_transfer_learn: Keep the weights that are zero at the start at zero for good.
         name_map: The parameter for each TensorFlow variable, where no checkpoint says so.
-        variables: As for `load_recipe`, like `side` and `skip_unsupported`.
+        variables: As for `load_recipe`, like `side`, `skip_unsupported` and `quantization_form`.
 
     Example:
         >>> report = torchport.load_tf_checkpoint(module.net, "tf_run", example_inputs=(x,))
@@ -77,11 +85,16 @@ class RecipeCallback(MaskKeeper):
         variables: Mapping[str, Any] | None = None,
         side: Side | None = None,
         skip_unsupported: bool = False,
+        quantization_form: Form | None = None,
     ) -> None:
         self.recipe = Recipe()
         if recipe is not None:
             self.recipe = load_recipe(
-                recipe, variables=variables, side=side, skip_unsupported=skip_unsupported
+                recipe,
+                variables=variables,
+                side=side,
+                skip_unsupported=skip_unsupported,
+                quantization_form=quantization_form,
             )
         self.steps_per_epoch = steps_per_epoch
         if steps_per_epoch is not None:
@@ -93,6 +106,7 @@ class RecipeCallback(MaskKeeper):
         super().__init__(None if start_from is None else start_from.carried(), name_map)
         self._thawed: list[str] = []
         self._fit: _Fit | None = None
+        self._loading = ExitStack()
 
     def summaries(self, step: int) -> dict[str, Tensor | float]:
         """`sparsity/<parameter>`, `sparsity/total`, and `learning_rate` if the recipe sets it."""
@@ -103,14 +117,30 @@ class RecipeCallback(MaskKeeper):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            module_adapter.check_quantization(trainer, self.recipe)
+        # Lightning loads a checkpoint's weights before it shows the checkpoint to callbacks.
+        if not isinstance(pl_module, StepLogic):
+            self._loading.enter_context(pl_module.register_load_state_dict_pre_hook(_restore))
         # DDP and configure_optimizers go by requires_grad as it is now.
         if stage == "fit" and any(m.trainable for m in self.recipe.of_type(Trainable)):
             with suppress(ConfigError):  # the names may be still to come; the start reports it
                 names = self._read_names(pl_module)
                 self._thaw(names.resolve(self.recipe), names)
 
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._loading.close()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._loading.close()
+        self._undo.close()
+
     def on_step_start(self, trainer: Trainer, module: LightningModule, step: int) -> None:
-        self._set_rates()
+        self._start_batch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None:  # it may come between the batches of one step
+            self._fit.quantizers.stop_observing()
 
     # Monitors read the rate in these two hooks, after the module or a scheduler has set it.
 
@@ -118,7 +148,7 @@ class RecipeCallback(MaskKeeper):
         self._set_rates()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._set_rates()
+        self._start_batch()
         super().on_train_batch_start(trainer, pl_module)
 
     def on_before_optimizer_step(
@@ -129,7 +159,7 @@ class RecipeCallback(MaskKeeper):
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_fit": None}
+        return super().__getstate__() | {"_fit": None, "_loading": ExitStack()}
 
     def _start(
         self,
@@ -153,7 +183,9 @@ class RecipeCallback(MaskKeeper):
         )
         step, pruners = clock.at(state.step), self._start_pruning(trainer, schedule, names, state)
         pruners.catch_up(step, is_imported=is_imported)
-        self._fit = _Fit(state, clock, pruners, settings, schedule.last_step)
+        quantizers = Quantizers(schedule, network_of(module), module)
+        self._undo.callback(quantizers.stop_observing)
+        self._fit = _Fit(state, clock, pruners, quantizers, settings, schedule.last_step)
         is_over = schedule.last_step is not None and step >= schedule.last_step
         trainer.should_stop |= is_over
         if trainer.is_global_zero and (recipe := self.recipe).modifiers:
@@ -161,6 +193,9 @@ class RecipeCallback(MaskKeeper):
                 "%s: read for the %s side (%s)", recipe.source, recipe.side, recipe.side_reason
             )
             run_warnings.warn_of_computed_weights(recipe, names.computed_weights())
+            for modifier, plan in quantizers.plans:
+                logger.info("%s", describe_form(modifier))
+                run_warnings.warn_of_float_weights(modifier, plan.left_float)
             if is_imported:
                 run_warnings.warn_of_leaving_tensorflow(schedule, step, settings.learning_rate)
             if settings.learning_rate is not None and module_adapter.has_scheduler(trainer):
@@ -170,10 +205,19 @@ class RecipeCallback(MaskKeeper):
 
     def _advance(self, trainer: Trainer, before: int, step: int) -> None:
         assert self._fit is not None
+        self._fit.quantizers.stop_observing()
+        self._fit.quantizers.join_ranks(
+            trainer.global_rank, trainer.world_size, partial(all_sum, trainer)
+        )
         for passed in range(self._fit.clock.at(before) + 1, self._fit.step + 1):
             self._fit.pruners.update(passed)
         if self._fit.last_step is not None and self._fit.step >= self._fit.last_step:
             trainer.should_stop = True
+
+    def _start_batch(self) -> None:
+        assert self._fit is not None
+        self._set_rates()
+        self._fit.quantizers.start_batch(self._fit.step)
 
     def _set_rates(self) -> None:
         assert self._fit is not None
@@ -199,6 +243,10 @@ class RecipeCallback(MaskKeeper):
         self._bind(masks, names, masked, pruners.drifting)
         masks.hold_zeros([name for name in transferred if name not in masks.fixed], for_good=True)
         return pruners
+
+
+def _restore(module: LightningModule, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    restore_quantizers(module, state_dict, prefix)
 
 
 def _freeze(names: ParameterNames, name: str) -> None:

@@ -7,14 +7,22 @@ from itertools import pairwise
 from typing import Self
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from torchport.runtime import StepModule
+from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.callbacks.base import find_callback
 from torchport_compat.errors import ConfigError
+from torchport_compat.recipes import Recipe
+from torchport_compat.recipes.quantization import Quantization
+
+_SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,7 @@ def has_scheduler(trainer: Trainer) -> bool:
 
 def check_parameters(trainer: Trainer, parameters: dict[str, nn.Parameter]) -> None:
     """Raise unless every process holds the whole of each of `parameters`."""
-    if parameters and isinstance(
-        trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy
-    ):
+    if parameters and isinstance(trainer.strategy, _SHARDING):
         raise ConfigError(
             f"Pruning ranks whole tensors, and {type(trainer.strategy).__name__} shards them. "
             "Use DDP or a single device."
@@ -85,3 +91,25 @@ def check_parameters(trainer: Trainer, parameters: dict[str, nn.Parameter]) -> N
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter):
             raise ConfigError(f"{name!r} has no shape yet. Run a batch through the model first.")
+
+
+def check_quantization(trainer: Trainer, recipe: Recipe) -> None:
+    """Refuse the features that replace or copy layers, and would leave their quantizers behind."""
+    for modifier in recipe.of_type(Quantization):
+        if isinstance(trainer.strategy, _SHARDING):
+            modifier.refuse(
+                f"quantization needs whole tensors, and {type(trainer.strategy).__name__} shards "
+                "them",
+                "Use DDP or a single device.",
+            )
+        if lightning_internals.replaces_batch_norms(trainer):
+            modifier.refuse(
+                "sync_batchnorm=True replaces the batch norms that quantization fuses",
+                "Use torchport.nn.synchronize_batch_norm instead.",
+            )
+        for kind in (StochasticWeightAveraging, WeightAveraging):
+            if find_callback(trainer, kind):
+                modifier.refuse(
+                    f"{kind.__name__} would average weights apart from their observed ranges",
+                    "Average in a run of its own, and quantize its result.",
+                )

@@ -7,6 +7,7 @@ from torch import nn
 
 from torchport.migrate import load_tf_checkpoint
 from torchport.recipes.pruning import make_ranker
+from torchport.recipes.quantizing import make_plans
 from torchport.runtime.logic import network_of
 from torchport.sparsity.names import ParameterNames
 from torchport_compat.checkpoint import holds_checkpoint
@@ -35,4 +36,5 @@ def rename_for_model(
     renamed = names.resolve(recipe)
     for pruner in renamed.pruners:
         make_ranker(pruner, names, transforms)  # refuses blocks that do not fit
+    make_plans(recipe, network, model)  # refuses names that match no layer
     return renamed

@@ -4,8 +4,10 @@ import warnings
 
 from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import TorchportWarning
+from torchport_compat.printing import listed
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import ALL, ALL_PRUNABLE, MagnitudePruning, Rate
+from torchport_compat.recipes.quantization import Quantization
 
 
 def warn_of_leaving_tensorflow(schedule: Schedule, step: int, old_rate: float | None) -> None:
@@ -46,6 +48,14 @@ def warn_of_computed_weights(recipe: Recipe, layers: list[str]) -> None:
         _warn(
             f"{everything[0].where}: {everything[0].text} leaves out {', '.join(layers)}, whose "
             "weights are computed from other parameters. To prune those, name them in `params`."
+        )
+
+
+def warn_of_float_weights(modifier: Quantization, names: list[str]) -> None:
+    if names:
+        _warn(
+            f"{modifier.where}: {listed(names)} will stay float. As in SparseML, only the weights "
+            "of convolutions, linear layers and embeddings are quantized."
         )
 
 

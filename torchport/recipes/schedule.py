@@ -17,6 +17,7 @@ from torchport_compat.recipes.modifiers import (
     Rate,
     WeightDecay,
 )
+from torchport_compat.recipes.quantization import Quantization
 
 _EXPONENTS = {"linear": 1.0, "cubic": 3.0, "inverse_cubic": 1 / 3}
 _SLACK = 1e-9  # 0.3 / 0.1 is three updates, though floating point makes it 2.9999999999999996
@@ -78,6 +79,21 @@ class Schedule:
         end = math.inf if modifier.end_epoch is None else self._step(modifier.end_epoch)
         return begin, max(begin, end)
 
+    def quantization_steps(self, modifier: Quantization) -> tuple[float, float, float]:
+        """The first step that is quantized, that has fixed ranges, and that has frozen norms.
+
+        SparseML makes each change after the forward pass of its epoch's first step.
+        """
+
+        def first(epoch: float | None) -> float:
+            return math.inf if epoch is None else epoch and self._reach(epoch) + 1
+
+        return (
+            first(modifier.start),
+            first(modifier.freeze_ranges_epoch),
+            first(modifier.freeze_norms_epoch),
+        )
+
     def last_update(self, pruner: MagnitudePruning, step: int) -> Update | None:
         """The latest mask update that is due by `step`, if there has been one.
 
@@ -105,6 +121,15 @@ class Schedule:
 
     def _step(self, epoch: float) -> int:
         return round(epoch * self.steps_per_epoch)
+
+    def _epoch(self, step: int) -> float:
+        """Rounded just as SparseML rounds it, which can move a change by a step."""
+        return step // self.steps_per_epoch + step % self.steps_per_epoch / self.steps_per_epoch
+
+    def _reach(self, epoch: float) -> int:
+        """The first step that begins at `epoch` or later."""
+        step = math.floor(epoch * self.steps_per_epoch)
+        return step if self._epoch(step) >= epoch else step + 1
 
     def _latest(self, settings: Sequence[Setting], step: int, group: int) -> Setting | None:
         for setting in reversed(settings):

@@ -1,4 +1,4 @@
-"""A recipe's learning rate and sparsity over time, as a table or a plot."""
+"""A recipe's learning rate, sparsity and phases over time, as a table or a plot."""
 
 import math
 from collections import defaultdict
@@ -9,11 +9,13 @@ from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import StrPath, atomic_path
 from torchport_compat.recipes.modifiers import ConstantPruning, MagnitudePruning, Rate, WeightDecay
+from torchport_compat.recipes.quantization import Quantization
 
 MAX_ROWS = 40
 PLOT_POINTS = 2000
 
 Curves = dict[str, list[float | None]]
+Span = tuple[float, float]  # a first step, and the one after the last
 
 
 def format_table(schedule: Schedule) -> str:
@@ -31,6 +33,9 @@ def format_table(schedule: Schedule) -> str:
     sparsities, legend = _sparsities(schedule, steps)
     for name, values in sparsities.items():
         columns[name] = ["-" if value is None else f"{value:.1%}" for value in values]
+    for name, spans in _phases(schedule).items():
+        columns[name] = ["yes" if _holds(spans, step) else "-" for step in steps]
+        legend += [f"{name}: {_describe_span(*span)}" for span in spans]
     widths = [max(map(len, [name, *cells])) for name, cells in columns.items()]
     rows = [list(columns), *map(list, zip(*columns.values(), strict=True))]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
@@ -41,8 +46,12 @@ def format_table(schedule: Schedule) -> str:
     return "\n".join([*lines, "", *legend]).rstrip()
 
 
+def describe_form(modifier: Quantization) -> str:
+    return f"{modifier.where}: quantization in the {modifier.form} form ({modifier.form_reason})"
+
+
 def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
-    """Draw the learning rate above the sparsity, in the format that `path`'s suffix names."""
+    """Draw the rate, the sparsity and the phases, in the format that `path`'s suffix names."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -56,7 +65,10 @@ def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
     epochs = [step / schedule.steps_per_epoch for step in steps]
     rates = {name: c for name, c in _settings(schedule, steps).items() if "rate" in name}
     panels = {"learning rate": rates, "sparsity": _sparsities(schedule, steps)[0]}
-    for axes, (title, curves) in zip(figure.subplots(2, sharex=True), panels.items(), strict=True):
+    phases = _phases(schedule)
+    heights = [3, 3, 0.4 * len(phases) + 0.2] if phases else [3, 3]
+    rows = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    for axes, (title, curves) in zip(rows, panels.items(), strict=False):
         for name, values in curves.items():
             gapped = [math.nan if value is None else value for value in values]
             axes.step(epochs, gapped, where="post", label=name)
@@ -65,6 +77,12 @@ def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
         axes.grid(alpha=0.3)
         if len(curves) > 1:
             axes.legend()
+    for row, spans in enumerate(phases.values()):
+        bounds = [[min(step, last) / schedule.steps_per_epoch for step in span] for span in spans]
+        rows[-1].broken_barh([(a, b - a) for a, b in bounds], (row - 0.3, 0.6), color=f"C{row}")
+    if phases:
+        rows[-1].set(xlabel="epoch", ylim=(len(phases) - 0.5, -0.5))
+        rows[-1].set_yticks(range(len(phases)), list(phases))
     with atomic_path(path, overwrite=overwrite) as partial:
         figure.savefig(partial, format=image_format)
 
@@ -77,7 +95,27 @@ def _last_step(schedule: Schedule) -> int:
         begin, end = schedule.span(modifier)
         latest = max(getattr(modifier, "milestones", ()), default=0) * per_epoch
         ends.append(end if math.isfinite(end) else max(begin, latest) + per_epoch)
+    ends += [begin + per_epoch for spans in _phases(schedule).values() for begin, _ in spans]
     return int(max(ends, default=per_epoch))
+
+
+def _phases(schedule: Schedule) -> dict[str, list[Span]]:
+    """The steps in which each thing holds that is either on or off."""
+    phases: dict[str, list[Span]] = defaultdict(list)
+    for modifier in schedule.recipe.of_type(Quantization):
+        names = ("quantized", "ranges fixed", "norms frozen")
+        for name, begin in zip(names, schedule.quantization_steps(modifier), strict=True):
+            if math.isfinite(begin):
+                phases[name].append((begin, math.inf))
+    return phases
+
+
+def _holds(spans: Iterable[Span], step: int) -> bool:
+    return any(begin <= step < end for begin, end in spans)
+
+
+def _describe_span(begin: float, end: float) -> str:
+    return f"from step {begin:.0f}" + (f" to {end - 1:.0f}" if math.isfinite(end) else "")
 
 
 def _settings(schedule: Schedule, steps: Sequence[int]) -> Curves:

@@ -108,6 +108,11 @@ def prepare_for_backward(ddp: DistributedDataParallel, loss: torch.Tensor) -> No
     distributed.prepare_for_backward(ddp, loss)
 
 
+def replaces_batch_norms(trainer: Trainer) -> bool:
+    """Whether the Trainer was given `sync_batchnorm=True`, or a plugin to that effect."""
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
 def averaged_modules(trainer: Trainer) -> list[nn.Module]:
     """The copies in which Lightning's callbacks average the weights. They offer no accessor."""
     kinds = (StochasticWeightAveraging, WeightAveraging)

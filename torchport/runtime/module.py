@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.quantization import restore_quantizers
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import find_callback
 from torchport.runtime.callbacks.resume import Resume
@@ -181,10 +182,13 @@ class StepModule(StepLogic):
                     add_dataloader_idx=False,
                 )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         self._is_started = True  # a warm start must not overwrite these weights
         take_over_run(self, state_dict)
-        super()._load_from_state_dict(state_dict, *args, **kwargs)
+        restore_quantizers(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         # Lightning's Tuner insists on this attribute, though it also sets the optimizer's rate.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torchport_compat.errors import ConfigError, suggest
@@ -17,6 +18,7 @@ from torchport_compat.recipes.modifiers import (
     Group,
     Pattern,
 )
+from torchport_compat.recipes.quantization import Override, Precision, Scheme
 
 MAX_EPOCHS = 1e9
 MAX_PATTERNS = 20_000
@@ -90,6 +92,23 @@ def flag(value: Any) -> bool:
     return bool(value)
 
 
+def whole(least: int, most: float = 1e9) -> Callable[[Any], int]:
+    """A reader of whole numbers."""
+    limits = f"from {least} to {most:g}" if most < 1e9 else f"of at least {least}"
+    read = number(f"a whole number {limits}", lambda x: least <= x <= most and x % 1 == 0)
+    return lambda value: int(read(value))
+
+
+def is_null(value: Any) -> bool:
+    """Whether `value` is nothing, in any of the spellings that SparseML wrote."""
+    return value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
+
+
+def nullable(reader: Reader) -> Reader:
+    """`reader`, for a key that may also be null."""
+    return lambda value: None if is_null(value) else reader(value)
+
+
 def mapping(value: Any) -> Entry:
     """Read keys and values."""
     if not isinstance(value, Entry):
@@ -131,6 +150,19 @@ def _pattern(text: str) -> Pattern:
     return Pattern(text.upper() if text.upper() in (ALL, ALL_PRUNABLE) else str(text), where)
 
 
+def layer_names(value: Any) -> tuple[Pattern, ...]:
+    """Read the names of layers or of classes. A layer in a Sequential is named by a number."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MAX_PATTERNS or not all(type(x) is int or isinstance(x, str) for x in items):
+        raise ExpectedError("a list of names (in quotes, if one looks like a fraction)")
+    return tuple(Pattern(str(item), getattr(item, "where", "recipe")) for item in items)
+
+
+def words(value: Any) -> tuple[str, ...]:
+    """Read one name or a list of names."""
+    return tuple(name.text for name in layer_names(value))
+
+
 def _epoch(value: Any) -> float | None:
     epoch = number("0 or more, or -1", lambda x: -1 <= x <= MAX_EPOCHS)(value)
     return None if epoch < 0 else epoch
@@ -154,6 +186,23 @@ def _group(value: Any) -> Group:
     return Group(**read_fields(mapping(value), "group", (), Group.__dataclass_fields__))
 
 
+def _precision(value: Any, *, is_weight: bool = False) -> Precision:
+    keys = [key for key in Precision.__dataclass_fields__ if is_weight or key != "per_channel"]
+    return Precision(**read_fields(mapping(value), "this precision", (), keys))
+
+
+def _scheme(value: Any) -> Scheme:
+    return Scheme(**read_fields(mapping(value), "a scheme", (), Scheme.__dataclass_fields__))
+
+
+def _override(value: Any) -> Override:
+    return Override(**read_fields(mapping(value), "an override", ("name", "scheme")))
+
+
+def _layer_name(value: Any) -> Pattern:
+    return layer_names([value])[0]
+
+
 def _kernel(value: Any) -> Extent:
     if value not in (1, "all"):
         raise ExpectedError("1 or 'all'")
@@ -161,6 +210,9 @@ def _kernel(value: Any) -> Extent:
 
 
 fraction = number("between 0 and 1", lambda x: 0 <= x <= 1)
+bits = whole(2, 8)
+_weight_precision = partial(_precision, is_weight=True)
+_moment = number("an epoch, 0 or more", lambda x: 0 <= x <= MAX_EPOCHS)
 _rate = number("above 0 and at most 1", lambda x: 0 < x <= 1)
 _period = number("a number of epochs above 0", lambda x: 1e-9 <= x <= MAX_EPOCHS)
 _frequency = number("a number of epochs, or -1", lambda x: -1 <= x <= MAX_EPOCHS)
@@ -198,5 +250,31 @@ READERS: dict[str, Reader] = {
     "update_frequency": lambda value: max(0.0, round(_frequency(value), 12)),
     "weight_decay": number("0 or more", lambda x: 0 <= x <= 1e9),
     "zeros": choice(EXACT_ZEROS, ONE_EXTRA_ZERO),
+    # Quantization
+    "activations": _precision,
+    "averaging": _rate,
+    "bits": whole(1, 8),
+    "conv_outputs": flag,
+    "embedding_outputs": flag,
+    "embeddings": nullable(_weight_precision),
+    "excluded_types": words,
+    "freeze_norms_epoch": _moment,
+    "freeze_ranges_epoch": _moment,
+    "fuse": flag,
+    "ignore": layer_names,
+    "input": nullable(_precision),
+    "input_types": words,
+    "linear_outputs": flag,
+    "name": _layer_name,
+    "observer": choice("moving_average", "min_max", "sigmoid", "tanh"),
+    "output": nullable(_precision),
+    "overrides": _list_of(_override),
+    "per_channel": flag,
+    "scheme": _scheme,
+    "strict": flag,
+    "submodules": layer_names,
+    "symmetric": flag,
+    "weight": nullable(_weight_precision),
+    "weights": _weight_precision,
 }
 CURVE_READERS: dict[str, Reader] = {"init_lr": fraction}  # a warm-up may start from 0

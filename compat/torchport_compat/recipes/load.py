@@ -5,10 +5,12 @@ import re
 import textwrap
 from collections.abc import Mapping
 
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath, read_text
 from torchport_compat.recipes.document import Entry, parse_document
 from torchport_compat.recipes.modifiers import Side
+from torchport_compat.recipes.quantization import Form, Quantization
 from torchport_compat.recipes.recipe import FORMAT_KEY, Recipe, read_native
 from torchport_compat.recipes.sparseml import read_sparseml
 
@@ -25,6 +27,7 @@ def load_recipe(
     variables: Mapping[str, object] | None = None,
     side: Side | None = None,
     skip_unsupported: bool = False,
+    quantization_form: Form | None = None,
 ) -> Recipe:
     """Read and check a SparseML recipe or a native one.
 
@@ -33,12 +36,16 @@ def load_recipe(
         variables: Values to use in place of the recipe's own variables.
         side: The side of SparseML by whose rules to read it. By default it is inferred.
         skip_unsupported: Leave out unsupported modifiers with a warning, instead of refusing.
+        quantization_form: "legacy" or "scheme", for a QuantizationModifier whose keys fit both.
+            By default it is "legacy".
 
     Raises:
         ConfigError: Something cannot be used. The message names its file and line.
     """
     if side not in (None, "tensorflow", "pytorch"):
         raise ConfigError(f"side must be 'tensorflow' or 'pytorch', not {side!r}.")
+    if quantization_form is not None:
+        checks.choice("quantization_form", quantization_form, ("legacy", "scheme"))
     if isinstance(recipe, Recipe):
         if variables:
             raise ConfigError("A loaded Recipe has no variables left. Give them to load_recipe.")
@@ -47,7 +54,7 @@ def load_recipe(
         text, source = _read(recipe)
         document = parse_document(text, source, variables or {})
         if not (isinstance(document.root, Entry) and FORMAT_KEY in document.root):
-            return read_sparseml(document, source, side, skip_unsupported)
+            return read_sparseml(document, source, side, quantization_form, skip_unsupported)
         if document.faults:
             raise ConfigError("\n".join(document.faults))
         loaded = read_native(document.root, source)
@@ -56,6 +63,12 @@ def load_recipe(
             f"{loaded.source} is already converted, by the rules of the {loaded.side} side. "
             "To change sides, convert the SparseML recipe again."
         )
+    for modifier in loaded.of_type(Quantization):
+        if quantization_form not in (None, modifier.form):
+            modifier.refuse(
+                f"this is already converted, in the {modifier.form} form",
+                "To change forms, convert the SparseML recipe again.",
+            )
     return loaded
 
 

@@ -220,19 +220,3 @@ class MagnitudePruning(Bounded, Selection):
 
 
 Pruning = ConstantPruning | MagnitudePruning
-
-MODIFIERS: dict[str, type[Modifier]] = {
-    kind.type: kind
-    for kind in (
-        EpochRange,
-        ConstantRate,
-        StepRate,
-        MilestoneRate,
-        CosineRestartsRate,
-        CurveRate,
-        WeightDecay,
-        Trainable,
-        ConstantPruning,
-        MagnitudePruning,
-    )
-}

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
 import yaml
@@ -20,19 +20,40 @@ from torchport_compat.recipes.fields import (
     read_fields,
 )
 from torchport_compat.recipes.modifiers import (
-    MODIFIERS,
+    ConstantPruning,
+    ConstantRate,
+    CosineRestartsRate,
     CurveRate,
     EpochRange,
-    Group,
     MagnitudePruning,
+    MilestoneRate,
     Modifier,
     Pattern,
     Pruning,
     Side,
+    StepRate,
+    Trainable,
+    WeightDecay,
 )
+from torchport_compat.recipes.quantization import LegacyQuantization, SchemeQuantization
 
 FORMAT_KEY = "torchport_recipe"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_FIRST_TYPES = (
+    EpochRange,
+    ConstantRate,
+    StepRate,
+    MilestoneRate,
+    CosineRestartsRate,
+    CurveRate,
+    WeightDecay,
+    Trainable,
+    ConstantPruning,
+    MagnitudePruning,
+)
+_LATER_TYPES = (LegacyQuantization, SchemeQuantization)
+MODIFIERS: dict[str, type[Modifier]] = {kind.type: kind for kind in (*_FIRST_TYPES, *_LATER_TYPES)}
 
 M = TypeVar("M", bound=Modifier)
 
@@ -75,8 +96,9 @@ class Recipe:
         return None if None in ends else max((end or 0.0 for end in ends), default=None)
 
     def to_dict(self) -> dict[str, Any]:
-        """The native form, as plain values."""
-        document: dict[str, Any] = {FORMAT_KEY: FORMAT_VERSION, "side": self.side}
+        """The native form as plain values, in the oldest format that can say it all."""
+        version = max(map(_format_of, self.modifiers), default=1)
+        document: dict[str, Any] = {FORMAT_KEY: version, "side": self.side}
         if self.skipped:
             document["skipped"] = list(self.skipped)
         return document | {"modifiers": [_describe(modifier) for modifier in self.modifiers]}
@@ -143,13 +165,17 @@ def _read_modifier(entry: Entry) -> Modifier:
     if "type" not in entry:
         raise ConfigError(f"{entry.where}: this modifier has no type. Add `type:` to it.")
     kind = MODIFIERS[read_field(entry, "type", choice(*MODIFIERS))]
-    keys = [key for key in fields(kind) if key.name != "where"]
+    keys = [key for key in fields(kind) if key.compare]
     required = [key.name for key in keys if key.default is key.default_factory is MISSING]
     optional = ["type", *(key.name for key in keys if key.name not in required)]
     readers = {"type": str, **(CURVE_READERS if kind is CurveRate else {})}
     values = read_fields(entry, kind.type, required, optional, readers)
     del values["type"]
     return kind(**values, where=entry.where)
+
+
+def _format_of(modifier: Modifier) -> int:
+    return 1 if isinstance(modifier, _FIRST_TYPES) else 2
 
 
 def _describe(modifier: Modifier) -> dict[str, Any]:
@@ -165,9 +191,12 @@ def _describe(modifier: Modifier) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, Group):
-        return {key: size for key, size in asdict(value).items() if size is not False}
-    return value.text if isinstance(value, Pattern) else value
+    if isinstance(value, Pattern):
+        return value.text
+    if is_dataclass(value):
+        parts = vars(value).items()
+        return {key: _plain(x) for key, x in parts if x is not None and x is not False}
+    return value
 
 
 class _Dumper(yaml.SafeDumper):
@@ -178,4 +207,4 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, is_short)
 
     def represent_mapping(self, tag: str, mapping: Any, flow_style: Any = None) -> Any:
-        return super().represent_mapping(tag, mapping, "inputs" in mapping)
+        return super().represent_mapping(tag, mapping, "inputs" in mapping or "bits" in mapping)

@@ -9,6 +9,8 @@ from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 from torchport_compat.recipes.document import Document, Entry
 from torchport_compat.recipes.expressions import Scope
 from torchport_compat.recipes.modifiers import MagnitudePruning, Rate, Side
+from torchport_compat.recipes.quantization import Form
+from torchport_compat.recipes.reading import Dialect
 from torchport_compat.recipes.recipe import Recipe
 from torchport_compat.recipes.sides import infer_side, modifier_name
 from torchport_compat.recipes.translate import TRANSLATORS
@@ -17,7 +19,7 @@ _EXAMPLE = "Each starts with a tag, as in `- !GMPruningModifier`."
 
 
 def read_sparseml(
-    document: Document, source: str, side: Side | None, skip_unsupported: bool
+    document: Document, source: str, side: Side | None, form: Form | None, skip_unsupported: bool
 ) -> Recipe:
     """Convert a parsed SparseML recipe. See `load_recipe` for the arguments."""
     found = list(_find_modifiers(document.root, source))
@@ -42,8 +44,9 @@ def read_sparseml(
         if modifier_name(entry) in TRANSLATORS
     ]
     side, reason = (side, "it was asked for") if side else infer_side(entries, others)
+    dialect = Dialect(side, form)
     recipe = Recipe(
-        modifiers=tuple(m for e in entries for m in TRANSLATORS[modifier_name(e)](e, side)),
+        modifiers=tuple(m for e in entries for m in TRANSLATORS[modifier_name(e)](e, dialect)),
         side=side,
         side_reason=reason,
         source=source,

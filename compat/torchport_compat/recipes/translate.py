@@ -26,10 +26,10 @@ from torchport_compat.recipes.modifiers import (
     Trainable,
     WeightDecay,
 )
-from torchport_compat.recipes.sides import PRUNING_RULES, modifier_name, read_mask_type
+from torchport_compat.recipes.reading import Dialect, read_modifier
+from torchport_compat.recipes.sides import PRUNING_RULES, read_mask_type
+from torchport_compat.recipes.translate_quantization import translate_quantization
 
-# SparseML takes these, but they only steer its own logging.
-_LOGGING_KEYS = ("constant_logging", "log_types")
 _SCHEDULERS: dict[str, tuple[Callable[..., Rate], str]] = {
     "StepLR": (StepRate, "step_size gamma"),
     "MultiStepLR": (MilestoneRate, "milestones gamma"),
@@ -38,28 +38,18 @@ _SCHEDULERS: dict[str, tuple[Callable[..., Rate], str]] = {
 }
 
 
-def _read(
-    entry: Entry, required: str, optional: str = "", ignored: str = "", **readers: fields.Reader
-) -> dict[str, Any]:
-    """The checked values of `entry`, without those that SparseML accepts and never uses."""
-    readers |= dict.fromkeys(_LOGGING_KEYS, bool)
-    dropped = [*ignored.split(), *_LOGGING_KEYS]
-    values = fields.read_fields(
-        entry, modifier_name(entry), required.split(), [*optional.split(), *dropped], readers
+def _epoch_range(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    yield EpochRange(**read_modifier(entry, "end_epoch", "start_epoch"))
+
+
+def _set_learning_rate(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    yield ConstantRate(
+        **read_modifier(entry, "learning_rate", "start_epoch param_groups", "end_epoch")
     )
-    return {"where": entry.where} | {key: values[key] for key in values if key not in dropped}
 
 
-def _epoch_range(entry: Entry, side: Side) -> Iterator[Modifier]:
-    yield EpochRange(**_read(entry, "end_epoch", "start_epoch"))
-
-
-def _set_learning_rate(entry: Entry, side: Side) -> Iterator[Modifier]:
-    yield ConstantRate(**_read(entry, "learning_rate", "start_epoch param_groups", "end_epoch"))
-
-
-def _learning_rate(entry: Entry, side: Side) -> Iterator[Modifier]:
-    values = _read(
+def _learning_rate(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    values = read_modifier(
         entry,
         "lr_class lr_kwargs init_lr",
         "start_epoch end_epoch",
@@ -73,8 +63,8 @@ def _learning_rate(entry: Entry, side: Side) -> Iterator[Modifier]:
     yield kind(**values, **arguments)
 
 
-def _learning_rate_function(entry: Entry, side: Side) -> Iterator[Modifier]:
-    values = _read(
+def _learning_rate_function(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    values = read_modifier(
         entry,
         "lr_func init_lr final_lr end_epoch",
         "start_epoch cycle_epochs param_groups",
@@ -86,21 +76,26 @@ def _learning_rate_function(entry: Entry, side: Side) -> Iterator[Modifier]:
     yield CurveRate(**values)
 
 
-def _set_weight_decay(entry: Entry, side: Side) -> Iterator[Modifier]:
-    yield WeightDecay(**_read(entry, "weight_decay", "start_epoch param_groups", "end_epoch"))
+def _set_weight_decay(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    yield WeightDecay(
+        **read_modifier(entry, "weight_decay", "start_epoch param_groups", "end_epoch")
+    )
 
 
-def _trainable_params(entry: Entry, side: Side) -> Iterator[Modifier]:
-    yield Trainable(**_read(entry, "params trainable", "params_strict start_epoch end_epoch"))
+def _trainable_params(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    yield Trainable(
+        **read_modifier(entry, "params trainable", "params_strict start_epoch end_epoch")
+    )
 
 
-def _constant_pruning(entry: Entry, side: Side) -> Iterator[Modifier]:
-    values = _read(entry, "params", "start_epoch end_epoch", "update_frequency")
-    yield ConstantPruning(params=_prunable(values.pop("params"), side), **values)
+def _constant_pruning(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    values = read_modifier(entry, "params", "start_epoch end_epoch", "update_frequency")
+    yield ConstantPruning(params=_prunable(values.pop("params"), dialect.side), **values)
 
 
-def _magnitude_pruning(entry: Entry, side: Side, **implied: bool) -> Iterator[Modifier]:
-    values = _read(
+def _magnitude_pruning(entry: Entry, dialect: Dialect, **implied: bool) -> Iterator[Modifier]:
+    side = dialect.side
+    values = read_modifier(
         entry,
         "init_sparsity final_sparsity start_epoch end_epoch update_frequency",
         "params inter_func mask_type leave_enabled global_sparsity",
@@ -152,7 +147,7 @@ def _prunable(params: tuple[Pattern, ...], side: Side) -> tuple[Pattern, ...]:
     return tuple(Pattern(ALL_PRUNABLE, p.where) if p.text in everything else p for p in params)
 
 
-TRANSLATORS: dict[str, Callable[[Entry, Side], Iterator[Modifier]]] = {
+TRANSLATORS: dict[str, Callable[[Entry, Dialect], Iterator[Modifier]]] = {
     "EpochRangeModifier": _epoch_range,
     "SetLearningRateModifier": _set_learning_rate,
     "LearningRateModifier": _learning_rate,
@@ -163,4 +158,5 @@ TRANSLATORS: dict[str, Callable[[Entry, Side], Iterator[Modifier]]] = {
     "GMPruningModifier": _magnitude_pruning,
     "MagnitudePruningModifier": _magnitude_pruning,
     "GlobalMagnitudePruningModifier": partial(_magnitude_pruning, global_sparsity=True),
+    "QuantizationModifier": translate_quantization,
 }

@@ -81,7 +81,7 @@ CASES = [
     (doubling("&v{m} [*v{n}, *v{n}]") + PLAIN, 18, "expands past the limit"),
     (doubling("[eval(v{n}), eval(v{n})]") + recipe(pruner("eval(v40)")), 44, "params must be"),
     (doubling("{{a: eval(v{n}), b: eval(v{n})}}") + evaluating("v40 + 1"), 46, "not a number"),
-    (NATIVE.replace("recipe: 1", "recipe: 2"), 1, "Upgrade torchport"),
+    (NATIVE.replace("recipe: 1", "recipe: 99"), 1, "Upgrade torchport"),
     (NATIVE + "  colour: red\n", 5, "no key 'colour'"),
     (NATIVE.replace("epoch_range", "range"), 3, "type must be"),
     (NATIVE + "modifers: []\n", 5, "Did you mean 'modifiers'"),

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from torchport.nn import RNN
+from torchport.quantization.layers import quantizer_keys
 from torchport.runtime.checkpointing.files import Checkpoint
 from torchport.runtime.fit_state import NanLossError
 from torchport.runtime.logic import StepLogic, overrides
@@ -58,6 +59,8 @@ def load_snapshot(
     """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
     module.adapt_checkpoint(checkpoint)
     own, saved = module.state_dict(), checkpoint["state_dict"]
+    rounding = {*quantizer_keys(own), *quantizer_keys(saved)}  # loading adds and removes these
+    own, saved = ({k: v for k, v in each.items() if k not in rounding} for each in (own, saved))
     _check_weights_fit(weights_in(own, module), weights_in(saved, module), source)
     states = (checkpoint.get("optimizer_states") or []) if optimizers else []
     is_deferred = overrides(module, "configure_optimizers")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from torchport.quantization.layers import quantizer_keys, restore_quantizers
 from torchport.runtime.checkpointing.module_state import weights_in
 from torchport_compat.errors import CheckpointError
 from torchport_compat.printing import listed
@@ -82,6 +83,7 @@ def load_partial(
     saved = under_prefix(saved, _find_prefix(module, saved, source, anywhere=strict))
     if scope:
         saved = {name: v for name, v in saved.items() if f"{name}.".startswith(f"{scope}.")}
+    restore_quantizers(module, saved)
     report = compare_weights(module, saved)
     if not strict:
         if not report.found and (report.missing or report.mismatched):
@@ -133,7 +135,9 @@ def match_slots(
 def _find_prefix(
     module: nn.Module, saved: Mapping[str, Any], source: object, *, anywhere: bool
 ) -> str:
-    names = list(module.state_dict())
+    own = module.state_dict()
+    rounding = set(quantizer_keys(own))
+    names = [name for name in own if name not in rounding]
 
     def matches(prefix: str) -> int:
         return sum(prefix + name in saved for name in names)
