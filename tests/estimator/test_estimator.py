@@ -174,7 +174,7 @@ def test_another_optimizer_can_evaluate_a_run_but_not_resume_it(name, tmp_path):
         (lambda: Estimator(classifier()).train(array_input_fn(X, X)), "neither as one-hot"),
         (lambda: Estimator(classifier()).train(array_input_fn(X, Y - 100)), "from 0 to 2"),
         (lambda: Estimator(classifier()).train(array_input_fn(X, Y + 1)), "from 0 to 2"),
-        (lambda: Estimator(classifier()).train(array_input_fn(X, Y / 2)), "whole"),
+        (lambda: Estimator(classifier()).train(array_input_fn(X, Y / 2)), "one is 0.5"),
         (lambda: Estimator(classifier()).train(INPUT, 5), "steps="),
         (lambda: next(Estimator(classifier()).predict(INPUT, ["logits"])), "probabilities"),
         (lambda: Estimator(classifier()).evaluate(INPUT, name="../up"), "folder"),

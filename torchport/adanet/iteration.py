@@ -16,7 +16,7 @@ from torchport.adanet.building import CandidateEnsemble, NewSubnetwork, build_it
 from torchport.adanet.checks import check_finite_data
 from torchport.adanet.ensemble import Ensemble
 from torchport.adanet.history import IterationResult, SearchHistory, placeholder
-from torchport.adanet.modules.ensemble import EnsemblePredictor, model_inputs
+from torchport.adanet.modules.ensemble import model_inputs
 from torchport.adanet.modules.member import detached, run_members, with_dependencies
 from torchport.adanet.scoring import Scorer, scope_of
 from torchport.adanet.search import Search
@@ -28,6 +28,7 @@ from torchport.runtime import NanLossError, lightning_internals
 from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport.runtime.front_end import FrontEnd
+from torchport.runtime.predictions import PredictionPath
 from torchport.sparsity.state import STATE_KEY
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import check_instance
@@ -353,7 +354,7 @@ class Iteration(FrontEnd):
         return self.best.predict(named if features is None else features)
 
     def prediction_module(self) -> nn.Module:
-        return EnsemblePredictor(self.best)
+        return PredictionPath(self.best.predict, ensemble=self.best)
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         return (model_inputs(self.search.head, *super().example_inputs(self._as_pair(batch))),)

@@ -94,6 +94,12 @@ def each_batch_once(
             yield shard.batch
 
 
+def first_batch(input_fn: InputFn) -> Any:
+    """The input's first batch, or None. A loader's own generators stay where they were."""
+    with preserved_generators(input_fn):
+        return next(each_batch_once(input_fn), None)
+
+
 def loader_generators(source: Any) -> list[torch.Generator]:
     """The generators of a loader's own, whose state carries from one epoch to the next."""
     owners = [source, getattr(source, "sampler", None)]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from torchport.estimator.module import EstimatorModule
+from torchport.heads.labels import check_label_range
 from torchport.metrics import CategoricalAccuracy, get_loss, get_metric
 from torchport.metrics.names import metric_name
 from torchport_compat.errors import ConfigError
@@ -120,25 +121,15 @@ def softmax_cross_entropy(labels: Tensor, logits: Tensor) -> Tensor:
     if labels.shape == logits.shape:
         labels = labels.flatten(0, -2).to(logits.dtype)
     elif labels.shape in (logits.shape[:-1], (*logits.shape[:-1], 1)):
-        labels = _class_indices(labels.flatten(), logits.shape[-1])
+        if labels.is_cpu:
+            check_label_range("Cross-entropy", labels, logits.shape[-1] - 1, whole=True)
+        labels = labels.flatten().long()
     else:
         raise ConfigError(
             f"Labels of shape {list(labels.shape)} fit logits of shape {list(logits.shape)} "
             "neither as one-hot rows nor as class indices."
         )
     return F.cross_entropy(logits.flatten(0, -2), labels)
-
-
-def _class_indices(labels: Tensor, classes: int) -> Tensor:
-    indices = labels.long()
-    if labels.is_cpu and len(labels):  # torch would skip -100, and cut 0.5 down to 0
-        low, high = (bound.item() for bound in indices.aminmax())
-        if low < 0 or high >= classes or (labels.is_floating_point() and (indices != labels).any()):
-            raise ConfigError(
-                f"Class indices must be whole numbers from 0 to {classes - 1}; these run from "
-                f"{labels.min().item():g} to {labels.max().item():g}."
-            )
-    return indices
 
 
 def _is_accuracy(metric: object) -> bool:

@@ -18,7 +18,9 @@ from torchport.estimator.warm_start import warm_start
 from torchport.recipes import RecipeCallback
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import Scalars
+from torchport.runtime.callbacks.metric_state import on_device
 from torchport.runtime.front_end import FrontEnd
+from torchport.runtime.predictions import PredictionPath
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath, read_text
@@ -189,7 +191,11 @@ class EstimatorModule(FrontEnd):
         return self.create_predictions(self._outputs(batch))
 
     def prediction_module(self) -> nn.Module:
-        return _PredictionPath(self)
+        @wraps(self.model.forward)
+        def predict(*args: Any, **kwargs: Any) -> Any:
+            return self.create_predictions(self(*args, **kwargs))
+
+        return PredictionPath(predict, owner=self)
 
     def configure_callbacks(self) -> Sequence[Callback]:
         recipe = [self.recipe_callback] if self.recipe_callback else []
@@ -231,19 +237,4 @@ class EstimatorModule(FrontEnd):
         if mode not in self._metrics:
             # Copies, in case `create_metrics` hands out the same objects twice.
             self._metrics[mode] = {n: m.clone() for n, m in self.create_metrics().items()}
-        for metric in self._metrics[mode].values():
-            if metric.device != self.device:
-                metric.to(self.device)
-        return self._metrics[mode]
-
-
-class _PredictionPath(nn.Module):
-    def __init__(self, owner: EstimatorModule) -> None:
-        super().__init__()
-        self.owner = owner
-
-        @wraps(owner.model.forward)  # ONNX inputs are named after the network's parameters
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return owner.create_predictions(owner(*args, **kwargs))
-
-        self.forward = forward
+        return on_device(self._metrics[mode], self.device)

@@ -11,8 +11,8 @@ from torchport.runtime.callbacks.metric_state import (
     TrainingMetricsCallback,
     restart_metric,
 )
-from torchport.runtime.callbacks.summaries import find_summaries
-from torchport.runtime.evaluation import plain_results
+from torchport.runtime.callbacks.summaries import write_summaries
+from torchport.runtime.evaluation import numbers_in, plain_results
 from torchport.runtime.event_files import EventFiles
 from torchport_compat.files import StrPath
 
@@ -47,9 +47,7 @@ class TrainingMetrics(TrainingMetricsCallback):
             return
         if self._files is not None:
             self._files.write(values, step)
-        elif summaries := find_summaries(trainer):
-            summaries.write(trainer, values, step)
+        else:
+            write_summaries(trainer, values, step)
         for logger in trainer.loggers:
-            logger.log_metrics(
-                {n: v for n, v in values.items() if isinstance(v, int | float)}, step
-            )
+            logger.log_metrics(numbers_in(values), step)

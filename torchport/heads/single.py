@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from torchport.heads.base import Head, Logits, MetricInputs
+from torchport.heads.labels import check_label_range
 from torchport.heads.metrics import HeadAUC, MajorityAccuracy
 from torchport.metrics import Mean
 from torchport_compat.checks import choice, count
@@ -114,22 +115,6 @@ class SingleHead(Head):
             f"{_describe(values)}. Check what input_fn yields."
         )
 
-    def _check_range(self, labels: Any, highest: int, *, whole: bool = False) -> None:
-        if not isinstance(labels, Tensor) or not labels.numel():
-            return  # the loss reports it
-        if labels.dtype == torch.int64:  # the usual case, and quick enough for every step
-            low, high = labels.aminmax()
-            if low.item() >= 0 and high.item() <= highest:
-                return
-        values = labels.float()
-        wrong = (values < 0) | (values > highest) | (whole & (values != values.round()))
-        if wrong.any():
-            kind = "class indices" if whole else "labels"
-            raise ConfigError(
-                f"{type(self).__name__} needs {kind} from 0 to {highest}, but one is "
-                f"{values[wrong][0].item():g}. Check what input_fn yields."
-            )
-
 
 class RegressionHead(SingleHead):
     """Squared error. Labels are `[batch, label_dimension]`. See `SingleHead` for the options."""
@@ -167,7 +152,7 @@ class BinaryClassHead(SingleHead):
         }
 
     def check_labels(self, labels: Any) -> None:
-        self._check_range(labels, 1)
+        check_label_range(type(self).__name__, labels, 1)
 
     def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
@@ -205,7 +190,7 @@ class MultiClassHead(SingleHead):
         return {"average_loss": Mean(), "accuracy": Mean()}
 
     def check_labels(self, labels: Any) -> None:
-        self._check_range(labels, self.logits_dimension - 1, whole=True)
+        check_label_range(type(self).__name__, labels, self.logits_dimension - 1, whole=True)
 
     def _targets(self, logits: Tensor, labels: Any) -> Tensor:
         return self._shaped("class indices", labels, (*logits.shape[:-1], 1)).long()
@@ -239,7 +224,7 @@ class MultiLabelHead(SingleHead):
         }
 
     def check_labels(self, labels: Any) -> None:
-        self._check_range(labels, 1)
+        check_label_range(type(self).__name__, labels, 1)
 
     def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")

@@ -10,17 +10,16 @@ from lightning.pytorch.callbacks import ProgressBar
 from torchport.data.sharding import InputFn
 from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.callbacks.defaults import as_callbacks
-from torchport.runtime.callbacks.summaries import find_summaries
+from torchport.runtime.callbacks.summaries import write_summaries
 from torchport.runtime.checkpointing.files import checkpoint_path, is_native, read_checkpoint
 from torchport.runtime.config import RunConfig
-from torchport.runtime.engine import Engine
+from torchport.runtime.engine import Engine, step_limits
 from torchport.runtime.evaluation import evaluate_in_place
 from torchport.runtime.module import StepModule
 from torchport.runtime.predictions import estimator_predictions
 from torchport.runtime.progress import RunProgress
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import count, optional_count
-from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
 if TYPE_CHECKING:
@@ -69,9 +68,7 @@ class BaseEstimator:
         `max_epochs` limits the passes over the input, those of earlier calls included. A recipe's
         epoch range also ends the run. With none of these, the input's end does.
         """
-        steps, max_steps = optional_count("steps", steps), optional_count("max_steps", max_steps, 0)
-        if steps is not None and max_steps is not None:
-            raise ConfigError("Give steps or max_steps, not both.")
+        steps, max_steps = step_limits(steps, max_steps)
         epochs = optional_count("max_epochs", max_epochs, 0)
         if epochs is not None and (epochs := epochs - self._starting_progress().epoch) <= 0:
             if self.latest_checkpoint():
@@ -212,5 +209,4 @@ class _PeriodicEvaluation(StepCallback):
         if step % self._every_steps == 0:
             self.results = evaluate_in_place(module, self._input_fn, self._steps, self._hooks)
             self.last_step = step
-            if summaries := find_summaries(trainer):
-                summaries.write(trainer, {("eval", n): v for n, v in self.results.items()}, step)
+            write_summaries(trainer, self.results, step, "eval")

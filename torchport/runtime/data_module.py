@@ -9,7 +9,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from torchport.data.batches import copy_arrays
 from torchport.runtime import lightning_internals
-from torchport.runtime.callbacks.summaries import find_summaries
+from torchport.runtime.callbacks.summaries import write_summaries
+from torchport.runtime.evaluation import numbers_in
 from torchport.runtime.module import StepModule
 from torchport.runtime.resumable_loader import ResumableLoader
 from torchport_compat.errors import ConfigError
@@ -113,10 +114,8 @@ class ValidationSchedule(Callback):
         if trainer.sanity_checking:
             return
         results = cast(StepModule, pl_module).last_evaluation
-        self.last_step = pl_module.global_step
-        self.last_results = {name: v for name, v in results.items() if isinstance(v, int | float)}
-        if summaries := find_summaries(trainer):
-            summaries.write(trainer, {("eval", n): v for n, v in results.items()}, self.last_step)
+        self.last_step, self.last_results = pl_module.global_step, numbers_in(results)
+        write_summaries(trainer, results, self.last_step, "eval")
 
 
 class _DataModuleState(Callback):

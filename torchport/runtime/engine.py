@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
 from torchport.data.batches import to_tensors
-from torchport.data.sharding import InputFn, each_batch_once
+from torchport.data.sharding import InputFn, each_batch_once, first_batch
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import notify
 from torchport.runtime.callbacks.defaults import (
@@ -102,11 +102,9 @@ class Engine:
             path: A checkpoint of either kind to load instead, optimizers and step included.
             to_train: With False, an empty folder is warned of, and the optimizers need not fit.
         """
-
-        def get_batch() -> Any:
-            return None if input_fn is None else next(each_batch_once(input_fn), None)
-
-        example = self._widened(self.module, get_batch)
+        example = self._widened(
+            self.module, lambda: None if input_fn is None else first_batch(input_fn)
+        )
         if path is None:
             self.files.restore(example, to_train=to_train)
         else:
@@ -139,10 +137,7 @@ class Engine:
         Returns:
             Whether a hook or a recipe asked to stop.
         """
-        steps, epochs = optional_count("steps", steps), optional_count("epochs", epochs)
-        max_steps = optional_count("max_steps", max_steps, 0)
-        if steps is not None and max_steps is not None:
-            raise ConfigError("Give steps or max_steps, not both.")
+        (steps, max_steps), epochs = step_limits(steps, max_steps), optional_count("epochs", epochs)
         self.files.check_writable()
         if needs_processes(self.config):
             limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
@@ -217,8 +212,7 @@ class Engine:
         def prepare(trainer: Trainer) -> None:
             own = evaluation_batches(trainer, input_fn, steps)
             head = list(islice(own, 1))
-            example = (lambda: head[0]) if head else (lambda: next(each_batch_once(input_fn), None))
-            self._load(module, checkpoint_path, example)
+            self._load(module, checkpoint_path, lambda: head[0] if head else first_batch(input_fn))
             batches.source = chain(head, own)
 
         callbacks = [AtSetup(prepare), KeepSigterm(), *as_callbacks(hooks)]
@@ -280,7 +274,7 @@ class Engine:
         """
         module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
         if callable(example_inputs) or isinstance(example_inputs, DataLoader):
-            batch = next(each_batch_once(example_inputs), None)
+            batch = first_batch(example_inputs)
         else:
             batch = module.batch_of(to_tensors(example_inputs))
         self._load(module, checkpoint_path, lambda: batch)
@@ -333,11 +327,11 @@ class Engine:
                 opened.append(ResumableInput.resume(input_fn, progress, *position))
             return opened[0]
 
-        def first_batch() -> Any:
+        def peek() -> Any:
             batch = open_input().peek().batch
             return input_fn.transferred(batch) if isinstance(input_fn, DataModuleInput) else batch
 
-        checkpoint = self.files.restore(self._widened(module, first_batch))
+        checkpoint = self.files.restore(self._widened(module, peek))
         rounds = open_input().rounds_per_epoch()
         module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
         _warn_if_inputs_differ(trainer, module.run_progress.input_fingerprint)
@@ -347,6 +341,13 @@ class Engine:
             synchronize_batch_norm(module)
         add_monitors(trainer, config, self.model_dir)
         return open_input(), checkpoint
+
+
+def step_limits(steps: int | None, max_steps: int | None) -> tuple[int | None, int | None]:
+    """The two limits as whole numbers, of which a call may have one."""
+    if steps is not None and max_steps is not None:
+        raise ConfigError("Give steps or max_steps, not both.")
+    return optional_count("steps", steps), optional_count("max_steps", max_steps, 0)
 
 
 def train_in_processes(engine: Engine, input_fn: Any, hooks: list[Callback], **limits: Any) -> bool:

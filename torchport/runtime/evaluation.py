@@ -118,6 +118,11 @@ def plain_results(metrics: Mapping[str, Metric]) -> dict[str, Any]:
     return {name: _plain(value) for name, value in results.items()}
 
 
+def numbers_in(results: Mapping[str, Any]) -> dict[str, float]:
+    """The results that are one number each, which is all that Lightning's loggers take."""
+    return {name: value for name, value in results.items() if isinstance(value, float | int)}
+
+
 def evaluate_in_place(
     module: StepLogic,
     input_fn: InputFn,
@@ -141,9 +146,8 @@ def evaluate_in_place(
                 evaluation.add(batch)
             notify(hooks, "on_validation_batch_end", trainer, module, None, batch, index)
         results = module.last_evaluation = evaluation.finish()
-        for name, value in results.items():
-            if isinstance(value, float | int):
-                trainer.callback_metrics[f"val_{name}"] = torch.tensor(value)
+        for name, value in numbers_in(results).items():
+            trainer.callback_metrics[f"val_{name}"] = torch.tensor(value)
         notify(hooks, "on_validation_epoch_end", trainer, module)
         notify(hooks, "on_validation_end", trainer, module)
     return results

@@ -14,7 +14,7 @@ from torchport.runtime.callbacks.resume import Resume
 from torchport.runtime.checkpointing.files import FORMAT_VERSION, check_format
 from torchport.runtime.checkpointing.spawn_state import take_over_run
 from torchport.runtime.driver import StepDriver
-from torchport.runtime.evaluation import LoaderEvaluations
+from torchport.runtime.evaluation import LoaderEvaluations, numbers_in
 from torchport.runtime.logic import StepLogic
 from torchport.runtime.optimizer_state import follow_parameters, keep_edits
 from torchport.runtime.progress import RunProgress
@@ -172,15 +172,9 @@ class StepModule(StepLogic):
         assert self._evaluations is not None
         self.last_evaluation, self._evaluations = self._evaluations.finish(), None
         syncs = self.device.type != "xla"  # whose strategy knows no "max", and does not insist
-        for name, value in self.last_evaluation.items():
-            if isinstance(value, float | int):  # it is equal on all ranks already
-                self.log(
-                    f"{prefix}_{name}",
-                    float(value),
-                    sync_dist=syncs,
-                    reduce_fx="max",
-                    add_dataloader_idx=False,
-                )
+        for name, value in numbers_in(self.last_evaluation).items():  # equal on all ranks already
+            name = f"{prefix}_{name}"
+            self.log(name, float(value), sync_dist=syncs, reduce_fx="max", add_dataloader_idx=False)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

@@ -1,12 +1,23 @@
-"""Predictions in the form that `tf.estimator` gave them."""
+"""Predictions: as a module to export, and in the form that `tf.estimator` gave them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from torchport.data.batches import leaves, take_examples, to_numpy
 from torchport_compat.errors import ConfigError, suggest
+
+
+class PredictionPath(nn.Module):
+    """A function as a module. Its parameters name an export's inputs, and `parts` its weights."""
+
+    def __init__(self, predict: Callable[..., Any], **parts: nn.Module) -> None:
+        super().__init__()
+        self.forward = predict
+        for name, part in parts.items():
+            self.add_module(name, part)
 
 
 def estimator_predictions(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from torchport.runtime.steps.gradients import graph_of, leaves_of
 from torchport_compat.errors import ConfigError, suggest
 
 T = TypeVar("T")
@@ -66,18 +67,7 @@ def check_reaches(name: str, loss: Tensor, parameters: list[Tensor]) -> None:
 
 
 def reached_parameters(loss: Tensor) -> set[Tensor]:
-    """The leaves of the loss's graph. Walking it leaves the graph fit for a backward pass."""
-    leaves = {loss} if loss.grad_fn is None else set()
-    seen: set[Any] = {None, loss.grad_fn}
-    waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    while waiting:
-        node = waiting.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            leaves.add(leaf)
-        ahead = {each for each, _ in node.next_functions} - seen
-        seen |= ahead
-        waiting += ahead
-    return leaves
+    return {loss} if loss.grad_fn is None else leaves_of(graph_of(loss))
 
 
 @contextmanager

@@ -102,17 +102,6 @@ class Ensemble(nn.Module):
         return self.pick(run_members(self.needed.values(), model_inputs(self.head, features)))
 
 
-class EnsemblePredictor(nn.Module):
-    """An ensemble whose `forward` returns its predictions, for export."""
-
-    def __init__(self, ensemble: Ensemble) -> None:
-        super().__init__()
-        self.ensemble = ensemble
-
-    def forward(self, features: Any) -> dict[str, Tensor]:
-        return self.ensemble.predict(features)
-
-
 def model_inputs(head: Head, features: Any) -> Any:
     """Leave out the example weights, which would leak into the model and be needed to predict."""
     if head.weight_columns and isinstance(features, Mapping):

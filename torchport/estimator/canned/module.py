@@ -17,7 +17,9 @@ from torchport.feature_column.base import IDS
 from torchport.feature_column.encoding import encode_features, ragged_axes
 from torchport.feature_column.features import Features
 from torchport.metrics import Mean
+from torchport.runtime.callbacks.metric_state import on_device
 from torchport.runtime.front_end import FrontEnd
+from torchport.runtime.predictions import PredictionPath
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
@@ -86,17 +88,17 @@ class CannedModule(FrontEnd):
         return {}
 
     def evaluation_metrics(self) -> Mapping[str, Metric]:
-        for metric in self._metrics.values():
-            if metric.device != self.device:
-                metric.to(self.device)
-        return self._metrics
+        return on_device(self._metrics, self.device)
 
     def predict_batch(self, batch: Any) -> dict[str, Any]:
         predictions = self.task.predictions(self(*self.example_inputs(batch)))
         return predictions | self.task.class_names(predictions)
 
     def prediction_module(self) -> nn.Module:
-        return _PredictionPath(self.model, self.task)
+        def predict(features: Features) -> dict[str, Tensor]:
+            return self.task.predictions(self.model(features))
+
+        return PredictionPath(predict, model=self.model)
 
     def import_tf_checkpoint(
         self, path: StrPath, batch: Any = None, **options: Any
@@ -131,12 +133,3 @@ class CannedModule(FrontEnd):
             raise ConfigError("A batch must be a pair (features, labels), and this has no labels.")
         logits = self(features)
         return logits, *self.task.targets(features, labels, logits)
-
-
-class _PredictionPath(nn.Module):
-    def __init__(self, model: CannedNetwork, task: Task) -> None:
-        super().__init__()
-        self.model, self.task = model, task
-
-    def forward(self, features: Features) -> dict[str, Tensor]:
-        return self.task.predictions(self.model(features))

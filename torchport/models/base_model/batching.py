@@ -18,15 +18,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchport.data.arrays import ArrayInput
 from torchport.data.batches import copy_arrays, take_examples
 from torchport.data.replay import Replay
+from torchport.data.sharding import first_batch
 from torchport.models.base_model.input_spec import Spec, conform, require_dictionary
 from torchport.models.base_model.ragged import stack_rows
-from torchport.models.batch_checks import first_batch
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.trees import leaves, map_arrays
 
 
 @dataclass(frozen=True)
-class Batching:
+class TowerBatching:
     """How to cut examples into batches.
 
     Attributes:
@@ -71,12 +71,12 @@ class Examples:
                 f"arrays, not a {type(source).__name__}."
             )
         self._source = source
-        sample = first_batch(self.batches(Batching(1)))
+        sample = first_batch(self.batches(TowerBatching(1)))
         if sample is None:
             raise ConfigError(f"{self._where} is empty. Give it examples, or leave it out.")
         self.sample = conform(sample, spec, self._where)
 
-    def batches(self, batching: Batching) -> Iterable[Any]:
+    def batches(self, batching: TowerBatching) -> Iterable[Any]:
         """One pass of the towers' batches, in the order that the runtime shards them."""
         source = self._source
         if isinstance(source, ArrayInput) or getattr(source, "batch_sampler", None) is not None:
@@ -113,7 +113,9 @@ class Examples:
 
 
 class _Indexed(Sequence[Any], Dataset[Any]):
-    def __init__(self, take: Callable[[range], Any], examples: int, batching: Batching) -> None:
+    def __init__(
+        self, take: Callable[[range], Any], examples: int, batching: TowerBatching
+    ) -> None:
         self._take, self._batching = take, batching
         step_size = batching.round_size * batching.accumulate
         self._examples = math.lcm(examples, step_size) if batching.repeat else examples
@@ -136,7 +138,7 @@ class _Indexed(Sequence[Any], Dataset[Any]):
 
 class _Streamed:
     def __init__(
-        self, source: Any, collate: Callable[[list[Any]], Any], batching: Batching
+        self, source: Any, collate: Callable[[list[Any]], Any], batching: TowerBatching
     ) -> None:
         self._source, self._collate, self._batching = source, collate, batching
 

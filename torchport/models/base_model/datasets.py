@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from torchport.data.sharding import InputFn
-from torchport.models.base_model.batching import Batching, Examples
+from torchport.models.base_model.batching import Examples, TowerBatching
 from torchport.models.base_model.input_spec import Spec
 from torchport.runtime import StepModule, lightning_internals
 from torchport.runtime.xla.joining import count_joined
@@ -73,19 +73,19 @@ class Datasets:
 
     def _batches(self, name: str, size_key: str) -> Iterable[Any]:
         return self._examples[name].batches(
-            Batching(self._sizes[size_key], self._rank_and_world()[1])
+            TowerBatching(self._sizes[size_key], self._rank_and_world()[1])
         )
 
     def _repeating_batches(self) -> Iterable[Any]:
         return self._examples["training"].batches(self._training_batching())
 
-    def _training_batching(self) -> Batching:
+    def _training_batching(self) -> TowerBatching:
         settings = self._module.engine_settings
         accumulate = 1 if settings is None else settings[1].accumulate_grad_batches
         towers = self._rank_and_world()[1] * (
             1 if settings is None else count_joined(self._module.trainer)
         )
-        return Batching(self._sizes["batch_size"], towers, True, accumulate)
+        return TowerBatching(self._sizes["batch_size"], towers, True, accumulate)
 
     def _rank_and_world(self) -> tuple[int, int]:
         trainer = lightning_internals.attached_trainer(self._module)

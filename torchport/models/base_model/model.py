@@ -28,8 +28,8 @@ from torchport.models.base_model.input_spec import (
     read_spec,
     with_shapes,
 )
-from torchport.models.batch_checks import check_batch_sizes
 from torchport.models.settings import RunSettings, towers_config
+from torchport.models.stateful import check_batch_sizes
 from torchport.optim import RMSPropOptimizer
 from torchport.runtime import Engine
 from torchport.runtime.callbacks.defaults import as_callbacks

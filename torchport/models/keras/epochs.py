@@ -14,12 +14,10 @@ from torchport.data.sharding import InputFn
 from torchport.models.keras.objective import RunningMetrics
 from torchport.runtime import StepModule, evaluate_in_place
 from torchport.runtime.callbacks.base import notify
-from torchport.runtime.callbacks.metric_state import (
-    MetricState,
-    TrainingMetricsCallback,
-)
-from torchport.runtime.callbacks.summaries import find_summaries
+from torchport.runtime.callbacks.metric_state import MetricState, TrainingMetricsCallback
+from torchport.runtime.callbacks.summaries import write_summaries
 from torchport.runtime.distributed.collectives import connect_metrics
+from torchport.runtime.evaluation import numbers_in
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 
@@ -118,19 +116,18 @@ class EpochReporter(TrainingMetricsCallback):
     def _report(self, trainer: Trainer, module: StepModule) -> None:
         connect_metrics(trainer, self.running.metrics.values())
         results, step = self.running.results(), module.global_step
-        numbers = {name: value for name, value in results.items() if isinstance(value, float | int)}
+        numbers = numbers_in(results)
         trainer.callback_metrics.update({name: torch.tensor(n) for name, n in numbers.items()})
-        scalars: dict[Any, Any] = {f"epoch_{name}": value for name, value in numbers.items()}
+        scalars = {f"epoch_{name}": value for name, value in numbers.items()}
         for lightning_logger in trainer.loggers:
             lightning_logger.log_metrics(scalars, step)
+        write_summaries(trainer, scalars, step)
         if (validation := self._validation) is not None:
             validated = evaluate_in_place(
                 module, validation.input_fn, validation.steps, validation.hooks
             )
             results |= {f"val_{name}": value for name, value in validated.items()}
-            scalars |= {("eval", name): value for name, value in validated.items()}
-        if summaries := find_summaries(trainer):
-            summaries.write(trainer, scalars, step)
+            write_summaries(trainer, validated, step, "eval")
         for name, value in results.items():
             self.history.setdefault(name, []).append(value)
         if trainer.is_global_zero:

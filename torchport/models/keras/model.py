@@ -15,19 +15,22 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from torchport.data.batches import count_examples, to_numpy, to_tensors
-from torchport.data.sharding import InputFn
-from torchport.models.batch_checks import check_batch_sizes, first_batch, stateful_layers
+from torchport.data.sharding import InputFn, first_batch
 from torchport.models.keras import inputs
 from torchport.models.keras.epochs import EpochReporter, History, Validation, training_limits
 from torchport.models.keras.forward_call import ForwardCall
-from torchport.models.keras.model_fn import ModelFn, ModelFnObjective, ModelFnPredictor
+from torchport.models.keras.model_fn import ModelFn, ModelFnObjective
 from torchport.models.keras.objective import Objective, RunningMetrics
+from torchport.models.keras.optimizer_choice import OptimizerChoice
 from torchport.models.keras.outputs import PerOutputObjective
-from torchport.models.settings import OptimizerChoice, RunSettings, session_config
+from torchport.models.settings import RunSettings, session_config
+from torchport.models.stateful import check_batch_sizes, stateful_layers
 from torchport.runtime import Engine, lightning_internals
 from torchport.runtime.callbacks.defaults import as_callbacks
+from torchport.runtime.callbacks.metric_state import on_device
 from torchport.runtime.front_end import FrontEnd
 from torchport.runtime.hyperparameters import split_plain
+from torchport.runtime.predictions import PredictionPath
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
@@ -314,16 +317,15 @@ class Model(FrontEnd):
         return {}
 
     def evaluation_metrics(self) -> Mapping[str, Metric]:
-        return self.__evaluation.on(self.device)
+        return on_device(self.__evaluation.metrics, self.device)
 
     def predict_batch(self, batch: Any) -> Any:
         return self.__objective.predict(self, self.__split(batch)[0])
 
     def prediction_module(self) -> nn.Module:
-        objective = self.__objective
-        return (
-            ModelFnPredictor(self, objective) if isinstance(objective, ModelFnObjective) else self
-        )
+        if not isinstance(objective := self.__objective, ModelFnObjective):
+            return self
+        return PredictionPath(lambda inputs: objective.predict(self, inputs), model=self)
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         x = self.__split(batch)[0]

@@ -105,17 +105,6 @@ class ModelFnObjective(Objective):
         return spec
 
 
-class ModelFnPredictor(nn.Module):
-    """A `model_fn`'s prediction path as a module, with whatever it does around the model."""
-
-    def __init__(self, model: StepModule, objective: ModelFnObjective) -> None:
-        super().__init__()
-        self.model, self._objective = model, objective
-
-    def forward(self, inputs: Any) -> Any:
-        return self._objective.predict(self.model, inputs)
-
-
 @contextmanager
 def _results_of(model: nn.Module) -> Iterator[list[Any]]:
     results: list[Any] = []

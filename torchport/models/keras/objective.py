@@ -10,10 +10,7 @@ from torchmetrics import Metric
 
 from torchport.metrics import Mean
 from torchport.runtime import StepModule
-from torchport.runtime.callbacks.metric_state import (
-    MetricState,
-    restart_metric,
-)
+from torchport.runtime.callbacks.metric_state import MetricState, on_device, restart_metric
 from torchport.runtime.evaluation import plain_results
 
 
@@ -37,17 +34,10 @@ class RunningMetrics:
             restart_metric(self.metrics[name], self._saved.get(name))
         return self.metrics[name]
 
-    def on(self, device: torch.device) -> dict[str, Metric]:
-        """The metrics, moved to `device`. They are not layers, so they do not follow the model."""
-        for metric in self.metrics.values():
-            if metric.device != device:
-                metric.to(device)
-        return self.metrics
-
     def start(self, device: torch.device, saved: Mapping[str, MetricState]) -> None:
         """Begin anew, or from the states that a checkpoint holds."""
         self._saved = saved
-        for name, metric in self.on(device).items():
+        for name, metric in on_device(self.metrics, device).items():
             restart_metric(metric, saved.get(name))
 
     def results(self) -> dict[str, Any]:

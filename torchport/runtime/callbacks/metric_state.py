@@ -57,6 +57,14 @@ class TrainingMetricsCallback(StepCallback):
         return {**vars(self), "_trainer": None}
 
 
+def on_device(metrics: Mapping[str, Metric], device: torch.device) -> Mapping[str, Metric]:
+    """The metrics, moved to `device`. They are not layers, so they do not follow the module."""
+    for metric in metrics.values():
+        if metric.device != device:
+            metric.to(device)
+    return metrics
+
+
 def metric_state(metric: Metric) -> MetricState:
     """A copy of what `metric` has added up, on the host."""
     states = {path: part.metric_state for path, part in _parts(metric).items()}

@@ -78,6 +78,15 @@ def find_summaries(trainer: Trainer) -> Summaries | None:
     return find_callback(trainer, Summaries)
 
 
+def write_summaries(
+    trainer: Trainer, values: Scalars, step: int, folder: str | None = None
+) -> None:
+    """Add to the run's summaries if it has any, or to those in their subfolder `folder`."""
+    if summaries := find_summaries(trainer):
+        tagged = {(folder, tag): value for tag, value in values.items()} if folder else values
+        summaries.write(trainer, tagged, step)
+
+
 def collect_summaries(trainer: Trainer, module: StepLogic) -> Scalars:
     """All that the last step has to show, `self.log`'s values included."""
     scalars: dict[Any, Any] = dict(trainer.callback_metrics)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 # For each optimizer's name, the gradient of each parameter that its loss reached.
@@ -12,6 +13,22 @@ Gradients = dict[str, dict[Tensor, Tensor]]
 
 def trainable(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def graph_of(loss: Tensor) -> set[Node]:
+    """The nodes behind a loss. Walking them leaves the graph fit for a backward pass."""
+    waiting = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    return seen
+
+
+def leaves_of(nodes: set[Node]) -> set[Tensor]:
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def take_gradients(

@@ -10,13 +10,12 @@ from functools import partial
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchport.runtime import lightning_internals
 from torchport.runtime.distributed.collectives import all_sum, any_rank
-from torchport.runtime.steps.gradients import StepSum, trainable
+from torchport.runtime.steps.gradients import StepSum, graph_of, leaves_of, trainable
 from torchport_compat.torch_utils import torch_internals
 
 
@@ -46,12 +45,12 @@ class Reducer:
         self, loss: Tensor, sums: Tensor, optimizer: Optimizer, ends_step: bool
     ) -> tuple[Tensor, Tensor]:
         """Return the loss to differentiate, and `sums` added over the ranks."""
-        nodes = _graph_of(loss)
+        nodes = graph_of(loss)
         if self._is_first:
             is_sparse = any(map(torch_internals.makes_sparse_gradient, nodes))
             self._is_sparse |= any_rank(self._trainer, is_sparse)[0]
             self._is_first = False
-        reached = {node.variable for node in nodes if hasattr(node, "variable")}
+        reached = leaves_of(nodes)
         if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
             reached = self._known  # a reentrant checkpoint hides its parameters
         self._reached |= reached
@@ -109,14 +108,3 @@ class Reducer:
 def _zero_from(parameters: Iterable[Tensor]) -> Tensor:
     """A zero that gives each parameter a gradient of zeros, the last one first."""
     return torch.stack([p.flatten()[:0].sum().float() for p in parameters]).sum()
-
-
-def _graph_of(loss: Tensor) -> set[Node]:
-    waiting = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting.append(node)
-    return seen

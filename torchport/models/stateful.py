@@ -1,18 +1,9 @@
-"""Looking at the input before a run starts."""
-
-from typing import Any
+"""Stateful RNNs, which need one batch size throughout."""
 
 from torch import nn
 
-from torchport.data.sharding import InputFn, each_batch_once, preserved_generators
 from torchport.nn import RNN
 from torchport_compat.errors import ConfigError
-
-
-def first_batch(input_fn: InputFn) -> Any:
-    """The input's first batch, or None. A loader's own generators stay where they were."""
-    with preserved_generators(input_fn):
-        return next(each_batch_once(input_fn), None)
 
 
 def stateful_layers(module: nn.Module) -> list[RNN]:
