@@ -135,8 +135,11 @@ def test_num_epochs_sets_the_length_and_the_decay():
     assert (module.global_step, module.model.a.item()) == (4, 2 - 0.75 - 0.5 - 0.25)
 
 
+BASE_CLASSES = {"TFOptimizer", "CustomOptimizer"}
+
+
 @pytest.mark.parametrize(
-    "name", [name for name in optim.__all__ if name.endswith("Optimizer") and name[:2] != "TF"]
+    "name", sorted({n for n in optim.__all__ if n.endswith("Optimizer")} - BASE_CLASSES)
 )
 def test_every_tensorflow_optimizer_trains(name):
     module = subclass(trainers.BaseTrainer, own_losses)({"lr": 0.1, "optimizer": name}, Numbers())
