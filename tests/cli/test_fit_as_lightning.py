@@ -54,6 +54,27 @@ class Hooked(Data):
         self.batches = state_dict["batches"]
 
 
+class OwnData(torchport.ClassificationEstimatorModule):
+    def __init__(self):
+        super().__init__(torch.nn.Sequential())
+
+    def prepare_data(self):
+        calls.append("prepare_data")
+
+    def setup(self, stage):
+        calls.append(("setup", stage, self.trainer.world_size))
+        self.model.append(torch.nn.Linear(4, 3))
+        self.data = Data()
+
+    def train_dataloader(self):
+        return self.data.train_dataloader()
+
+
+class Watched(torchport.adanet.Iteration):
+    def on_train_end(self):
+        calls.append(self.number)
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -101,6 +122,30 @@ def test_a_data_modules_hooks_and_state_act_as_under_a_trainer(fit, stock):
     assert scalars("run/eval", "loss").keys() == {4, 8}
     assert scalars("run/eval", "loss")[8] == pytest.approx(loss)
     assert "Validation at step 8: loss " in out
+
+
+def test_a_module_that_brings_its_data_and_layers_is_set_up_once(fit, stock):
+    model = spec(f"{__name__}.OwnData")
+    twin = stock(model=model, trainer={"max_steps": 4})
+    for steps in (2, 4):
+        calls.clear()
+        fit(model, None, trainer={"max_steps": steps})
+        assert calls == ["prepare_data", ("setup", "fit", 1)]
+    assert_same_weights(saved(4), twin.model.state_dict())
+
+
+def test_a_fast_dev_run_trains_and_validates_and_writes_nothing(fit, folder):
+    out = fit(CLASSIFIER, DATA, "--trainer.fast_dev_run=2")
+    assert "Validation at step 2: " in out
+    assert "Step 2: no checkpoint" in out
+    assert not (folder / "run").exists()
+
+
+def test_a_time_limit_is_the_only_one_when_no_other_is_given(fit):
+    stopper = spec("EarlyStopping", monitor="val_loss", min_delta=10.0, patience=2)
+    assert "Step 12:" in fit(
+        CLASSIFIER, trainer={"max_time": "00:01:00:00", "callbacks": [stopper]}
+    )
 
 
 def test_a_stock_clis_saved_configuration_runs_with_its_optimizer_and_scheduler(cli, stock):
@@ -156,6 +201,14 @@ def test_it_runs_a_whole_search(fit, folder, limit):
     whole = torchport.adanet.Estimator.from_iteration(CASES["adanet"].make(), None, {"seed": 0})
     whole.train(Data(pairs=True).train_dataloader(), max_steps=12)
     assert_same_weights(saved(12), whole.module.state_dict())
+
+
+def test_a_search_keeps_its_class_and_its_own_optimizers(fit, cli):
+    fit({**CASES["adanet"].config, "class_path": f"{__name__}.Watched"}, trainer={"max_steps": 8})
+    assert calls == [0, 1]
+    status, _, err = cli("fit", "-c", "run.yaml", "--optimizer=Adam")
+    assert status == 1
+    assert "Leave the optimizer section out" in err
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -227,6 +280,7 @@ def test_a_configuration_that_does_not_fit_the_run_leaves_the_saved_one(fit, cli
     ("flag", "message"),
     [
         ("--ckpt_path=some.ckpt", "takes no ckpt_path"),
+        ("--trainer.limit_train_batches=2", "takes no trainer.limit_train_batches"),
         ("--trainer.reload_dataloaders_every_n_epochs=1", "reload_dataloaders_every_n_epochs"),
     ],
 )

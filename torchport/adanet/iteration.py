@@ -154,7 +154,9 @@ class Iteration(FrontEnd):
     def following(self) -> "Iteration":
         """Freeze the best candidate, and return the next iteration. This one is then used up."""
         verdict = self.verdict or IterationResult(self.architecture(self.best))
-        following = Iteration(self.search, self.history.after(verdict, self.best), seed=self.seed)
+        # A subclass's hooks carry on, unless its constructor takes other arguments.
+        kind = type(self) if type(self).__init__ is Iteration.__init__ else Iteration
+        following = kind(self.search, self.history.after(verdict, self.best), seed=self.seed)
         following.continue_from(self)
         following.label_key, following.example_input_array = (
             self.label_key,

@@ -82,7 +82,15 @@ class Configuration(LightningCLI):
         class_type = self.config.pop("model.init_args.class_type", None)
         if class_type == "multi" and "model.init_args.multi_label" in self.config:
             self.config["model.init_args.multi_label"] = True  # which checkpoints then record
-        super().instantiate_classes()
+        try:
+            super().instantiate_classes()
+        finally:  # also if Lightning has failed to make that optimizer, for want of parameters
+            model = vars(self).get("model")
+            if model and self.config.get("optimizer") and not model.automatic_optimization:
+                raise ConfigError(
+                    f"{type(model).__name__} makes and steps its optimizers itself. Leave the "
+                    "optimizer section out."
+                )
         if class_type is not None:
             self.model.class_type = class_type
 

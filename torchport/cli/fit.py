@@ -67,6 +67,10 @@ def _fit(configuration: "Configuration", file: Path, import_paths: list[str]) ->
     limits = _take_limits(options)
     root, saves = options.pop("default_root_dir", None), options.pop("enable_checkpointing", True)
     folder = settings["model_dir"] or ((root or f"{file.stem}-run") if saves else None)
+    if steps := int(options.pop("fast_dev_run", 0)):  # a trial, which must leave the run alone
+        folder, limits = None, {"steps": steps}
+        options |= {"val_check_interval": steps, "check_val_every_n_epoch": None}
+        options |= {"limit_val_batches": steps, "logger": False, "callbacks": None}
     hooks: list[Callback] = []
     if folder is not None:
         hooks.append(SaveRun(Path(folder), configuration, import_paths))
@@ -77,11 +81,8 @@ def _fit(configuration: "Configuration", file: Path, import_paths: list[str]) ->
         options["seed"] = seed
     config = RunConfig.load({**options, **(settings["run_config"] or {})})
 
-    if data is None:
-        if not defines("train_dataloader", module):
-            raise ConfigError(f"{file} needs a data section, such as torchport.runtime.NpzData.")
-        module.prepare_data()  # the Engine opens the input before a Trainer would call these
-        module.setup("fit")
+    if data is None and not defines("train_dataloader", module):
+        raise ConfigError(f"{file} needs a data section, such as torchport.runtime.NpzData.")
     estimator = (
         adanet.Estimator.from_iteration(module, folder, config)
         if isinstance(module, adanet.Iteration)
@@ -99,6 +100,12 @@ def _fit(configuration: "Configuration", file: Path, import_paths: list[str]) ->
 
 def _take_limits(trainer_options: dict[str, Any]) -> dict[str, Any]:
     steps, epochs = trainer_options.pop("max_steps", None), trainer_options.pop("max_epochs", None)
-    if epochs == -1:  # Lightning's word for no limit
+    for name in trainer_options.keys() & {"limit_train_batches", "overfit_batches"}:
+        raise ConfigError(
+            f"torchport fit takes no trainer.{name}, since a run resumes at its position in the "
+            "whole input. Give trainer.max_steps, or shorten the input."
+        )
+    # -1 is Lightning's word for no limit.
+    if epochs == -1 or (epochs is None and "max_time" in trainer_options):
         return {"max_steps": sys.maxsize if steps is None else steps}
     return {"max_steps": steps, "max_epochs": epochs}

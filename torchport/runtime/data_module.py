@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -20,6 +22,18 @@ from torchport_compat.torch_utils.rng import preserve_rng
 def defines(hook: str, *owners: LightningModule | LightningDataModule | None) -> bool:
     """Whether any of the owners overrides this hook of Lightning's."""
     return any(is_overridden(hook, owner) for owner in owners)
+
+
+@contextmanager
+def replaced_hook(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Have Lightning call `hook` in place of one object's method."""
+    before = {key: value for key, value in vars(owner).items() if key == name}
+    vars(owner)[name] = hook
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
 
 
 class DataModuleInput:
@@ -60,14 +74,8 @@ class DataModuleInput:
                 "An Engine makes the training loader once, so reload_dataloaders_every_n_epochs "
                 "would have no effect. Give the loader or its dataset a set_epoch method."
             )
-        own = vars(self.data)
-        before = {name: own[name] for name in ["train_dataloader"] if name in own}
-        own["train_dataloader"] = lambda: loader
-        try:
+        with replaced_hook(self.data, "train_dataloader", lambda: loader):
             trainer.fit(self._module, datamodule=self.data)
-        finally:
-            del own["train_dataloader"]
-            own.update(before)
 
 
 class ValidationSchedule(Callback):

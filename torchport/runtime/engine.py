@@ -6,6 +6,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +32,7 @@ from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
 from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.config import RunConfig
-from torchport.runtime.data_module import DataModuleInput
+from torchport.runtime.data_module import DataModuleInput, replaced_hook
 from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
 from torchport.runtime.distributed.tpu_launcher import call_with_hooks
 from torchport.runtime.event_files import EventFiles
@@ -152,6 +153,9 @@ class Engine:
             hooks += source.callbacks(hooks)
 
         def prepare(trainer: Trainer) -> dict[str, Any] | None:
+            if overrides(module, "setup"):  # Lightning's call comes too late for its data or layers
+                module.setup("fit")
+                undo.enter_context(replaced_hook(module, "setup", lambda stage: None))
             training_input, checkpoint = self._prepare_training(trainer, source)
             loader.start(training_input, trainer)
             last = max_steps if steps is None else module.global_step + steps
@@ -167,6 +171,7 @@ class Engine:
         module.engine_settings = (self.model_dir, self.config)
         try:
             with (
+                ExitStack() as undo,
                 running_trainer(self.config, callbacks, self.model_dir) as trainer,
                 compiled(module.get_network(), module, self.config),
             ):
