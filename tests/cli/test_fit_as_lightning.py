@@ -1,9 +1,12 @@
 """`torchport fit` treats a configuration as LightningCLI does, and `export` takes its run."""
 
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -14,6 +17,7 @@ from tests.export.exported import Exported
 from tests.front_ends.modules import CASES, NET, Data, X, predictions, spec
 from tests.helpers.events import scalars
 from tests.helpers.weights import assert_same_weights
+from torchport.demo import load_digits
 
 DATA = spec(f"{Data.__module__}.Data")
 HOOKED = spec(f"{__name__}.Hooked")
@@ -201,6 +205,17 @@ def test_it_runs_a_whole_search(fit, folder, limit):
     whole = torchport.adanet.Estimator.from_iteration(CASES["adanet"].make(), None, {"seed": 0})
     whole.train(Data(pairs=True).train_dataloader(), max_steps=12)
     assert_same_weights(saved(12), whole.module.state_dict())
+
+
+@pytest.mark.parametrize(("index", "step"), [(0, 300), (1, 90)])
+def test_the_manuals_configurations_run(index, step, cli, folder):
+    page = (Path(__file__).parents[2] / "docs/fit.md").read_text()
+    (folder / "run.yaml").write_text(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[index])
+    x, y = load_digits()
+    np.savez("digits.npz", x=x[:100, None], y=y[:100])
+    status, out, err = cli("fit", "-c", "run.yaml")
+    assert (status, err) == (0, "")
+    assert f"Step {step}: " in out
 
 
 def test_a_search_keeps_its_class_and_its_own_optimizers(fit, cli):
