@@ -5,6 +5,7 @@ times slower than tf.data. This reads only the layout that protobuf itself write
 that it reads. A batch in any other layout is first written anew by protobuf: see `decode`.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,7 @@ KIND_TAGS = {"string": _FIRST, "float32": _SECOND, "int64": _THIRD}
 
 _PADDING = bytes(16)  # lets a cursor read a tag and a length before its bounds are checked
 _LONG_SPAN = 64  # from this many bytes on, slicing is quicker than indexing each one
+_FEW_CURSORS = 24  # up to this many, Python moves each sooner than NumPy moves them all
 
 _Result = TypeVar("_Result")
 
@@ -178,34 +180,51 @@ class Batch:
     def _sole_field(self, messages: Spans) -> tuple[NDArray[np.uint8], Spans]:
         """The tag and contents of the field that fills each message; 0 for an empty message."""
         present = messages.starts < messages.ends
-        tags, spans = (
-            self._bytes[messages.starts] * present,
-            self._field_where(present, messages[0]),
-        )
+        tags = self._bytes[messages.starts] * present
+        spans = self._field_where(present, messages.starts)
         _require((spans.ends == messages.ends) & ((tags != 0) == present))
         return tags, spans
 
     def _repeated(self, messages: Spans) -> tuple[Offsets, Spans]:
-        """Every field 1 of the messages, with its message's number: all first ones, and so on."""
+        """Every field 1 of the messages, with its message's number. Each message's are in order."""
         cursors, limits = messages
-        owners, room = np.arange(len(cursors)), limits - cursors
-        found = [(owners[:0],) * 4]
-        while len(room):
-            if (least := room.min()) <= 0:
-                if least < 0:
-                    raise _Irregular
+        owners, found = np.arange(len(cursors)), []
+        while True:
+            room = limits - cursors
+            if (least := room.min(initial=1)) < 0:
+                raise _Irregular
+            if not least:
                 (active,) = room.nonzero()
                 owners, cursors, limits = owners[active], cursors[active], limits[active]
-                if not len(active):
-                    break
+            if len(owners) <= _FEW_CURSORS:
+                break
             starts, ends = self._field(cursors)
             found.append((owners, cursors, starts, ends))
-            cursors, room = ends, limits - ends
+            cursors = ends
+        if len(owners) or not found:
+            found.append(self._one_by_one(owners, Spans(cursors, limits)))
         owners, tags_at, starts, ends = (
-            found[1] if len(found) == 2 else map(np.concatenate, zip(*found, strict=True))
+            found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
         )
         _require(self._bytes[tags_at] == _FIRST)
         return owners, Spans(starts, ends)
+
+    def _one_by_one(self, owners: Offsets, messages: Spans) -> tuple[Any, Any, Any, Any]:
+        """The owner, the tag's place, the start and the end of each field of a few messages."""
+        buffer, places, totals = self._buffer, array("q"), []
+        for at, limit in zip(messages.starts.tolist(), messages.ends.tolist(), strict=True):
+            while at < limit:
+                places.append(at)
+                size, at, shift = (byte := buffer[at + 1]), at + 2, 7
+                while byte > 0x7F and shift <= 28:
+                    size += ((byte := buffer[at]) - 1) << shift
+                    at, shift = at + 1, shift + 7
+                at += size
+            if at != limit:
+                raise _Irregular
+            totals.append(len(places))
+        tags_at = np.frombuffer(places, np.int64)
+        return owners.repeat(np.diff([0, *totals])), tags_at, *self._field(tags_at)
 
     def _gather(self, spans: Spans, counts: Offsets, dtype: str) -> NDArray[Any]:
         """The `counts` numbers that fill each span."""
