@@ -1,19 +1,14 @@
 """The parser against TensorFlow's recorded results, and against protobuf on random records."""
 
 import json
-import random
+from collections import Counter
 
 import numpy as np
 import pytest
-from google.protobuf.message import DecodeError
 
+from tools.fuzz import records as fuzz
 from torchport import data
 from torchport_compat.errors import ConfigError
-from torchport_compat.records.messages import SequenceExample
-from torchport_compat.records.survey import survey
-
-FIELDS = {"int64": "int64_list", "float32": "float_list", "string": "bytes_list"}
-NAMES = ["", "a", "b", "ab", "a\0", "é" * 70]
 
 
 @pytest.fixture(scope="module")
@@ -98,67 +93,11 @@ def test_raw_bytes_decode_in_either_order_and_bad_ones_are_named():
         data.decode_image(b"\x89PNG but no more")
 
 
-def random_record(rng, dtypes):
-    def values(dtype):
-        make = {
-            "int64": lambda: rng.randrange(-(2**63), 2**63) >> rng.randrange(64),
-            "float32": lambda: rng.gauss(0, 1e3),
-            "string": lambda: rng.randbytes(rng.choice([0, 1, 5, 130])),
-        }[dtype]
-        return [make() for _ in range(rng.choice([0, 1, 1, 2, 40]))]
-
-    context = {n: values(d) for n, d in dtypes.items() if rng.random() < 0.7}
-    lists = {
-        n: [values(d) for _ in range(rng.randrange(3))]
-        for n, d in dtypes.items()
-        if rng.random() < 0.3
-    }
-    return data.serialize_example(context, lists)
-
-
-def mutated(rng, record):
-    at = rng.randrange(min(len(record), rng.choice([30, 10**6])) + 1)
-    inserted = rng.choice([b"", rng.randbytes(1), b"\x80", b"\x0a", b"\x12", b"\xff" * 11, record])
-    return record[:at] + inserted + record[at + rng.choice([0, 1, 1, 1, 10**6]) :]
-
-
-def by_protobuf(records, dtypes):
-    def values(feature, dtype):
-        if feature.WhichOneof("kind") not in (None, FIELDS[dtype]):
-            raise DecodeError
-        return list(getattr(feature, FIELDS[dtype]).value)
-
-    messages = [SequenceExample.FromString(record) for record in records]
-    return [
-        {n: [values(m.context.feature[n], d) for m in messages] for n, d in dtypes.items()},
-        {
-            n: [[values(f, d) for f in m.feature_lists.feature_list[n].feature] for m in messages]
-            for n, d in dtypes.items()
-        },
-    ]
-
-
 def test_random_and_mutated_records_parse_as_protobuf_parses_them():
-    rng, outcomes = random.Random(0), {"equal": 0, "refused": 0}
-    for _ in range(1500):
-        dtypes = {name: rng.choice(list(FIELDS)) for name in rng.sample(NAMES, 3)}
-        records = [random_record(rng, dtypes) for _ in range(rng.randrange(4))]
-        if records and rng.random() < 0.8:
-            records[-1] = mutated(rng, records[-1])
-            rng.shuffle(records)
-        spec = {name: data.VarLenFeature(dtype) for name, dtype in dtypes.items()}
-        assert survey(records).count == len(records)
-        try:
-            parts = data.parse_sequence_example(records, spec, spec)
-            parsed = [{name: value.tolist() for name, value in part.items()} for part in parts]
-        except data.ExampleError:
-            parsed = None
-        try:
-            expected = by_protobuf(records, dtypes)
-        except DecodeError:
-            # Like TensorFlow's, the parser does not look into a feature that is not asked for.
-            outcomes["refused"] += parsed is None
-            continue
-        assert repr(parsed) == repr(expected), records  # as text, since a value may be NaN
-        outcomes["equal"] += 1
-    assert min(outcomes.values()) > 300
+    outcomes = Counter(map(fuzz.check_parsing, range(1000)))
+    assert min(outcomes["equal"], outcomes["refused"]) > 200
+
+
+def test_a_damaged_file_gives_only_true_records(tmp_path):
+    outcomes = Counter(fuzz.check_file(seed, tmp_path / "records") for seed in range(200))
+    assert outcomes["refused"] > 100
