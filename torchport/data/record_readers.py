@@ -16,7 +16,7 @@ from torchport_compat.records import RecordFile
 from torchport_compat.records.index import RecordIndex
 
 _BUFFER_RECORDS = 2**14
-_STREAM_BUFFER_BYTES, _WINDOW_BYTES, _READ_AHEAD_BYTES = 2**26, 2**23, 2**20
+_STREAM_BUFFER_BYTES, _WINDOW_BYTES, _READ_AHEAD_BYTES = 2**26, 2**23, 2**21
 _BLOCKS_PER_WINDOW = 512
 _OPEN_FILES = 16
 _STREAMED = np.dtype([("record", object), ("file", np.int64), ("number", np.int64)])

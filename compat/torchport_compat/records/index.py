@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import mmap
 import os
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from torchport_compat.records.files import RecordFile, read_up_to
 from torchport_compat.records.framing import Offsets
 
 _CACHE_FROM_BYTES = 2**22
+_PIECE_BYTES = 2**21  # a larger buffer leaves the CPU's cache, and its pages are mapped anew
 
 
 class RecordIndex:
@@ -41,7 +43,7 @@ class RecordIndex:
         self._stored = (self.size >= _CACHE_FROM_BYTES and self._cached()) or self._in_memory()
         offsets = self._offsets()
         self.count = len(offsets) - 1
-        self.firsts = np.asarray(offsets.searchsorted(self._starts[:-1]))
+        self.firsts = offsets.searchsorted(self._starts[:-1])
 
     def read(self, numbers: Offsets) -> list[bytes]:
         """These records, with both checksums verified. Neighbours come in one read."""
@@ -49,8 +51,9 @@ class RecordIndex:
         ascending, offsets = numbers[order], self._offsets()
         starts, ends = offsets[ascending], offsets[ascending + 1]
         owners = self._starts.searchsorted(starts, "right") - 1
-        records = []
-        for first, last in pairwise(_run_limits(owners[1:] != owners[:-1])):
+        pieces, records = (ends - starts).cumsum() // _PIECE_BYTES, []
+        breaks = (owners[1:] != owners[:-1]) | (pieces[1:] != pieces[:-1])
+        for first, last in pairwise(_run_limits(breaks)):
             file, base = self.files[owners[first]], self._starts[owners[first]]
             records += _read_spans(file, starts[first:last] - base, ends[first:last] - base)
         if (ascending == numbers).all():
@@ -62,10 +65,12 @@ class RecordIndex:
     def _offsets(self) -> Offsets:
         if isinstance(self._stored, bytes):
             return np.frombuffer(self._stored, "<i8")
-        if not self._stored.exists():  # the cache may be emptied at any time
+        try:
+            with open(self._stored, "rb", 0) as file:  # anew each time, so that pages are let go
+                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), "<i8")
+        except FileNotFoundError:  # the cache may be emptied at any time
             self._stored = self._cached() or self._in_memory()
             return self._offsets()
-        return np.memmap(self._stored, "<i8", "r")  # anew each time, so that its pages are let go
 
     def _in_memory(self) -> bytes:
         buffer = io.BytesIO()

@@ -224,7 +224,7 @@ class Batch:
                 raise _Irregular
             totals.append(len(places))
         tags_at = np.frombuffer(places, np.int64)
-        return owners.repeat(np.diff([0, *totals])), tags_at, *self._field(tags_at)
+        return owners.repeat(_steps(np.array(totals, np.int64))), tags_at, *self._field(tags_at)
 
     def _gather(self, spans: Spans, counts: Offsets, dtype: str) -> NDArray[Any]:
         """The `counts` numbers that fill each span."""
@@ -244,7 +244,7 @@ def _varints(data: NDArray[np.uint8], sizes: Offsets) -> Ragged:
         return Ragged(sizes, data.astype(np.int64))
     list_ends = sizes.cumsum()
     _require(data[list_ends[sizes > 0] - 1] < 0x80)
-    widths = np.diff(lasts, prepend=-1)
+    widths = _steps(lasts + 1)
     _require(widths <= 10)
     values = data[lasts].astype(np.int64)
     longer, back = (widths > 1).nonzero()[0], 1
@@ -252,7 +252,14 @@ def _varints(data: NDArray[np.uint8], sizes: Offsets) -> Ragged:
         values[longer] = values[longer] << 7 | data[lasts[longer] - back] & 0x7F
         back += 1
         longer = longer[widths[longer] > back]
-    return Ragged(np.diff(lasts.searchsorted(list_ends), prepend=0), values)
+    return Ragged(_steps(lasts.searchsorted(list_ends)), values)
+
+
+def _steps(totals: Offsets) -> Offsets:
+    """Undo a `cumsum`. `np.diff` with `prepend` takes ten times as long."""
+    steps = totals.copy()
+    steps[1:] -= totals[:-1]
+    return steps
 
 
 def _require(conditions: NDArray[np.bool_]) -> None:
