@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.contract.entry import BATCH, STEPS, all_entries, assert_close, weights
 from tests.helpers.processes import in_child
+from torchport import data
 from torchport.data.batches import leaves
 from torchport.runtime import NanLossError, StepCallback
 from torchport.runtime.checkpointing.files import list_checkpoints
@@ -219,6 +220,23 @@ def test_a_recipe_prunes_it_and_its_summaries_have_tensorflows_tags(entry, tmp_p
         (event,) = EventAccumulator(str(tmp_path / "eval")).Reload().Scalars("loss")
         assert (event.step, event.value) == (STEPS, pytest.approx(loss))
     assert not [w.message for w in recwarn if "lightning" in w.filename]
+
+
+def test_tfrecords_train_it_as_the_same_batches_do(entry, tmp_path):
+    x, y = (values.numpy() for values in entry.examples())
+    records = (data.serialize_example({"x": x[n], "y": y[n]}) for n in range(len(y)))
+    data.write_tfrecords(tmp_path / "train", records)
+    spec = {"x": data.FixedLenFeature(x.shape[1:], float), "y": data.FixedLenFeature([], int)}
+    input_fn = data.tfrecord_input_fn(
+        tmp_path / "train",
+        spec,
+        batch_size=BATCH,
+        map_fn=lambda batch: entry.batch(torch.tensor(batch["x"]), torch.tensor(batch["y"])),
+    )
+    from_records, from_arrays = entry.open(), entry.open()
+    from_records.train(input_fn, max_steps=STEPS)
+    from_arrays.train(entry.input_fn(), max_steps=STEPS)
+    assert_close(weights(from_records.module), weights(from_arrays.module))
 
 
 def test_it_exports_what_it_predicts(entry, tmp_path):

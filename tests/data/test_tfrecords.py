@@ -176,6 +176,30 @@ def test_an_estimator_resumes_exactly_and_two_ranks_equal_one(pattern, tmp_path)
     )
 
 
+def test_a_base_model_takes_the_batches_as_they_come(pattern):
+    class Line(torchport.BaseModel):
+        input_spec = {"x": {"shape": [None, 2], "type": "float32"}}
+
+        def _build(self, **config):
+            self.layer = torch.nn.Linear(2, 1)
+
+        def _model(self, inputs, mode, **config):
+            return {"y": self.layer(inputs["x"])}
+
+        def _loss(self, outputs, inputs, **config):
+            return outputs["y"].square().mean()
+
+        def _metrics(self, outputs, inputs, **config):
+            return {"n": inputs["n"].float().mean()}
+
+    records = data.tfrecord_input_fn(pattern, SPEC, batch_size=50, shuffle=True)
+    datasets = dict.fromkeys(["training", "validation", "test"], records)
+    model = Line(datasets, batch_size=50, learning_rate=0.1)
+    model.fit(7)
+    assert model.global_step == 7
+    assert model.evaluate("test")["n"] == pytest.approx((COUNT - 1) / 2)
+
+
 class Recorder(lightning.LightningModule):
     def __init__(self):
         super().__init__()

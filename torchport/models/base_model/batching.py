@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchport.data.arrays import ArrayInput
 from torchport.data.batches import copy_arrays, take_examples
 from torchport.data.replay import Replay
-from torchport.data.sharding import first_batch
+from torchport.data.sharding import EpochSource, first_batch
 from torchport.models.base_model.input_spec import Spec, conform, require_dictionary
 from torchport.models.base_model.ragged import stack_rows
 from torchport_compat.errors import ConfigError
@@ -79,8 +79,8 @@ class Examples:
     def batches(self, batching: TowerBatching) -> Iterable[Any]:
         """One pass of the towers' batches, in the order that the runtime shards them."""
         source = self._source
-        if isinstance(source, ArrayInput) or getattr(source, "batch_sampler", None) is not None:
-            return source  # type: ignore[no-any-return]  # it makes batches itself
+        if _makes_batches(source):
+            return source  # type: ignore[no-any-return]
         if self.length is None:
             return _Streamed(source, self._collate, batching)
         indexed = _Indexed(self._take, self.length, batching)
@@ -161,6 +161,11 @@ class _Streamed:
                 or read % (batching.round_size * batching.accumulate) == 0
             ):
                 return
+
+
+def _makes_batches(source: object) -> bool:
+    has_sampler = getattr(source, "batch_sampler", None) is not None
+    return has_sampler or isinstance(source, ArrayInput | EpochSource)
 
 
 def _is_indexed(source: object) -> bool:
