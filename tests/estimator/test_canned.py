@@ -57,6 +57,23 @@ def test_ranks_and_accumulation_equal_the_joined_batch(config, reduction):
     assert_same_weights(split.module, joined.module, atol=1e-5)
 
 
+@pytest.mark.parametrize(("row", "labels"), [(list, list), (np.array, np.array)])
+def test_batches_of_lists_are_weighted_by_their_examples(row, labels):
+    def trained(*parts):
+        options = {"loss_reduction": "mean", "config": {"accumulate_grad_batches": len(parts)}}
+        tags = [row(each) for each in FEATURES["tags"]]
+        given = [({"tags": tags[part]}, labels(LABELS[part].tolist())) for part in parts]
+        return estimator.LinearClassifier([TAGS], **options).train(given, steps=1).module
+
+    assert_same_weights(trained(slice(20), slice(20, 24)), trained(slice(24)), atol=1e-6)
+
+
+def test_rows_of_different_lengths_may_be_arrays():
+    features = {**FEATURES, "tags": list(map(np.array, FEATURES["tags"]))}
+    given = torchport.array_input_fn(features, LABELS, 8)
+    assert_same_weights(*(dnn().train(each, steps=3).module for each in (given, batches())))
+
+
 @pytest.fixture
 def records(tmp_path):
     rows = zip(*FEATURES.values(), LABELS, strict=True)

@@ -119,12 +119,13 @@ def _as_arrays(data: Any, *, is_feature: bool = False) -> Any:
         return {key: _as_arrays(part, is_feature=True) for key, part in data.items()}
     if isinstance(data, Ragged):
         return np.fromiter(data.tolist(), object)
-    if isinstance(data, tuple | list) and any(getattr(part, "ndim", 0) for part in data):
-        return tuple(_as_arrays(part) for part in data)
     if is_feature and isinstance(data, list) and _are_ragged(data):
         return np.fromiter(data, object)
+    if isinstance(data, tuple | list) and any(getattr(part, "ndim", 0) for part in data):
+        return tuple(_as_arrays(part) for part in data)
     return np.asarray(data)
 
 
 def _are_ragged(rows: list[Any]) -> bool:
-    return all(isinstance(row, list) for row in rows) and len(set(map(len, rows))) > 1
+    are_rows = all(isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1 for row in rows)
+    return are_rows and len(set(map(len, rows))) > 1

@@ -35,13 +35,16 @@ def detach_arrays(batch: Any) -> Any:
 
 
 def count_examples(batch: Any) -> int:
-    """The length of the batch's first array, or 1 if it has none.
+    """The length of the batch's first array, or else of its first list of features, or else 1.
 
-    A dictionary's own arrays come first, since a list in it may hold an array for each example.
+    Arrays in a list of features come last, since it may hold an array for each example.
     """
-    parts = chain(batch.values(), leaves(batch)) if isinstance(batch, dict) else leaves(batch)
+    features, *rest = batch if isinstance(batch, tuple | list) and batch else [batch]
+    own = features.values() if isinstance(features, dict) else ()
+    lists = [value for value in own if isinstance(value, list)]
+    parts = chain(own, rest if lists else (), leaves(batch))
     arrays = (leaf for leaf in parts if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
-    return next((len(array) for array in arrays), 1)
+    return next(map(len, chain(arrays, filter(None, lists))), 1)
 
 
 def take_examples(batch: Any, rows: int | slice) -> Any:
