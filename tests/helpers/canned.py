@@ -22,6 +22,9 @@ LIBRARY = SimpleNamespace(
     tanh=torch.tanh,
     partitioner=lambda parts: None,
     optimizer=lambda name, **settings: partial(torchport.optim.create, name, **settings),
+    decaying=lambda name, rate, steps, factor: partial(
+        torchport.optim.create, name, learning_rate=lambda step: rate * factor ** (step // steps)
+    ),
 )
 NAMES = [
     "linear_classifier",
@@ -34,6 +37,7 @@ NAMES = [
     "combined_classifier",
     "combined_regressor",
     "combined_tied",
+    "combined_decay",
 ]
 FEATURES, LABELS = cases.make_data()
 HELD_OUT = range(cases.ROWS - cases.EVAL_ROWS, cases.ROWS)

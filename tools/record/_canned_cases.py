@@ -142,6 +142,16 @@ def make_estimators(library, c):
             },
             "binary",
         ),
+        "combined_decay": (
+            "DNNLinearCombinedRegressor",
+            {
+                "linear_feature_columns": [c["point"]],
+                "linear_optimizer": library.decaying("AdagradOptimizer", 0.1, 3, 0.5),
+                "dnn_feature_columns": [c["age"]],
+                "dnn_hidden_units": [2],
+            },
+            "amount",
+        ),
         "linear_classifier": ("LinearClassifier", {"feature_columns": wide}, "binary"),
         "linear_regressor": (
             "LinearRegressor",

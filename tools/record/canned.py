@@ -26,6 +26,11 @@ LIBRARY = SimpleNamespace(
     tanh=tf.tanh,
     partitioner=partial(tf.min_max_variable_partitioner, min_slice_size=16),
     optimizer=lambda name, **settings: partial(getattr(tf.train, name), **settings),
+    decaying=lambda name, rate, *decay: (
+        lambda: getattr(tf.train, name)(
+            tf.train.exponential_decay(rate, tf.train.get_global_step(), *decay, staircase=True)
+        )
+    ),
 )
 
 

@@ -3,13 +3,16 @@
 import ast
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torchport.translation.canned.columns import ColumnReader
 from torchport.translation.canned.source import Call, Code, call, write_module
 from torchport.translation.canned.walk import Unclear, model_input, source
-from torchport.translation.training.analysis import analyse
+from torchport.translation.training.analysis import analyse, training_ops
 from torchport.translation.training.formulas import rate_expression
+from torchport.translation.training.plan import Update
 from torchport.translation.training.terms import STEP
 from torchport_compat.errors import TorchportError, printable
 from torchport_compat.graph import Graph, Node
@@ -170,19 +173,23 @@ class _Drafter:
                 return round(value if node.name.endswith("/rate") else 1 - value, 7)
         return self._unclear("the dropout") if nodes else None
 
+    @cached_property
+    def _updates(self) -> list[Update]:
+        # The collection "train_op" lacks the op that advances a combined estimator's step.
+        updates: list[Update] = []
+        for op in training_ops(self._graph):
+            with suppress(TorchportError):
+                updates += analyse(self._graph, op).updates
+        return updates
+
     def _optimizer(self, part: str) -> Call | Code:
-        for op in self._graph.collections.get("train_op", ()):
-            try:
-                updates = analyse(self._graph, op).updates
-            except TorchportError:
-                continue
-            for update in updates:
-                is_stock = not (update.rule or update.stages or update.before or update.after)
-                if update.variable.startswith(f"{part}/") and is_stock:
-                    rate = ast.unparse(rate_expression(update.rate, {STEP: "step"}))
-                    given = Code(f"lambda step: {rate}" if re.search(r"\bstep\b", rate) else rate)
-                    function = f"lambda parameters: optim.{update.kind}Optimizer"
-                    return call(function, Code("parameters"), given, **update.settings)
+        for update in self._updates:
+            is_stock = not (update.rule or update.stages or update.before or update.after)
+            if update.variable.startswith(f"{part}/") and is_stock:
+                rate = ast.unparse(rate_expression(update.rate, {STEP: "step"}))
+                given = Code(f"lambda step: {rate}" if re.search(r"\bstep\b", rate) else rate)
+                function = f"lambda parameters: optim.{update.kind}Optimizer"
+                return call(function, Code("parameters"), given, **update.settings)
         return self._unclear(f"the optimizer of the {part} part")
 
     def _task(self, is_classifier: bool) -> dict[str, Any]:
