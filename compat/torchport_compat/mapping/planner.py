@@ -71,7 +71,12 @@ def make_plan(
     matcher = TensorMatcher(variables.shapes, shapes, seen, variables.metadata.graph, forget_bias)
 
     # Counters and other buffers take part only if a rule or a name calls for them.
-    spare_sources = unmatched.spare_variables(variables.shapes, variables.roles, plan.ignored)
+    named = {rule.source.text for rule in rules.rules if rule.source.is_literal}
+    roles = {  # a mask or a moving average that a rule names is a plain variable
+        name: Role(Kind.OTHER) if role.kind is not Kind.WEIGHT and name in named else role
+        for name, role in variables.roles.items()
+    }
+    spare_sources = unmatched.spare_variables(variables.shapes, roles, plan.ignored)
     spare_targets = unmatched.spare_buffers(shapes, targets)
     overrides = Overrides([*sources, *spare_sources], [*targets, *spare_targets], matcher)
     for rule in rules.rules:
@@ -218,7 +223,8 @@ def _attach_masks(
             hint = suggest(name, variables.shapes)
             raise ConfigError(f"The map's `masks` names {name!r}, which is no variable.{hint}")
     masks = [name for name, role in variables.roles.items() if role.kind is Kind.MASK]
-    graph, ignored = variables.metadata.graph, set(plan.ignored)
+    graph = variables.metadata.graph
+    ignored = {*plan.ignored, *(match.variable for match in plan.matches)}
     for mask in (name for name in dict.fromkeys([*masks, *rules.masks]) if name not in ignored):
         owner, shape = rules.masks.get(mask) or variables.roles[mask].owner, variables.shapes[mask]
         near = graph.uses[mask].partners if graph and mask in graph.uses else variables.roles
