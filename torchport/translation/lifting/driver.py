@@ -12,6 +12,7 @@ from torchport.translation.lifting.dense import lift_dense
 from torchport.translation.lifting.embeddings import lift_embedding
 from torchport.translation.lifting.images import lift_flatten, lift_padding, lift_pool, lift_resize
 from torchport.translation.lifting.layout import propagate_layout
+from torchport.translation.lifting.losses import lift_loss
 from torchport.translation.lifting.normalizations import (
     drop_updates,
     lift_batch_norm,
@@ -46,6 +47,7 @@ LIFTS: dict[str, Pass] = {
     "layer norms": each_op(lift_layer_norm),
     "attention": each_op(lift_attention),
     "activations": each_op(lift_activation),
+    "losses": each_op(lift_loss),
     "embeddings": each_op(lift_embedding),
     "convolutions": each_op(lift_convolution),
     "dense layers": each_op(lift_dense),
@@ -78,7 +80,8 @@ def _search(function: Lift, context: Context) -> dict[Value, Value]:
     for op in reversed(program.ops):
         if op not in live or not op.outputs:
             continue
-        if not any(value in replacements for value in op.outputs):
+        # A gradient that the loss reads uses weights backwards, and must not name their layers.
+        if "_grad/" not in op.name and not any(value in replacements for value in op.outputs):
             replacements.update(function(op, context) or {})
         pending = [replacements[value].op for value in op.outputs if value in replacements]
         if len(pending) < len(op.outputs):

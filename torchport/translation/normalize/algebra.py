@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchport.translation.inference import make
 from torchport.translation.ir import Op, Value, constant, same, uniform
 from torchport.translation.normalize.builder import build, like, simplified, simplifies
-from torchport.translation.normalize.sizes import elements, is_shape_of
+from torchport.translation.normalize.sizes import elements, is_shape_of, is_size_of
 
 _RENAMED = {
     "AddV2": "Add",
@@ -148,13 +148,17 @@ def _transpose(op: Op, x: Value, axes: Value) -> Value | None:
 def _reshape(op: Op, x: Value, shape: Value) -> Value | None:
     if is_shape_of(shape, x):
         return x
+    sizes = elements(shape) or []
+    is_rest = len(sizes) == x.rank == 2 and uniform(sizes[0]) == -1 and is_size_of(sizes[1], x, 1)
+    if is_rest or len(sizes) == x.rank == 1:
+        return x
     if x.kind in ("Reshape", "ExpandDims", "Squeeze"):
         return like(op, x.op.inputs[0], shape)
     # TensorFlow 1 flattens all axes but the last around a softmax.
     if x.kind in ("Softmax", "LogSoftmax") and x.op.inputs[0].kind == "Reshape":
         whole, flat = x.op.inputs[0].op.inputs
-        sizes, wanted = elements(flat), elements(shape)
-        keeps_last = sizes and wanted and same(sizes[-1], wanted[-1])
+        flat_sizes = elements(flat)
+        keeps_last = flat_sizes and sizes and same(flat_sizes[-1], sizes[-1])
         if keeps_last and is_shape_of(shape, whole, trust_hints=True):
             return like(x.op, whole)
     return None

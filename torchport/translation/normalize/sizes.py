@@ -67,6 +67,16 @@ def _several_shapes(op: Op, *inputs: Value) -> list[Value]:
     return [like(op, x, kind="Shape") for x in inputs]
 
 
+@simplifies("ConcatOffset")
+def _offsets(op: Op, axis: Value, *shapes: Value) -> list[Value]:
+    offsets, start = [], constant(0)
+    for sizes in (elements(shape) or [] for shape in shapes):
+        along = uniform(axis) % len(sizes)
+        offsets.append(pack([start if n == along else constant(0) for n in range(len(sizes))]))
+        start = build("Add", start, sizes[along], name=op.name)
+    return offsets
+
+
 @simplifies("Rank")
 def _rank(op: Op, x: Value) -> Value | None:
     return None if x.rank is None else constant(x.rank)
