@@ -17,6 +17,7 @@ from torchport.sparsity.names import ParameterNames
 from torchport.translation.pipeline import Translation
 from torchport.translation.training.groups import group_updates
 from torchport.translation.training.plan import Training, TrainingError
+from torchport.translation.training.revising import reads_pruned_values
 from torchport.translation.training.source import CHECKPOINT, RECIPE, Pruning, training_source
 from torchport_compat.files import write_text
 from torchport_compat.graph import Graph
@@ -41,7 +42,7 @@ def write_training(
     is_pruned = recipe is not None or translation.masks
     pruning = Pruning(recipe is not None, steps_per_epoch) if is_pruned else None
     network = translation.module()
-    source = training_source(training, translation, network, inputs, pruning)
+    source = training_source(training, translation, network, pruning)
     write_text(folder / "training.py", source)
     if recipe is not None:
         recipe.save(folder / RECIPE)
@@ -87,17 +88,31 @@ def _account_for_others(
 ) -> Iterator[str]:
     """Refuse a write that would change the network's results, and say which are left out."""
     masks = set(translation.masks.values())
-    others = {n: node for n, node in training.others.items() if n not in translation.updated}
+    done = {*translation.updated, *training.changes}
+    others = {name: node for name, node in training.others.items() if name not in done}
     for name, node in others.items():
         if name in translation.homes and name not in masks:
             raise TrainingError(node, f"changes {name!r}, which the network reads")
     if left := [name for name in others if name not in masks]:
         yield f"The training op also writes {listed(left, 2)}, which the network does not read."
-    if extra := [name for name in translation.updated if name not in training.others]:
+    written = {*training.others, *(average.average for average in training.averages)}
+    if extra := [name for name in sorted(translation.updated) if name not in written]:
         yield (
             f"The training op does not itself update {listed(extra, 2)}. The network does, as if "
             "the update ops ran beside it."
         )
+    if training.changes:
+        yield (
+            f"Each step sets {listed(list(training.changes), 2)} from its last batch. With several "
+            "processes, each one does so from its own."
+        )
+    if training.keeps_masks:
+        yield (
+            "A penalty reads the weights under the pruning masks, so the network multiplies by the "
+            "masks as the graph does, and holds them fixed. Give --recipe to prune on."
+        )
+    elif reads_pruned_values(training, translation):
+        yield "Pruned weights are now zero, so their share of the penalty is gone from the loss."
     if masks and recipe is None:
         yield f"Training holds {counted(len(masks), 'mask')} fixed. Give --recipe to prune on."
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,8 @@ from torchport.translation.ir import Request
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
 from torchport.translation.report import TranslationReport
-from torchport.translation.training.source import LOSS
+from torchport.translation.training.loss_source import LOSS
+from torchport.translation.training.revising import revised
 from torchport.translation.writing.model_file import WEIGHTS_FILE
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import (
@@ -108,6 +110,10 @@ def translate(
 
         def write() -> TranslationReport:
             translation = _translate(graph, choice, allow_missing, check, begin)
+            if (first := choice.training) is not None:
+                choice.training = revised(first, translation, prunes_on=pruning is not None)
+                if choice.training is not first:
+                    translation = _translate(graph, choice, allow_missing, check, begin)
             begin("Writing")
             report = TranslationReport.of(translation, folder, choice.reasons)
             report.training = choice.training
@@ -174,8 +180,10 @@ def _translate(
     check: bool,
     begin: Callable[[str], None] = lambda stage: None,
 ) -> Translation:
-    extras = {LOSS: choice.training.losses} if choice.training else {}
-    request = Request(choice.inputs, choice.outputs, choice.fixed, extras, choice.names)
+    request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
+    if training := choice.training:
+        extras, carried = {LOSS: training.results}, training.carried
+        request = replace(request, extras=extras, carried=carried, keeps_masks=training.keeps_masks)
     return translate_graph(graph, request, allow_missing=allow_missing, check=check, progress=begin)
 
 

@@ -402,15 +402,6 @@ def every_other_step(p):
 
 
 @case
-def weighted_gradients(p):
-    p.refused = "grad_ys"
-    p.dense()
-    weights = tf.trainable_variables()
-    gradients = tf.gradients(p.output, weights, p.input("direction", [None, 3]))
-    return momentum().apply_gradients(zip(gradients, weights))
-
-
-@case
 def shuffled_weights(p):
     p.refused = "mirror"
     with tf.control_dependencies([momentum().minimize(p.dense())]):

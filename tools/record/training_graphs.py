@@ -1,8 +1,8 @@
 """Train small graphs in many ways, save each in mid-run, and record how TensorFlow goes on.
 
-Each folder of the archive has a checkpoint with its graph, `case.json`, and `train.npz` with the
-next batches, their losses and every variable's last value. A case with "refused" cannot be carried
-on, and names the node that is to blame.
+Each folder of the archive has a checkpoint with its graph, `case.json`, `train.npz` with the next
+batches and their losses, and in `last/` the checkpoint after them. A case with "refused" cannot be
+carried on, and names the node that is to blame.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
+import _training_idioms  # noqa: F401
 import numpy as np
 import tensorflow as tf
 from _archive import pack
@@ -26,8 +27,19 @@ def draw(placeholder, random):
     if not shape:  # a rate
         return np.float32(random.uniform(0.01, 0.2))
     if placeholder.dtype.is_integer:
-        return random.randint(0, 12 if placeholder.op.name == "words" else 3, shape)
-    return random.normal(size=shape).astype(np.float32)
+        high = 12 if placeholder.op.name.endswith("words") else 3
+        return random.randint(0, high, shape).astype(placeholder.dtype.as_numpy_dtype)
+    return random.normal(size=shape).astype(placeholder.dtype.as_numpy_dtype)
+
+
+def loss_before_step(session, loss, feed):
+    """Fetched beside the update, it would race it. What computing it assigns is taken back."""
+    variables = tf.global_variables()
+    values = session.run(variables)
+    total = np.sum(session.run(loss, feed))
+    for variable, value in zip(variables, values):
+        variable.load(value, session)
+    return total
 
 
 def record(name, build, folder):
@@ -38,6 +50,7 @@ def record(name, build, folder):
     batches = [[draw(x, random) for x in parts.inputs] for _ in range(BEFORE + AFTER)]
     config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
     folder.mkdir()
+    saver = tf.train.Saver(save_relative_paths=True)
     os.chdir(folder)  # relative paths keep this machine out of the files
     with tf.Session(config=config) as session:
         session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
@@ -45,20 +58,20 @@ def record(name, build, folder):
         for step, batch in enumerate(batches):
             feed = {**dict(zip(parts.inputs, batch)), **parts.switches}
             if step == BEFORE:
-                tf.train.Saver().save(session, "./model.ckpt")
+                saver.save(session, "./model.ckpt")
             if step < BEFORE:
                 session.run(parts.other_ops, feed)
 
-            losses.append(np.sum(session.run(parts.loss, feed)))  # apart, or it races the update
+            losses.append(loss_before_step(session, parts.loss, feed))
             session.run(train_op, feed)
-        last = {"last/" + v.op.name: session.run(v) for v in tf.global_variables()}
+        saver.save(session, "./last/model.ckpt", write_meta_graph=False)
     assert np.isfinite(losses).all(), name
     arrays = {
         f"step{step}_in_{index}": value
         for step, batch in enumerate(batches[BEFORE:])
         for index, value in enumerate(batch)
     }
-    np.savez("train.npz", losses=losses[BEFORE:], **arrays, **last)
+    np.savez("train.npz", losses=losses[BEFORE:], **arrays)
     case = {
         "inputs": [x.name for x in parts.inputs],
         "outputs": [parts.output.name],

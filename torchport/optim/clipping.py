@@ -1,7 +1,7 @@
-"""Clipping gradients by their norm, as `tf.clip_by_global_norm` does."""
+"""Clipping gradients as TensorFlow does, which keeps a row for each lookup of an embedding."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,19 @@ class _Sums:
     """Of one table's gradients since the last step."""
 
     whole: Tensor
-    looked_up: Tensor
-    squares: Tensor
     hook: RemovableHandle
+    lookups: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # ids, and their rows
+
+    def unlooked(self) -> Tensor:
+        """What came by other ways than lookups, such as tied output weights."""
+        rest = self.whole.clone()
+        for ids, rows in self.lookups:
+            rest.index_add_(0, ids, rows, alpha=-1)
+        return _over_ranks(rest)
 
 
 class LookupGradients:
-    """Follows the gradients of embeddings, so that their norms can be taken as in TensorFlow.
+    """Follows the gradients of embeddings, so that they can be clipped as in TensorFlow.
 
     TensorFlow keeps a row for each lookup, and takes the norm before it adds the rows of a word
     that came twice. Make one of these with the network, and give it to `clip_by_global_norm`.
@@ -38,25 +44,45 @@ class LookupGradients:
 
         A ratio holds however the gradient is scaled later, by ranks, batches or mixed precision.
         """
+        if (sums := self._take(parameter)) is None:
+            return 1.0
+        squares = sum((rows.square().sum() for _, rows in sums.lookups), sums.whole.new_zeros(()))
+        theirs = sums.unlooked().square().sum() + _over_ranks(squares)
+        true = _over_ranks(sums.whole).square().sum()
+        return torch.where(true > 0, theirs / true, 1.0)
+
+    @torch.no_grad()
+    def clip_by_value(self, parameters: Iterable[Tensor], low: float, high: float) -> None:
+        """Clip each lookup's row before they are added, as TensorFlow 1.15's `clip_by_value`."""
+        for parameter in parameters:
+            if parameter.grad is None or (sums := self._take(parameter)) is None:
+                continue
+            rest, whole = sums.unlooked(), _over_ranks(sums.whole).norm()
+            # Ranks, accumulation and mixed precision have scaled the gradient since.
+            scale = torch.where(whole > 0, parameter.grad.to_dense().norm() / whole, 0.0)
+            clipped = torch.zeros_like(rest)
+            for ids, rows in sums.lookups:
+                clipped.index_add_(0, ids, (scale * rows).clamp(low, high))
+            clipped = _over_ranks(clipped) + (scale * rest).clamp(low, high)
+            is_sparse = parameter.grad.is_sparse
+            parameter.grad = (
+                clipped.sparse_mask(parameter.grad.coalesce()) if is_sparse else clipped
+            )
+
+    def _take(self, parameter: Tensor) -> _Sums | None:
         layer = next((layer for layer in self._sums if layer.weight is parameter), None)
         if layer is None:
-            return 1.0
-        sums = self._sums.pop(layer)
-        sums.hook.remove()
-        for part in (sums.whole, sums.looked_up, sums.squares):
-            if distributed.is_available() and distributed.is_initialized():
-                distributed.all_reduce(part)
-        true = sums.whole.square().sum()
-        theirs = (sums.whole - sums.looked_up).square().sum() + sums.squares
-        return torch.where(true > 0, theirs / true, 1.0)
+            return None
+        self._sums[layer].hook.remove()
+        return self._sums.pop(layer)
 
     def _note_lookup(self, layer: Any, args: tuple[Tensor, ...], rows: Tensor) -> None:
         if not (layer.training and rows.requires_grad):
             return
         if layer not in self._sums:
-            whole, looked_up = torch.zeros_like(layer.weight), torch.zeros_like(layer.weight)
+            whole = torch.zeros_like(layer.weight)
             hook = layer.weight.register_hook(partial(_add_to, whole))
-            self._sums[layer] = _Sums(whole, looked_up, whole.new_zeros(()), hook)
+            self._sums[layer] = _Sums(whole, hook)
         rows.register_hook(partial(_add_rows, self._sums[layer], args[0]))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,9 +94,14 @@ def _add_to(total: Tensor, gradient: Tensor) -> None:
 
 
 def _add_rows(sums: _Sums, ids: Tensor, gradient: Tensor) -> None:
-    rows = gradient.reshape(ids.numel(), -1).to(sums.looked_up.dtype)
-    sums.looked_up.index_add_(0, ids.flatten().long(), rows)
-    sums.squares += rows.square().sum()
+    rows = gradient.reshape(ids.numel(), -1).to(sums.whole.dtype, copy=True)
+    sums.lookups.append((ids.flatten().long(), rows))
+
+
+def _over_ranks(tensor: Tensor) -> Tensor:
+    if distributed.is_available() and distributed.is_initialized():
+        distributed.all_reduce(tensor)
+    return tensor
 
 
 @torch.no_grad()

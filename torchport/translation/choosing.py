@@ -91,7 +91,7 @@ def choose(
         return [ref for ref in found if ref.node not in modes]
 
     training = choice.training
-    for_training = [*training.losses, *training.fed] if training else []
+    for_training = [*training.results, *training.fed] if training else []
     if not inputs and served.inputs and not outputs:
         offered = [s.ref for s in served.inputs.values() if s.ref.node not in modes]
         offered = [ref for ref in offered if ref not in choice.fixed]

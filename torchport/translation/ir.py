@@ -30,6 +30,8 @@ class Request:
         fixed: Tensors to replace by constants.
         extras: Further functions over the same layers, by name, with what each returns.
         names: What to call inputs and outputs, where not after their nodes.
+        carried: Assignments that the caller makes, so that waiting for one does not import it.
+        keeps_masks: Whether to go on multiplying by pruning masks.
     """
 
     inputs: Sequence[Ref]
@@ -37,6 +39,8 @@ class Request:
     fixed: Mapping[Ref, Any] = field(default_factory=dict)
     extras: Mapping[str, Sequence[Ref]] = field(default_factory=dict)
     names: Mapping[Ref, str] = field(default_factory=dict)
+    carried: frozenset[str] = frozenset()
+    keeps_masks: bool = False
 
 
 class Value:

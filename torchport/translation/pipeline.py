@@ -188,7 +188,8 @@ def translate_graph(
         MissingOpsError: If ops have no translation, unless that is allowed.
     """
     progress("Normalizing")
-    program, masks = remove_masks(graph, normalize(graph, request))
+    program = normalize(graph, request)
+    program, masks = (program, {}) if request.keeps_masks else remove_masks(graph, program)
     arguments, input_names = needed_inputs(program), name_inputs(graph, request, program)
     missing = find_missing(program)
     if missing and not allow_missing:

@@ -9,11 +9,6 @@ from torchport.translation.training.analysis import analyse
 from torchport_compat.graph import read_graph
 
 ARCHIVE = "translation/training.tar.xz"
-REFUSED = [
-    *("custom_gradient", "overridden_gradient", "noisy_gradients", "every_other_step"),
-    *("weighted_gradients", "shuffled_weights"),
-]
-CARRIED = [name for name in folders_in(ARCHIVE) if name not in REFUSED]
 
 
 def folder_of(name):
@@ -22,6 +17,10 @@ def folder_of(name):
 
 def case_of(name):
     return json.loads((folder_of(name) / "case.json").read_text())
+
+
+REFUSED = [name for name in folders_in(ARCHIVE) if case_of(name)["refused"]]
+CARRIED = [name for name in folders_in(ARCHIVE) if name not in REFUSED]
 
 
 def analysed(name, **options):

@@ -5,6 +5,7 @@ import pytest
 from tests.translation.training.cases import REFUSED, analysed, case_of, folder_of
 from torchport.translation.training.analysis import training_ops
 from torchport.translation.training.formulas import rate_expression
+from torchport.translation.training.objectives import Part
 from torchport.translation.training.plan import TrainingError
 from torchport.translation.training.terms import STEP
 from torchport_compat.graph import Ref, read_graph
@@ -37,14 +38,18 @@ def test_a_rate_reads_as_it_was_written(name, source):
 
 
 def test_the_loss_is_found_though_no_edge_leads_to_it():
-    assert analysed("regularized").objectives == (((1, Ref("AddN")),),)
-    assert analysed("towers").objectives == (((0.5, Ref("a/Mean")), (0.5, Ref("b/Mean"))),)
+    (regularized,) = analysed("regularized").objectives
+    assert (str(regularized), regularized.parts) == ("AddN:0", (Part(1, Ref("Mean")),))
+    assert regularized.penalties == ((0.025, 2, ("hidden/kernel", "logits/kernel")),)
+    assert str(*analysed("towers").objectives) == "0.5 * a/Mean:0 + 0.5 * b/Mean:0"
     partly = analysed("reports_less", loss=Ref("Mean"))
-    assert (partly.losses, partly.reported) == ((Ref("add"), Ref("Mean")), Ref("Mean"))
+    assert (str(*partly.objectives), str(partly.reported)) == ("add:0", "Mean:0")
+    assert str(*analysed("actor_by_fed_gradient").objectives) == "Tanh:0 along Neg:0"
 
 
 @pytest.mark.parametrize(
-    ("name", "reduction"), [("adam", "mean"), ("summed", "sum"), ("unreduced", "sum")]
+    ("name", "reduction"),
+    [("adam", "mean"), ("summed", "sum"), ("unreduced", "sum"), ("penn_treebank", "mean")],
 )
 def test_a_summed_loss_is_told_from_a_mean(name, reduction):
     assert analysed(name).reduction == reduction

@@ -1,5 +1,6 @@
 """A generated `training.py` follows TensorFlow's losses, and ends at its weights."""
 
+import copy
 import json
 
 import numpy as np
@@ -12,7 +13,6 @@ from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights
 from tests.translation.training.cases import CARRIED, case_of, folder_of, translated
 from torchport.translated import import_training
-from torchport_compat.graph import read_graph
 
 PUBLIC = [
     *("bert-tiny", "cartpole-dqn", "dcscn-x2", "fsrcnn-x3", "lyrics-static-rnn", "mnist-ema"),
@@ -44,26 +44,23 @@ def fit(module, batches, **options):
 
 @pytest.mark.parametrize("name", CARRIED)
 def test_it_trains_on_as_tensorflow_did(name, tmp_path):
-    recorded = np.load(folder_of(name) / "train.npz")
-    module = translated(name, tmp_path / "port").load()
+    recorded, port = np.load(folder_of(name) / "train.npz"), tmp_path / "port"
+    module = translated(name, port).load()
     losses = fit(module, batches_of(recorded, case_of(name)["inputs"]))
     np.testing.assert_allclose(losses, recorded["losses"], rtol=1e-4)
 
-    # Sorted, since the layouts differ. This covers what no loss shows: statistics and averages.
-    graph = read_graph(folder_of(name))
-    theirs = [n for n in graph.variables if graph.variables[n].trainable or "/moving_" in n]
-    theirs += [n for n in graph.variables if n.startswith("target/")]
-    theirs = [n for n in theirs if not n.endswith("Average")]
-    for attribute, suffix in [("network", ""), ("averaged", "/ExponentialMovingAverage")]:
+    # This covers what no loss shows: the last update, statistics and averages.
+    assert hasattr(module, "averaged") == name.startswith(("averag", "resource_av", "tutorial"))
+    for attribute in ("network", "averaged"):
         if network := getattr(module, attribute, None):
-            last = [
-                recorded.get(f"last/{n}{suffix}", recorded[f"last/{n}"]).ravel() for n in theirs
-            ]
-            ours = [v.flatten() for v in network.state_dict().values() if v.is_floating_point()]
-            np.testing.assert_allclose(
-                torch.cat(ours).sort()[0], np.sort(np.concatenate(last)), atol=2e-5
+            last = copy.deepcopy(network)
+            options = {"name_map": port / "map.yaml", "moving_averages": attribute == "averaged"}
+            torchport.load_tf_checkpoint(last, folder_of(name) / "last", **options)
+            ours, theirs = (
+                dict(x.named_parameters()) if name == "slim_clones" else x.state_dict()
+                for x in (network, last)
             )
-    assert hasattr(module, "averaged") == ("averaged" in name)
+            torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["clip_lookups", "bert", "two_kinds"])

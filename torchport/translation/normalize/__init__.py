@@ -28,6 +28,7 @@ def normalize(graph: Graph, request: Request) -> Program:
     fixed = {ref: leaves.fixed_value(graph, ref, value) for ref, value in request.fixed.items()}
     inputs = leaves.given_inputs(graph, request, _shapes_at_the_cut(graph, request))
     shared = Shared(graph, {name: position for position, name in enumerate(graph.nodes)})
+    shared.carried = request.carried
     wanted = {FORWARD: request.outputs, **request.extras}
     targets = [ref for refs in wanted.values() for ref in refs]
     values = iter(Importer(shared, graph.nodes, inputs | fixed).run(targets))

@@ -36,6 +36,7 @@ class Shared:
     positions: dict[str, int] = field(default_factory=dict)
     custom_gradients: list[str] = field(default_factory=list)
     imported: int = 0
+    carried: frozenset[str] = frozenset()
 
 
 class Importer:
@@ -63,7 +64,7 @@ class Importer:
         self._depth: int = caller[0]._depth + 1 if caller else 0
         self._frames = Frames(nodes)
         self._results: dict[Any, Sequence[Value]] = {}
-        self._effects = _effects(nodes)
+        self._effects = _effects(nodes, frozenset() if caller else shared.carried)
         self._frozen = {
             node.inputs[0].node
             for node in nodes.values()
@@ -273,11 +274,11 @@ def _draws(node: Node) -> bool:
     return is_stateful(node.op) or node.op == "TensorListReserve"
 
 
-def _effects(nodes: Mapping[str, Node]) -> dict[str, tuple[str, ...]]:
+def _effects(nodes: Mapping[str, Node], carried: frozenset[str]) -> dict[str, tuple[str, ...]]:
     """For each assignment, itself; for each node that only groups others, those among them."""
     effects: dict[str, tuple[str, ...]] = {}
     for node in nodes.values():
-        if node.op in _ASSIGNMENTS and node.inputs:
+        if node.op in _ASSIGNMENTS and node.inputs and node.name not in carried:
             if node.name != f"{node.inputs[0].node}/Assign":  # which initializes it
                 effects[node.name] = (node.name,)
         elif node.op in ("NoOp", "Identity", "ReadVariableOp") and effects:

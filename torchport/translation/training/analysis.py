@@ -3,14 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from torchport.translation.reach import downstream, skip_identities
 from torchport.translation.training.execution import Execution, Write, is_apply, is_write
 from torchport.translation.training.gradients import Gradients, reduction
+from torchport.translation.training.objectives import Objective, Part, split_objective
 from torchport.translation.training.plan import Average, Clip, Training, TrainingError, Update
 from torchport.translation.training.scalars import Scalars
-from torchport.translation.training.terms import Term, const, matches, wildcards
+from torchport.translation.training.state import notes_on_updates_left_out, possible_changes
+from torchport.translation.training.terms import GRAD, Term, const, matches, wildcards
 from torchport.translation.training.updates import UpdateReader
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.graph import Graph, Ref
@@ -60,28 +63,27 @@ def analyse(
         ConfigError: If the op trains nothing, or does something that has no counterpart.
     """
     gradients = Gradients(graph)
+    given = {*inputs, *(fixed or ())}
     run = Execution(graph, op, gradients, inputs, fixed or {})
-    scalars = Scalars(graph, run.writes)
-    reader = UpdateReader(graph, run, scalars)
+    scalars = Scalars(graph, run, given.difference(inputs))
+    reader = UpdateReader(graph, run, scalars, gradients)
     found = [u for name in run.writes if (u := reader.read(name)) is not None]
     if not found:
         others = listed([repr(name) for name in training_ops(graph)]) or "none"
         raise ConfigError(printable(f"{op!r} trains no variable. The training ops are: {others}."))
-    updates = _with_objectives(graph, gradients, found, reader.mixtures)
-    _check_norms(updates)
+    updates = _with_objectives(graph, gradients, found, reader.mixtures, given)
 
     trained = {update.variable for update in updates}
     averages = tuple(_averages(graph, run.writes, scalars, trained))
     known = trained | scalars.advancing | {average.average for average in averages}
     known.update(slot for update in updates for slot in update.slots.values())
     others = {name: own[-1] for name, own in run.writes.items() if own and name not in known}
-    for write in others.values():
-        if write.value.find("gradient", "applied") or is_apply(write.node.op):
-            raise TrainingError(write.node, "stores a gradient that no update of this op reads")
+    _check_others(graph, gradients, others, run)
+    _check_norms(updates)
 
-    training = Training(op, scalars.step, updates, averages=averages)
+    training = Training(op, scalars.step, updates)
     losses = training.losses
-    forward = graph.needed([ref.node for ref in losses], [*inputs, *(fixed or ())])
+    forward = graph.needed([ref.node for ref in losses], given)
     for update in updates:
         if update.node.name in forward:
             raise TrainingError(
@@ -89,26 +91,39 @@ def analyse(
             )
     sources = {n for n in forward if graph.nodes[n].op.startswith(("Placeh", "Iterator", "Queue"))}
     data = downstream(graph, sources | {ref.node for ref in inputs})
-    reported = loss and skip_identities(graph, loss)
-    is_minimized = training.objectives == (((1.0, reported),),)
-    is_summed = all(reduction(graph, ref, data) == "sum" for ref in losses)
-    trainable = [
-        n for n, variable in graph.variables.items() if variable.trainable and n in forward
-    ]
+    sizes = {s[0] for ref in (*map(Ref, sources), *inputs) if (s := graph.spec(ref).shape) and s[0]}
+
+    def is_summed(*objectives: Objective) -> bool:
+        refs = (part.direction or part.tensor for own in objectives for part in own.parts)
+        return all(reduction(graph, ref, data, sizes) == "sum" for ref in refs)
+
+    reported = loss and split_objective(graph, [Part(1.0, skip_identities(graph, loss))], given)
+    unwritten = (n for n in graph.variables if n in forward and not run.writes.get(n))
+    averages = tuple(
+        a._replace(when="first") if a.when == "before" and a.node.name in forward else a
+        for a in averages
+    )
+    first = {average.node.name for average in averages if average.when == "first"}
+    late = [name for name, write in others.items() if write.node.name not in forward]
+    written = (write.node.name for name in known for write in run.writes.get(name, ()))
     return replace(
         training,
-        reported=None if is_minimized else reported,
-        reduction="sum" if is_summed else "mean",
-        scalar_losses=frozenset(
-            ref for ref in (*training.losses, reported) if ref and graph.spec(ref).shape == ()
-        ),
+        reported=None if training.objectives == (reported,) else reported,
+        reduction="sum" if is_summed(*training.objectives) else "mean",
+        reports_sum=is_summed(*([reported] if reported else training.objectives)),
         counters={n: scalars.close(Term("variable", value=n)) for n in sorted(scalars.advancing)},
-        frozen=tuple(name for name in trainable if name not in trained),
+        frozen=tuple(name for name in unwritten if graph.variables[name].trainable),
         others={name: write.node for name, write in others.items()},
-        notes=tuple(
-            f"This op does not change the variable {name}, so it stays at {value:.6g}."
-            for name, value in scalars.constant.items()
-            if name in reader.read_by_rates or isinstance(value, int)
+        possible_changes=dict(possible_changes(graph, run, late)),
+        averages=averages,
+        carried=frozenset(written).difference(forward - first),
+        notes=(
+            *(
+                f"This op does not change the variable {name}, so it stays at {value:.6g}."
+                for name, value in scalars.constant.items()
+                if name in reader.read_by_rates or isinstance(value, int)
+            ),
+            *notes_on_updates_left_out(graph, run),
         ),
     )
 
@@ -118,6 +133,7 @@ def _with_objectives(
     gradients: Gradients,
     updates: Sequence[Update],
     mixtures: Mapping[str, Mapping[Term, float]],
+    given: Collection[Ref],
 ) -> tuple[Update, ...]:
     trained: dict[str, list[Update]] = defaultdict(list)
     for update in updates:
@@ -126,20 +142,44 @@ def _with_objectives(
     losses = {}
     for scope, own in trained.items():
         losses[scope] = gradients.losses(scope, [update.variable for update in own])
-        read = graph.needed([ref.node for ref in losses[scope]], controls=False)
+        read = graph.needed([part.tensor.node for part in losses[scope]], controls=False)
         if stranger := next((update for update in own if update.variable not in read), None):
             raise TrainingError(stranger.node, "applies the gradient of another variable")
-    return tuple(
-        replace(
-            update,
-            objective=tuple(
-                (factor, loss)
-                for raw, factor in mixtures[update.variable].items()
-                for loss in losses[gradients.scope_of(raw.value.node)]
-            ),
-        )
-        for update in updates
-    )
+
+    @cache
+    def objective(*parts: Part) -> Objective:
+        return split_objective(graph, parts, given)
+
+    def parts_of(update: Update) -> Iterator[Part]:
+        for raw, factor in mixtures[update.variable].items():
+            for part in losses[gradients.scope_of(raw.value.node)]:
+                yield part._replace(factor=factor)
+
+    return _without_loss_scale([replace(u, objective=objective(*parts_of(u))) for u in updates])
+
+
+def _without_loss_scale(updates: Sequence[Update]) -> tuple[Update, ...]:
+    """Mixed precision multiplied the loss by a number, and divided the gradients by it again."""
+    objective = updates[0].objective
+    scale = objective.parts[0].factor
+    undone = [(GRAD / scale,), (GRAD * (1 / scale),)] if scale else []
+    if any(update.objective != objective or update.stages[:1] not in undone for update in updates):
+        return tuple(updates)
+    plain = objective.scaled(1 / scale)
+    return tuple(replace(update, objective=plain, stages=update.stages[1:]) for update in updates)
+
+
+def _check_others(
+    graph: Graph, gradients: Gradients, others: Mapping[str, Write], run: Execution
+) -> None:
+    derived = downstream(graph, filter(gradients.holds, graph.nodes))
+    for name, write in others.items():
+        is_weight = name in graph.variables and graph.variables[name].trainable
+        if is_weight and write.value.op == "opaque" and write.node.name in derived:
+            why = "under a condition" if run.is_guarded(write.node.name) else "by no known rule"
+            raise TrainingError(write.node, f"updates {name!r} {why}")
+        if write.value.find("gradient", "applied") or is_apply(write.node.op):
+            raise TrainingError(write.node, "stores a gradient that no update of this op reads")
 
 
 def _check_norms(updates: Sequence[Update]) -> None:
@@ -168,6 +208,14 @@ def _averages(
             if found["x"] in followed:
                 share = scalars.close(found["c"])
                 is_mean = "DECAY" not in found or found["DECAY"] + share == const(1)
-                if is_mean and share.is_scalar and not share.find("input", "squares", "total"):
-                    yield Average(followed[found["x"]], name, share, own[-1].node)
+                if (
+                    is_mean
+                    and share.is_scalar
+                    and not share.find("input", "squares", "total", "computed")
+                ):
+                    variable = followed[found["x"]]
+                    is_before = found["x"].op == "variable" and variable in trained
+                    yield Average(
+                        variable, name, share, own[-1].node, ("after", "before")[is_before]
+                    )
                     break

@@ -36,6 +36,10 @@ def split_clips(
     stages: list[Clip | Term] = []
     is_sparse = any(raw in lookups for raw in gradient.find("gradient"))
     for part in dict.fromkeys(term.walk()):
+        if part.op == "clamped":
+            stages += formula_stage(part.args[0], gradient)
+            stages.append(Term("clamped", (GRAD, *part.args[1:])))
+            gradient = part
         if part.is_scalar or part.op not in ("mul", "div", "where"):
             continue
         for norm, clipped in _norms_in(part):
@@ -59,7 +63,8 @@ def in_terms_of(term: Term, gradient: Term) -> Term:
 
 def without_sums(term: Term) -> Term:
     """The formula for a dense gradient, whose rows are added already."""
-    return rewrite(term, lambda part: without_sums(part.args[0]) if part.op == "summed" else None)
+    sums = ("summed", "joined")
+    return rewrite(term, lambda part: without_sums(part.args[0]) if part.op in sums else None)
 
 
 def _norms_in(term: Term) -> list[tuple[Term, Term]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchport.translation.training.gradients import Gradients
-from torchport.translation.training.terms import Term, const, make
+from torchport.translation.training.terms import Term, const, make, match, rewrite, wildcards
 from torchport_compat.graph import Graph, Node, Ref
 from torchport_compat.graph.registry import input_names
 
@@ -33,7 +33,8 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
 }
 _FUNCTIONS = {
     **{op: op.lower() for op in ("Sub", "Mul", "Neg", "Pow", "Abs", "Sign", "Sqrt", "Exp", "Log")},
-    **{op: op.lower() for op in ("Cos", "Sin", "Tanh", "Floor", "Ceil", "Round", "IsFinite")},
+    **{op: op.lower() for op in ("Cos", "Sin", "Tanh", "Floor", "Ceil", "Round")},
+    **{op: op.lower() for op in ("IsFinite", "IsNan", "IsInf")},
     "RealDiv": "div",
     "Div": "div",
     "FloorDiv": "floordiv",
@@ -109,6 +110,14 @@ class Execution:
                 self._terms[node.name] = term if term.size < _LARGEST_FORMULA else _opaque(node)
         self.writes = dict(self.writes)
 
+    def writes_before(self, name: str) -> frozenset[str]:
+        """The writes that a node waits for."""
+        return self._after.get(name, frozenset())
+
+    def is_guarded(self, name: str) -> bool:
+        """Whether a node runs under a condition, or in a loop."""
+        return bool(self._guards.get(name))
+
     def _note_order(self, node: Node) -> None:
         sources = [*(ref.node for ref in node.inputs), *node.controls]
         earlier = list({id(s): s for s in map(self._after.get, sources) if s}.values())
@@ -117,7 +126,7 @@ class Execution:
         self._after[node.name] = earlier[0] if len(earlier) == 1 else frozenset().union(*earlier)
         guards = [*map(self._guard, node.inputs), *(self._guards.get(c, ()) for c in node.controls)]
         guard = max(guards, key=len, default=())
-        self._guards[node.name] = guard[:-1] if node.op.endswith("Merge") else guard
+        self._guards[node.name] = guard[:-1] if node.op.endswith(("Merge", "Exit")) else guard
 
     def _guard(self, ref: Ref) -> Guard:
         node, guard = self._graph.nodes[ref.node], self._guards.get(ref.node, ())
@@ -182,6 +191,8 @@ class Execution:
             axis, *lists = args if op == "Concat" else [args[-1], *args[:-1]]
             if axis == const(0) and all(part.op == "list" for part in lists):
                 return Term("list", value=tuple(item for part in lists for item in part.value))
+            if axis == const(0) and all(degree(part) == 1 for part in lists):
+                return Term("joined", (reduce(_add, lists),))
         if op in ("Sum", "Mean") and args[0].op == "list" and args[1] == const(0):
             total = reduce(_add, args[0].value)
             return total if op == "Sum" else total / len(args[0].value)
@@ -196,11 +207,16 @@ class Execution:
         axes = self._graph.nodes[node.inputs[1].node]
         if axes.op == "Const":
             return Term("squares", term.args[:1], axes.attrs["value"].size)
-        is_all = axes.op == "Range" and self._graph.nodes[axes.inputs[1].node].op == "Rank"
+        if axes.op != "Range" or self._held(axes.inputs[0]) != const(0):
+            return None
+        if (count := self._held(axes.inputs[1])).op == "const":
+            return Term("squares", term.args[:1], count.value)
+        is_all = self._graph.nodes[axes.inputs[1].node].op == "Rank"
         return Term("squares", term.args[:1]) if is_all else None
 
     def _summed(self, term: Term) -> Term | None:
-        if _degree(term) != 1:  # anything else would differ once rows are added
+        term = rewrite(term, _clamped_rows)
+        if degree(term) != 1:  # anything else would differ once rows are added
             return None
         self.by_lookup.update(term.find("gradient"))
         return Term("summed", (term,))
@@ -235,7 +251,7 @@ class Execution:
         op = node.op.removeprefix("Resource").removesuffix("VariableOp")
         if value is not None and op in ("ScatterAdd", "ScatterSub"):
             is_unique = self._graph.nodes[node.inputs[1].node].op == "Unique"
-            value = value if is_unique and _degree(value) else self._summed(value)
+            value = value if is_unique and degree(value) else self._summed(value)
         if value is None or op == "Assign":
             return value
         if op in ("AssignAdd", "ScatterAdd", "AssignSub", "ScatterSub"):
@@ -283,15 +299,27 @@ def _as_squares(term: Term) -> tuple[float, frozenset[Term]]:
     return factor, frozenset([term] if term.op == "squares" else [])
 
 
-def _degree(term: Term) -> int | None:
+def _clamped_rows(term: Term) -> Term | None:
+    if term.op == "summed":
+        return term
+    rows, low, high = wildcards("rows LOW HIGH")
+    found = match(make("max", make("min", rows, high), low), term)
+    if found and degree(found["rows"]) == 1 and not term.find("summed"):
+        return Term("clamped", (found["rows"], found["LOW"], found["HIGH"]))
+    return None
+
+
+def degree(term: Term) -> int | None:
     """The power of the gradient that a formula is a multiple of, or None if it is no multiple."""
-    if term.is_scalar or term.op == "gradient":
-        return int(not term.is_scalar)
-    degrees = [_degree(arg) for arg in term.args]
+    if term.op in ("gradient", "clamped"):
+        return 1
+    degrees = [] if term.op == "squares" else [degree(arg) for arg in term.args]
+    if all(own == 0 for own in degrees):
+        return 0
     match term.op, degrees:
         case "mul", [int(a), int(b)]:
             return a + b
-        case ("div", [a, 0]) | ("neg" | "summed", [a]):
+        case ("div", [a, 0]) | ("neg" | "summed" | "joined", [a]):
             return a
         case ("where", [0, a, b]) | ("add", [a, b]) if a == b:
             return a

@@ -23,7 +23,8 @@ _OPERATORS = {
     "eq": "a == b",
     "ne": "a != b",
 }
-_METHODS = ("sqrt", "exp", "log", "cos", "sin", "tanh", "floor", "ceil", "trunc", "isfinite")
+_METHODS = ("sqrt", "exp", "log", "cos", "sin", "tanh", "floor", "ceil", "trunc")
+_METHODS += ("isfinite", "isnan", "isinf")
 _ON_NUMBERS = {
     **_OPERATORS,
     **{name: f"math.{name}(a)" for name in _METHODS},
@@ -42,6 +43,7 @@ _ON_TENSORS = {
     "min": "a.clamp(max=b)",
     "max": "a.clamp(min=b)",
     "squares": "a.square().sum()",
+    "clamped": "a.clamp(b, c)",
     "and": "a & b",
     "or": "a | b",
     "not": "~a",
@@ -52,9 +54,11 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 
 def expression(term: Term, names: Mapping[Term, str]) -> ast.expr:
     """The source of a formula. `names` has our own source for its leaves, and for known parts."""
-    if term in names:
-        return _filled(names[term])
     op, args = term.op, term.args
+    if op == "computed":
+        return _filled(names.get(term, "computed(a)"), expression(args[0], names))
+    if term in names:
+        return ast.parse(names[term], mode="eval").body
     if op == "const":
         return _literal(term.value)
     if op == "schedule":

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from torchport.translation.reach import downstream, skip_identities
+from torchport.translation.training.objectives import Part
 from torchport.translation.training.plan import TrainingError
 from torchport_compat.graph import FunctionRef, Graph, Node, Ref
 
@@ -12,7 +13,7 @@ _SEED = re.compile(r"(.+/)(?:Fill(?:_\d+)?|grad_ys_\d+)", re.DOTALL)
 _USUAL_SCOPE = re.compile(r"((?:.*?/)??gradients(?:_\d+)?/).+_grad(?:_\d+)?/", re.DOTALL)
 _OF_AN_OP = re.compile(r"_grad(?:_\d+)?/")
 # These may hand their gradient on as it is, and so leave no trace among the gradient's ops.
-_SUMS = ("Add", "AddV2", "AddN", "Sub", "Identity")
+_SUMS = ("Add", "AddV2", "AddN", "Sub", "Identity", "BiasAdd")
 _NO_GRADIENT = ("StopGradient", "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "ArgMax")
 
 
@@ -40,17 +41,18 @@ class Gradients:
     def scope_of(self, name: str) -> str:
         return next(scope for scope in self._scopes if name.startswith(scope))
 
-    def losses(self, scope: str, variables: Collection[str]) -> list[Ref]:
+    def losses(self, scope: str, variables: Collection[str]) -> list[Part]:
         """The tensors whose sum was differentiated by `variables` under a scope."""
         nodes = self._graph.nodes
         own = self._under(scope)
         given = [n for n in own if n.op == "Identity" and n.name.startswith(f"{scope}grad_ys_")]
-        if given or not self._seeds[scope]:
+        if not (given or self._seeds[scope]):
             why = "starts a gradient from given values, and not from a loss"
-            raise TrainingError((given or own)[0], why)
+            raise TrainingError(own[0], why)
         trained = downstream(self._graph, variables, _NO_GRADIENT)
-        losses = [self._loss(seed, scope, trained) for seed in self._seeds[scope]]
-        reached = self._graph.needed([ref.node for ref in losses], controls=False)
+        losses = [Part(1.0, self._loss(seed, scope, trained)) for seed in self._seeds[scope]]
+        losses += [Part(1.0, self._loss(seed, scope, trained), seed.inputs[0]) for seed in given]
+        reached = self._graph.needed([part.tensor.node for part in losses], controls=False)
         for node in nodes.values():
             if node.name in reached and node.name in trained and self._has_own_gradient(node):
                 raise TrainingError(
@@ -63,7 +65,7 @@ class Gradients:
     def _loss(self, seed: Node, scope: str, trained: Collection[str]) -> Ref:
         graph = self._graph
         shape = graph.nodes[seed.inputs[0].node]
-        if shape.op == "Shape":
+        if seed.op == "Fill" and shape.op == "Shape":
             return skip_identities(graph, shape.inputs[0])
         # No edge leads to a loss of known shape. It is a sum of the ops that receive the seed.
         receivers = set(self._receivers(seed, scope))
@@ -80,7 +82,8 @@ class Gradients:
             if name in sums or node.op in _SUMS:
                 terms[name] = _summands(node, receivers, terms, trained)
                 found = name if terms[name] == receivers else found
-        if found is None:
+        outputs = graph.output_dtypes(graph.nodes[found]) or () if found else ()
+        if found is None or (len(outputs) > 1 and "CrossEntropy" not in graph.nodes[found].op):
             raise TrainingError(seed, "starts a gradient whose loss is not in the graph")
         return skip_identities(graph, Ref(found))
 
@@ -131,10 +134,10 @@ def _summands(
     return None if None in parts else set().union(*filter(None, parts))
 
 
-def reduction(graph: Graph, loss: Ref, data: Collection[str]) -> str:
+def reduction(graph: Graph, loss: Ref, data: Collection[str], sizes: Collection[int]) -> str:
     """Say "sum" if a loss adds over the batch, and "mean" otherwise.
 
-    `data` holds the nodes that depend on the batch.
+    `data` holds the nodes that depend on the batch, and `sizes` the batch's declared size.
     """
     pending, seen = [graph.nodes[loss.node]], {loss.node}
     while pending:
@@ -144,7 +147,7 @@ def reduction(graph: Graph, loss: Ref, data: Collection[str]) -> str:
             values = axes.attrs["value"].reshape(-1) if axes.op == "Const" else [0]
             if node.op == "Mean" and 0 in values:
                 return "mean"
-        if node.op in ("RealDiv", "Div", "DivNoNan") and _is_count(graph, node.inputs[1]):
+        if node.op in ("RealDiv", "Div", "DivNoNan") and _is_count(graph, node.inputs[1], sizes):
             return "mean"
         if "MatMul" not in node.op and not node.op.startswith(("Conv", "BiasAdd", "Exit")):
             new = {ref.node for ref in node.inputs if ref.node in data} - seen
@@ -153,9 +156,11 @@ def reduction(graph: Graph, loss: Ref, data: Collection[str]) -> str:
     return "sum"
 
 
-def _is_count(graph: Graph, ref: Ref) -> bool:
+def _is_count(graph: Graph, ref: Ref, sizes: Collection[int]) -> bool:
     """Whether a divisor is the batch's size, or the sum of its weights."""
     node = graph.nodes[ref.node]
+    if node.op == "Const" and node.attrs["value"].size == 1:
+        return any(size > 1 and node.attrs["value"].item() % size == 0 for size in sizes)
     for _ in range(8):
         if node.op in ("Shape", "Size"):
             return True

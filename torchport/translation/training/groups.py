@@ -45,6 +45,7 @@ class Optimizer:
             ready = [own for own in heads.values() if _is_whole(own[0][1][0], len(own))]
             if not ready:
                 raise TrainingError(queues[0][0].node, "shares its clipping with another optimizer")
+            ready.sort(key=lambda own: isinstance(own[0][1][0], Clip))  # so that more clips join
             stages = [queue.popleft() for _, queue in ready[0]]
             yield Pass(stages[0], tuple(update for update, _ in ready[0]))
 

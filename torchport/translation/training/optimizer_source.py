@@ -7,9 +7,11 @@ from itertools import groupby
 from typing import Any
 
 from torchport.translation.code import Code, call, code
+from torchport.translation.ir import Request
+from torchport.translation.pipeline import Translation, plain_function
 from torchport.translation.training.formulas import expression, rate_expression
 from torchport.translation.training.groups import DECAY, Optimizer, Pass
-from torchport.translation.training.plan import Clip, Update
+from torchport.translation.training.plan import Clip, Training, Update
 from torchport.translation.training.terms import GRAD, RATE, STEP, WEIGHT, Term
 from torchport.translation.training.writing import Writer
 from torchport.translation.writing.source import docstring, name
@@ -60,14 +62,27 @@ def _repeated_parts(formula: Term, known: dict[Term, str]) -> list[Term]:
     return sorted(repeated, key=lambda part: part.size)
 
 
+def computed_functions(writer: Writer, training: Training, translation: Translation) -> None:
+    """Write the parts of rates that are no formulas, op by op."""
+    graph, fixed = translation.graph, translation.request.fixed
+    for term in dict.fromkeys(part for own in training.formulas for part in own.find("computed")):
+        result, counter = term.value
+        title = f"from_step{len(writer.computed) + 1 if writer.computed else ''}"
+        request = Request([counter], [result], fixed, names={counter: "step"})
+        writer.file.add(plain_function(graph, request, title, writer.file))
+        dtype = name(graph.variables[counter.node].dtype).id
+        writer.computed[term] = f"{title}(torch.tensor(a, dtype=torch.{dtype})).item()"
+
+
 def rate_functions(writer: Writer, optimizers: Sequence[Optimizer]) -> dict[Term, Any]:
     """Write a function for each schedule. Return what to give an optimizer for each rate."""
     rates = dict.fromkeys(group[0].rate for optimizer in optimizers for group in optimizer.groups)
     given: dict[Term, Any] = {r: float(r.value) if r.op == "const" else 0.0 for r in rates}
-    schedules = [rate for rate in rates if rate.op != "const" and not rate.find("input")]
+    # Only a function may give a negative rate, by which some programs climb.
+    schedules = [r for r in rates if (r.op != "const" or r.value < 0) and not r.find("input")]
     for number, rate in enumerate(schedules):
         function = f"learning_rate{number + 1 if len(schedules) > 1 else ''}"
-        body = writer.lines("return {}", rate_expression(rate, {STEP: "step"}))
+        body = writer.lines("return {}", rate_expression(rate, {STEP: "step", **writer.computed}))
         writer.file.add(writer.block(f"def {function}(step: int) -> float", body))
         given[rate] = name(function)
     return given
@@ -76,17 +91,22 @@ def rate_functions(writer: Writer, optimizers: Sequence[Optimizer]) -> dict[Term
 def constructor(writer: Writer, optimizer: Optimizer, rates: dict[Term, Any]) -> Code:
     """The call that makes an optimizer."""
     first = optimizer.first
-    shared = {"learning_rate": rates[first.rate], **first.settings}
+    shared = {"learning_rate": rates[first.rate], **_first_values(first)}
     parameters: Any = writer.parameters(writer.names(optimizer.groups[0]))
     if len(optimizer.groups) > 1:
         parameters = []
         for group in optimizer.groups:
             own = {key: False for key in first.settings if key not in group[0].settings}
-            own |= {"learning_rate": rates[group[0].rate], **group[0].settings}
+            own |= {"learning_rate": rates[group[0].rate], **_first_values(group[0])}
             differing = {key: value for key, value in own.items() if value != shared.get(key)}
             parameters.append({"params": writer.parameters(writer.names(group)), **differing})
     kind = f"{optimizer.name}Optimizer" if first.rule else f"optim.{first.kind}Optimizer"
     return call(kind, parameters, **shared)
+
+
+def _first_values(update: Update) -> dict[str, Any]:
+    """`compute_losses` sets those that vary."""
+    return {k: 0.0 if isinstance(value, Term) else value for k, value in update.settings.items()}
 
 
 def before_update(writer: Writer, optimizer: Optimizer) -> list[ast.stmt]:
@@ -105,15 +125,20 @@ def weight_changes(
     for formula, own in alike.items():
         if formula is not None:
             body = writer.lines("weight.copy_({})", expression(formula, names | {WEIGHT: "weight"}))
-            yield writer.block("for weight in {}", body, writer.parameters(writer.names(own)))
+            yield from writer.for_each(writer.names(own), body)
 
 
 def _pass(writer: Writer, one: Pass) -> Iterator[ast.stmt]:
     stage, updates = one
+    if isinstance(stage, Term) and stage.op == "clamped":
+        bounds = (bound.value for bound in stage.args[1:])
+        parameters = writer.parameters(writer.names(updates))
+        yield from writer.lines("self.lookups.clip_by_value({}, {}, {})", parameters, *bounds)
+        return
     if isinstance(stage, Term):
         # A sparse gradient can only be scaled, which keeps it sparse.
         body = writer.lines("weight.grad = {}", expression(stage, _IN_A_LOOP))
-        yield writer.block("for weight in {}", body, writer.parameters(writer.names(updates)))
+        yield from writer.for_each(writer.names(updates), body)
         return
     lookups = [code("self.lookups")] * any(map(counts_lookups, updates))
 
@@ -133,9 +158,8 @@ def _pass(writer: Writer, one: Pass) -> Iterator[ast.stmt]:
         if are_cut:
             yield from (line for u in own for line in clip(writer.parameters(writer.names([u]))))
         else:
-            chosen = writer.parameters(writer.names(own))
-            yield writer.block("for weight in {}", clip([name("weight")]), chosen)
+            yield from writer.for_each(writer.names(own), clip([name("weight")]))
 
 
 def counts_lookups(update: Update) -> bool:
-    return any(isinstance(stage, Clip) and stage.by_lookup for stage in update.stages)
+    return any(s.by_lookup if isinstance(s, Clip) else s.op == "clamped" for s in update.stages)

@@ -80,8 +80,11 @@ def applied(node: Node, operands: Mapping[str, Term]) -> Applied:
     return Applied(name, operands, node.attrs.get("use_nesterov", False))
 
 
-def spelled(variable: Term, value: Term) -> Applied | None:
-    """Recognize descent and Adam, which TensorFlow spells out for a sparse gradient."""
+def spelled(variable: Term, value: Term, close: Callable[[Term], Term]) -> Applied | None:
+    """Recognize descent and Adam, which TensorFlow spells out for a sparse gradient.
+
+    `close` replaces the scalar variables in a formula.
+    """
     g, rate, m, v, b1, b2, c1, c2, p1, p2, e = wildcards(
         "grad lr m v beta1 beta2 c1 c2 beta1_power beta2_power epsilon"
     )
@@ -100,8 +103,8 @@ def spelled(variable: Term, value: Term) -> Applied | None:
     descents += [variable + make("neg", g) * rate]
     for pattern in descents:
         if found := match(pattern, value):
-            rate, g = sorted(found.values(), key=lambda term: not term.is_scalar)
-            if rate.is_scalar and not rate.find("squares", "total") and not g.find("variable"):
+            rate, g = sorted(found.values(), key=lambda term: bool(term.find("gradient")))
+            if _is_rate(close(rate)) and not close(g).find("variable"):
                 return Applied("GradientDescent", {"lr": rate, "grad": g})
     return None
 
@@ -118,7 +121,7 @@ def describe(node: Node, update: Applied, step: int) -> dict[str, Any]:
         rule = _RULES[name](own, update.is_nesterov)
         return fields | {"kind": name, "slots": slots, "rule": rule}
     stock = _STOCK[name]
-    settings = {ours: _setting(node, operands[theirs]) for theirs, ours in stock.settings.items()}
+    settings = {ours: _setting(node, ours, operands[own]) for own, ours in stock.settings.items()}
     settings |= {"use_nesterov": True} if update.is_nesterov else {}
     settings |= {"centered": True} if name == "CenteredRMSProp" else {}
     if name == "Adam":
@@ -156,11 +159,13 @@ def _is_rate(term: Term) -> bool:
     return term.is_scalar and not term.find("squares", "total")
 
 
-def _setting(node: Node, term: Term) -> float:
+def _setting(node: Node, name: str, term: Term) -> float | Term:
+    if term.op != "const" and name == "momentum":
+        return term
     if term.op != "const":
         fed = [f"--fix {part.value}=VALUE" for part in term.find("input")]
         remedy = f"Give {' '.join(fed)}." if fed else "Give it one value with --fix."
-        raise TrainingError(node, "has a setting, other than its rate, that varies", remedy)
+        raise TrainingError(node, f"has a setting that varies, {name}", remedy)
     return float(term.value)
 
 
@@ -201,8 +206,25 @@ def _keras_momentum(x: Mapping[str, Term], is_nesterov: bool) -> Rule:
     return ("accum", accum), ("weight", WEIGHT + change)
 
 
+def _signs_agree(x: Mapping[str, Term]) -> tuple[Term, Term]:
+    m = _mix(x["m"], GRAD, x["beta"])
+    return m, x["sign_decay"] * make("sign", GRAD) * make("sign", m)
+
+
+def _add_sign(x: Mapping[str, Term], _: bool) -> Rule:
+    m, agreement = _signs_agree(x)
+    return ("m", m), ("weight", WEIGHT - RATE * (x["alpha"] + agreement) * GRAD)
+
+
+def _power_sign(x: Mapping[str, Term], _: bool) -> Rule:
+    m, agreement = _signs_agree(x)
+    return ("m", m), ("weight", WEIGHT - RATE * make("exp", x["logbase"] * agreement) * GRAD)
+
+
 _RULES: dict[str, Callable[[Mapping[str, Term], bool], Rule]] = {
     "Nadam": _nadam,
     "AdaMax": _adamax,
+    "AddSign": _add_sign,
+    "PowerSign": _power_sign,
     "KerasMomentum": _keras_momentum,
 }

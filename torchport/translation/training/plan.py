@@ -4,11 +4,10 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torchport.translation.training.objectives import Objective
 from torchport.translation.training.terms import Term
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.graph import Node, Ref
-
-Objective = tuple[tuple[float, Ref], ...]  # what is minimized: tensors, each with its factor
 
 
 class TrainingError(ConfigError):
@@ -47,7 +46,7 @@ class Update:
         node: The op that writes it.
         kind: The optimizer, as `torchport.optim` has it without "Optimizer", or one with a `rule`.
         rate: A formula of the step and of fed scalars.
-        settings: The optimizer's other arguments.
+        settings: The optimizer's other arguments: numbers, or formulas like the rate.
         slots: The variable that holds each slot.
         count: How many updates it has had.
         rule: The arithmetic of an optimizer that `torchport.optim` lacks.
@@ -66,7 +65,7 @@ class Update:
     slots: Mapping[str, str] = field(default_factory=dict)
     count: int = 0
     rule: Rule = ()
-    objective: Objective = ()
+    objective: Objective = field(default_factory=Objective)
     stages: tuple[Clip | Term, ...] = ()
     rows_only: bool = False
     before: Term | None = None
@@ -74,12 +73,30 @@ class Update:
 
 
 class Average(NamedTuple):
-    """A variable that follows another: `average += share * (variable - average)` at each step."""
+    """A variable that follows another: `average += share * (variable - average)` at each step.
+
+    Attributes:
+        when: "first" if the loss waits for it, and else "before" or "after" the update.
+    """
 
     variable: str
     average: str
     share: Term
     node: Node
+    when: str = "after"
+
+
+class Change(NamedTuple):
+    """A variable that is given, or has added or taken away, something that the batch decides.
+
+    Attributes:
+        how: "copy", "add" or "sub".
+        rows: The indices of the rows that change, unless all do.
+    """
+
+    how: str
+    value: Ref
+    rows: Ref | None = None
 
 
 @dataclass(frozen=True)
@@ -90,27 +107,35 @@ class Training:
         op: Its name.
         step: The steps that are complete.
         updates: One for each trained variable.
-        reported: The tensor that the user calls the loss, if it is not what is minimized.
+        reported: What the user calls the loss, if it is not what is minimized.
         reduction: "sum" if the loss adds over the batch, and else "mean".
-        scalar_losses: Those of `losses` that are known to be one number.
+        reports_sum: The same for the loss that is reported.
         averages: The moving averages of variables.
         counters: The scalars that it advances, each with its value as a formula of the step.
         frozen: Trainable variables that the loss reads, and that this op leaves alone.
         others: Every other variable that it writes, with the op that does. The network must either
-            update it by itself, as batch norm does, or not read it.
+            update it by itself, as batch norm does, or not read it, or it must be among `changes`.
+        possible_changes: How those of `others` change that can be changed after the step.
+        changes: Those of them that are.
+        carried: The assignments that `training.py` makes, and that the network so leaves out.
+        keeps_masks: Whether the network must multiply by its pruning masks, as the graph does.
         notes: What the user should know.
     """
 
     op: str
     step: int
     updates: tuple[Update, ...]
-    reported: Ref | None = None
+    reported: Objective | None = None
     reduction: str = "mean"
-    scalar_losses: frozenset[Ref] = frozenset()
+    reports_sum: bool = False
     averages: tuple[Average, ...] = ()
     counters: Mapping[str, Term] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
     others: Mapping[str, Node] = field(default_factory=dict)
+    possible_changes: Mapping[str, Change] = field(default_factory=dict)
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    carried: frozenset[str] = frozenset()
+    keeps_masks: bool = False
     notes: tuple[str, ...] = ()
 
     @property
@@ -119,14 +144,31 @@ class Training:
 
     @property
     def losses(self) -> tuple[Ref, ...]:
+        """The tensors that the losses are made of."""
+        objectives = filter(None, (*self.objectives, self.reported))
+        return tuple({part.tensor: None for objective in objectives for part in objective.parts})
+
+    @property
+    def state(self) -> tuple[Ref, ...]:
+        """The tensors that `changes` read."""
+        return tuple({ref: None for change in self.changes.values() for ref in change[1:] if ref})
+
+    @property
+    def results(self) -> tuple[Ref, ...]:
         """The tensors that a step must compute."""
-        refs = [ref for objective in self.objectives for _, ref in objective]
-        return tuple(dict.fromkeys([*refs, *filter(None, [self.reported])]))
+        directions = (part.direction for objective in self.objectives for part in objective.parts)
+        return tuple(dict.fromkeys([*self.losses, *filter(None, directions), *self.state]))
+
+    @property
+    def formulas(self) -> list[Term]:
+        """The rates, and the other settings that vary."""
+        values = {x: None for u in self.updates for x in (u.rate, *u.settings.values())}
+        return [value for value in values if isinstance(value, Term)]
 
     @property
     def fed(self) -> tuple[Ref, ...]:
-        """The inputs that the rates read."""
-        return tuple({part.value: None for u in self.updates for part in u.rate.find("input")})
+        """The inputs that `formulas` read."""
+        return tuple({part.value: None for term in self.formulas for part in term.find("input")})
 
     def averages_beside(self, held: Container[str]) -> list[Average]:
         """The averages of a network's variables that are not themselves among those it holds."""

@@ -1,11 +1,12 @@
 """Counters, powers and stored settings as formulas of the step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 
-from torchport.translation.training.execution import Write
+from torchport.translation.training.execution import Execution
 from torchport.translation.training.terms import STEP, Term, const, match, rewrite, wildcards
-from torchport_compat.graph import Graph
+from torchport_compat.graph import Graph, Ref
+from torchport_compat.graph.registry import is_stateful
 
 
 class Scalars:
@@ -17,8 +18,8 @@ class Scalars:
         constant: Those that were read and that it leaves alone, with their values.
     """
 
-    def __init__(self, graph: Graph, writes: Mapping[str, Sequence[Write]]) -> None:
-        self._graph, self._writes = graph, writes
+    def __init__(self, graph: Graph, run: Execution, fixed: Collection[Ref]) -> None:
+        self._graph, self._run, self._writes, self._fixed = graph, run, run.writes, fixed
         self.constant: dict[str, float] = {}
         self._formulas: dict[Term, Term] = {}
         counters, powers = self._changes("add"), self._changes("mul")
@@ -47,7 +48,22 @@ class Scalars:
         ):
             self.constant[term.value] = self._graph.value(term.value).item()
             return const(self.constant[term.value])
-        return self._formulas.get(term)
+        return self._computed(term.value) if term.op == "opaque" else self._formulas.get(term)
+
+    def _computed(self, name: str) -> Term | None:
+        """A node that gives one number, and reads nothing but constants and one counter."""
+        graph = self._graph
+        if graph.spec(Ref(name)).shape != () or self._run.writes_before(name):
+            return None
+        nodes = [graph.nodes[n] for n in graph.needed([name], self._fixed, controls=False)]
+        leaves = [node for node in nodes if not node.inputs and node.op != "Const"]
+        others = (node for node in nodes if node.inputs and node.op != "ReadVariableOp")
+        if len(leaves) != 1 or leaves[0].name not in self.advancing:
+            return None
+        if any(is_stateful(node.op) and node.op != "Assert" for node in others):
+            return None
+        counter = self._formulas[Term("variable", value=leaves[0].name)]
+        return Term("computed", (counter,), (Ref(name), Ref(leaves[0].name)))
 
     def _changes(self, op: str) -> dict[str, float]:
         (change,) = wildcards("CHANGE")

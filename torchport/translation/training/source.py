@@ -6,23 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchport.translation.code import Code, call, code
-from torchport.translation.ir import FORWARD
+from torchport.translation.code import call, code
 from torchport.translation.pipeline import Translation
 from torchport.translation.training import optimizer_source
-from torchport.translation.training.after_source import after_step
-from torchport.translation.training.formulas import expression, rate_expression
+from torchport.translation.training.after_source import after_step, averaging
 from torchport.translation.training.groups import Optimizer, check_homes, group_updates
-from torchport.translation.training.plan import Objective, Training, TrainingError, Update
-from torchport.translation.training.terms import STEP, Term, const
+from torchport.translation.training.loss_source import LossWriter
+from torchport.translation.training.plan import Training, TrainingError, Update
 from torchport.translation.training.writing import Writer, member
-from torchport.translation.writing.source import SourceFile, docstring, name
-from torchport_compat.graph import Ref
+from torchport.translation.writing.source import SourceFile, docstring
 
-LOSS = "compute_loss"
 CHECKPOINT, RECIPE = "training.ckpt", "recipe.yaml"
 
-_LOCALS = ("batch", "loss", "losses", "minimized")
 _SELECT = '''
 def select(self, *patterns: str) -> list[Tensor]:
     """The network's parameters whose names match."""
@@ -53,10 +48,9 @@ def training_source(
     training: Training,
     translation: Translation,
     network: torch.nn.Module,
-    inputs: Sequence[Ref],
     pruning: Pruning | None,
 ) -> str:
-    """The text of `training.py`, for batches of `inputs`.
+    """The text of `training.py`.
 
     Raises:
         ConfigError: If an update cannot be made on the network's parameters.
@@ -67,23 +61,26 @@ def training_source(
         for variable, matches in translation.homes.items()
     }
     check_homes(training.updates, homes)
-    writer = Writer(file, homes, [name for name, _ in network.named_parameters()])
+    writer = Writer(file, homes, network)
+    optimizer_source.computed_functions(writer, training, translation)
     optimizers = group_updates(training.updates)
     rates = optimizer_source.rate_functions(writer, optimizers)
     file.add(*(optimizer_source.optimizer_class(writer, o) for o in optimizers if o.first.rule))
 
-    batch = _Batch(translation, inputs)
+    losses = LossWriter(writer, training, translation, optimizers)
+    batch = list(losses.inputs.values())
     made = {o.name: optimizer_source.constructor(writer, o, rates) for o in optimizers}
     body = [
-        docstring(f"A batch is ({', '.join(batch.names.values())}{',' * (len(inputs) == 1)}).", 1),
+        docstring(f"A batch is ({', '.join(batch)}{',' * (len(batch) == 1)}).", 1),
         *(writer.lines('loss_reduction = "sum"') if training.reduction == "sum" else ()),
         writer.block("def __init__(self) -> None", _setup(writer, training, network, pruning)),
         *writer.lines("def get_network(self) -> Net: return self.network"),
-        translation.method(LOSS, file),
-        *_losses(writer, training, optimizers, batch),
+        *losses.methods(),
         *writer.lines("def create_optimizers(self) -> dict[str, Optimizer]: return {}", made),
-        *_before_update(writer, optimizers),
-        *after_step(writer, training, translation, list(network.state_dict())),
+        *_before_update(
+            writer, optimizers, network, averaging(writer, training, translation, "before")
+        ),
+        *after_step(writer, training, translation),
     ]
     if pruning is not None:
         body += writer.lines(
@@ -96,23 +93,6 @@ def training_source(
     file.add(writer.block("def load() -> Training", [about, *writer.lines(_LOAD, CHECKPOINT)]))
     file.imports.add("from model import Net")
     return file.text()
-
-
-class _Batch:
-    """The names that the methods give to the parts of a batch."""
-
-    def __init__(self, translation: Translation, inputs: Sequence[Ref]) -> None:
-        names = {ref: translation.input_names[ref] for ref in inputs}
-        self.names = {ref: own + "_" * (own in _LOCALS) for ref, own in names.items()}
-        self.for_loss = translation.arguments[LOSS]
-        self.for_network = translation.arguments[FORWARD]
-
-    def unpack(self, writer: Writer, used: Sequence[Ref]) -> list[ast.stmt]:
-        names = tuple(name(own if ref in used else "_") for ref, own in self.names.items())
-        return writer.lines("{} = batch", names)
-
-    def values(self, refs: Sequence[Ref]) -> list[ast.expr]:
-        return [name(self.names[ref]) for ref in refs]
 
 
 def _setup(
@@ -129,9 +109,9 @@ def _setup(
         n for n, weight in parameters.items() if weight.requires_grad and n not in trained
     ]:
         freeze = writer.lines("weight.requires_grad_(False)")
-        yield writer.block("for weight in {}", freeze, writer.parameters(frozen))
+        yield from writer.for_each(frozen, freeze)
     for update in training.updates:
-        if update.rows_only:
+        if update.rows_only and _is_embedding(writer, network, update):
             yield from writer.lines("{}.sparse = True", _embedding(writer, network, update))
     if counted := list(filter(optimizer_source.counts_lookups, training.updates)):
         layers = [_embedding(writer, network, update) for update in counted]
@@ -145,81 +125,30 @@ def _setup(
 
 
 def _embedding(writer: Writer, network: torch.nn.Module, update: Update) -> ast.expr:
+    if not _is_embedding(writer, network, update):
+        raise TrainingError(update.node, "clips the lookups of a table that is no embedding layer")
+    return member(writer.homes[update.variable][0].rpartition(".")[0])
+
+
+def _is_embedding(writer: Writer, network: torch.nn.Module, update: Update) -> bool:
     path = writer.homes[update.variable][0].rpartition(".")[0]
-    if not isinstance(network.get_submodule(path), torch.nn.Embedding):
-        raise TrainingError(update.node, "goes by the rows of a table that is no embedding layer")
-    return member(path)
+    return isinstance(network.get_submodule(path), torch.nn.Embedding)
 
 
-def _losses(
-    writer: Writer, training: Training, optimizers: Sequence[Optimizer], batch: _Batch
+def _before_update(
+    writer: Writer,
+    optimizers: Sequence[Optimizer],
+    network: torch.nn.Module,
+    averaging: list[ast.stmt],
 ) -> Iterator[ast.stmt]:
-    computed = call(f"self.{LOSS}", *batch.values(batch.for_loss))
-    parts: dict[Term, str] = {}
-    for number, ref in enumerate(training.losses):
-        parts[Term("input", value=ref)] = (
-            f"losses[{number}]" if len(training.losses) > 1 else "loss"
-        )
-    compute = writer.lines("losses = {}" if len(parts) > 1 else "loss = {}", computed)
-    summed = {
-        term: source if term.value in training.scalar_losses else f"{source}.sum()"
-        for term, source in parts.items()
-    }
-
-    def value(objective: Objective) -> ast.expr:
-        first, *rest = (const(factor) * Term("input", value=ref) for factor, ref in objective)
-        return expression(sum(rest, first), summed)
-
-    body = [*batch.unpack(writer, [*batch.for_loss, *training.fed])]
-    body += [*_fed_rates(writer, optimizers, batch), *compute]
-    objectives: dict[Objective, Any] = {o: value(o) for o in training.objectives}
-    reported = value(((1.0, training.reported),) if training.reported else sum(objectives, ()))
-    for number, (objective, source) in enumerate(objectives.items()):
-        own = name(f"minimized{number + 1 if number else ''}")
-        is_shared = len(optimizers) > len(objectives) and not isinstance(source, ast.Name)
-        if training.reported or is_shared:
-            objectives[objective] = own
-            body += writer.lines("{} = {}", own, source)
-        if training.reported:  # the same gradients, with values that add up to the reported one
-            change = code("{0} - {0}.detach()", own)
-            shown = change if number else code("{}.detach() + {}", reported, change)
-            body += writer.lines("{} = {}", own, shown)
-    body += writer.lines("return {}", {o.name: objectives[o.first.objective] for o in optimizers})
-    yield writer.block("def compute_losses(self, batch: Any) -> dict[str, Tensor]", body)
-
-    mean: Any = reported
-    if training.reduction == "sum" and batch.for_loss:
-        mean = code("{} / len({})", reported, batch.values(batch.for_loss)[0])
-    body = [*batch.unpack(writer, batch.for_loss), *compute]
-    body += writer.lines("return {}", {"loss": mean})
-    yield writer.block("def evaluate_batch(self, batch: Any) -> dict[str, Tensor]", body)
-    if list(batch.for_network) != list(batch.names)[:1]:
-        body = batch.unpack(writer, batch.for_network)
-        body += writer.lines("return {}", tuple(batch.values(batch.for_network)))
-        yield writer.block("def example_inputs(self, batch: Any) -> tuple[Tensor, ...]", body)
-
-
-def _fed_rates(
-    writer: Writer, optimizers: Sequence[Optimizer], batch: _Batch
-) -> Iterator[ast.stmt]:
-    names = {STEP: "self.global_step"}
-    for ref, own in batch.names.items():  # a loader may have stacked a rate for each example
-        names[Term("input", value=ref)] = f"torch.as_tensor({own}).flatten()[0].item()"
-    for optimizer in optimizers:
-        for index, group in enumerate(optimizer.groups):
-            if group[0].rate.find("input"):
-                target: Code = code(
-                    "self.named_optimizers[{}].param_groups[{}]", optimizer.name, index
-                )
-                yield from writer.lines(
-                    '{}["lr"] = {}', target, rate_expression(group[0].rate, names)
-                )
-
-
-def _before_update(writer: Writer, optimizers: Sequence[Optimizer]) -> Iterator[ast.stmt]:
     body = []
     for optimizer in optimizers:
-        own = optimizer_source.before_update(writer, optimizer)
+        own = averaging if optimizer is optimizers[0] else []
+        own += optimizer_source.before_update(writer, optimizer)
+        tables = [u for u in optimizer.updates if u.rows_only]
+        if tables := [u for u in tables if not _is_embedding(writer, network, u)]:
+            by_rows = writer.lines("weight.grad = weight.grad.to_sparse(1)")
+            own += writer.for_each(writer.names(tables), by_rows)
         if own and len(optimizers) > 1:
             own = [writer.block("if optimizer is self.named_optimizers[{}]", own, optimizer.name)]
         body += own

@@ -17,15 +17,20 @@ def summarize(training: Training) -> Iterator[tuple[str, str]]:
     """Rows of a label and a text."""
     yield "step", f"{training.step:,}"
     for objective in training.objectives:
-        terms = (str(ref) if factor == 1 else f"{factor:g} * {ref}" for factor, ref in objective)
-        yield "loss", " + ".join(terms) + ", summed over the batch" * (training.reduction == "sum")
+        yield "loss", f"{objective}" + ", summed over the batch" * (training.reduction == "sum")
+        for scale, power, own in objective.penalties:
+            size = "weight ** 2" if power == 2 else "abs(weight)"
+            yield "  penalty", f"{scale:g} * sum({size}), for {counted(len(own), 'variable')}"
     if training.reported:
         yield "reported loss", str(training.reported)
     for optimizer in group_updates(training.updates):
         for group in optimizer.groups:
             first = group[0]
-            kind = "spelled with assignments" if first.kind == "Spelled" else first.kind
-            settings = "".join(f", {key}={value}" for key, value in first.settings.items())
+            kind = "spelled with assignments" if first.kind == "Translated" else first.kind
+            settings = "".join(
+                f", {key}={_rate(value, training.step) if isinstance(value, Term) else value}"
+                for key, value in first.settings.items()
+            )
             yield "optimizer", f"{kind}{settings}, on {counted(len(group), 'variable')}"
             yield "  rate", _rate(first.rate, training.step)
     changes = Counter(
@@ -51,13 +56,15 @@ def summarize(training: Training) -> Iterator[tuple[str, str]]:
 def _rate(rate: Term, step: int) -> str:
     if fed := rate.find("input"):
         return f"from the input {' and '.join(str(part.value) for part in fed)}"
+    if computed := rate.find("computed"):
+        return f"from the step, by way of {computed[0].value[0]}"
     source = ast.unparse(rate_expression(rate, _NAMES)).replace("optim.", "")
     return source if rate.op == "const" else f"{source}, now {evaluate(rate, {STEP: step}):.4g}"
 
 
 def _stage(stage: Clip | Term) -> str:
     if isinstance(stage, Term):
-        return _text(stage)
+        return _text(stage) + ", for each lookup" * (stage.op == "clamped")
     kind = "a global norm" if stage.norm.op == "total" else "a norm, each,"
     return f"clipped to {kind} of {stage.limit:g}"
 

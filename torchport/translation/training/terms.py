@@ -17,7 +17,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "cos", "sin", "tanh", "pow")},
-    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "isfinite")},
+    **{
+        name: getattr(math, name)
+        for name in ("floor", "ceil", "trunc", "isfinite", "isnan", "isinf")
+    },
     "div": operator.truediv,
     "abs": abs,
     "min": min,
@@ -42,7 +45,9 @@ class Term:
     - `gradient`, a result of `tf.gradients`; `applied`, a variable after an `Apply` op;
     - `opaque`, a node that is no formula;
     - `squares`, the sum of its argument's squares; `total`, the sum of a set of those;
-    - `summed`, a sparse gradient with its repeated rows added up.
+    - `summed`, a sparse gradient with its repeated rows added up;
+    - `joined`, the rows of several sparse gradients; `clamped`, rows that are clipped one by one;
+    - `computed`, a number that the graph works out from one counter, by other ops than these.
     """
 
     op: str
@@ -110,6 +115,8 @@ def make(op: str, *operands: "Term | float") -> Term:
     args = tuple(x if isinstance(x, Term) else const(x) for x in operands)
     if op == "where" and args[0].op == "const":
         return args[1] if args[0].value else args[2]
+    if op == "min" and args[1] == const(math.inf):  # Keras clips to [0, inf] before a root
+        return args[0]
     term = Term(op, args)
     if op in FUNCTIONS and all(arg.op == "const" for arg in args):
         return const(evaluate(term, {}))

@@ -1,14 +1,15 @@
 """From the writes of a variable to its `Update`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torchport.translation.training import optimizers
 from torchport.translation.training.clipping import formula_stage, in_terms_of, mixture, split_clips
-from torchport.translation.training.execution import Execution, Write, is_apply
+from torchport.translation.training.execution import Execution, Write, degree, is_apply
+from torchport.translation.training.gradients import Gradients
 from torchport.translation.training.plan import Clip, TrainingError, Update
 from torchport.translation.training.scalars import Scalars
-from torchport.translation.training.terms import WEIGHT, Term, rewrite
+from torchport.translation.training.terms import WEIGHT, Term, const, rewrite
 from torchport_compat.graph import Graph, Node
 
 _SAME_WHEN_DENSE = ("Adagrad",)  # a zero gradient changes nothing
@@ -17,8 +18,19 @@ _SAME_WHEN_DENSE = ("Adagrad",)  # a zero gradient changes nothing
 class UpdateReader:
     """Reads the update of one variable after another."""
 
-    def __init__(self, graph: Graph, run: Execution, scalars: Scalars) -> None:
+    def __init__(
+        self, graph: Graph, run: Execution, scalars: Scalars, gradients: Gradients
+    ) -> None:
         self._graph, self._run, self._scalars = graph, run, scalars
+        read = graph.needed(filter(gradients.holds, graph.nodes), controls=False)
+        # Keras calls its slots trainable, and a bare GraphDef does not say. Only updates read them.
+        self._slots = {
+            part.value
+            for name, own in run.writes.items()
+            for write in own
+            for part in write.value.find("variable")
+            if part.value != name and part.value not in read
+        }
         self.mixtures: dict[str, dict[Term, float]] = {}
         self.read_by_rates: set[str] = set()
 
@@ -35,21 +47,13 @@ class UpdateReader:
         node, value = writes[-1].node, writes[-1].value
         if not value.find("gradient"):
             return None
-        if stock := optimizers.spelled(variable, value):
+        if stock := optimizers.spelled(variable, value, self._scalars.close):
             return self._stock(name, node, stock)
         return self._custom(name, node, value)
 
     def _is_weight(self, name: str) -> bool:
         variable = self._graph.variables.get(name)
-        if variable is not None and variable.trainable is None:  # a bare GraphDef does not say
-            return not self._is_slot(name)
-        return variable is not None and bool(variable.trainable)
-
-    def _is_slot(self, name: str) -> bool:
-        """Whether another variable's new value has this one's new value in it."""
-        value = self._run.writes[name][-1].value
-        others = (own[-1].value for key, own in self._run.writes.items() if own and key != name)
-        return any(other.size > value.size and value in other.find(value.op) for other in others)
+        return variable is not None and variable.trainable is not False and name not in self._slots
 
     def _applied(self, name: str, writes: Sequence[Write], write: Write) -> Update:
         node, index = write.node, writes.index(write)
@@ -98,7 +102,7 @@ class UpdateReader:
                 if writes and part.value not in (*values, *self._scalars.advancing):
                     values[part.value] = writes[-1].value
                     pending.append(writes[-1].value)
-        slots = _slot_names([slot for slot in values if slot != name])
+        slots = _slot_names({slot: own for slot, own in values.items() if slot != name})
         own = {Term("variable", value=v): Term("slot", value=slot) for slot, v in slots.items()}
         formulas = [
             (key, self._own(name, rewrite(in_terms_of(values[variable], gradient), own.get)))
@@ -111,14 +115,19 @@ class UpdateReader:
         for slot in slots.values():
             if self._graph.variables[slot].shape != self._graph.variables[name].shape:
                 raise TrainingError(node, f"keeps state of another shape, in {slot!r}")
-        return Update(name, node, "Spelled", rate, slots=slots, rule=rule, stages=tuple(stages))
+        return Update(name, node, "Translated", rate, slots=slots, rule=rule, stages=tuple(stages))
 
     def _clips(self, name: str, node: Node, term: Term) -> tuple[list[Clip | Term], Term]:
         if (found := mixture(term)) is None:
-            self._check(node, name, term, "gradient", "variable")
-            raise TrainingError(node, "is given something else than one gradient")
+            self._check(node, name, term, "gradient", "variable", "total")
+            if term.find("gradient"):
+                raise TrainingError(node, "joins gradients that were each clipped or changed")
+            remedy = "If another op adds gradients up, use the Trainer's accumulation instead."
+            raise TrainingError(node, "is given no gradient, but a stored value", remedy)
         gradient, self.mixtures[name] = found
         stages, clipped = split_clips(term, gradient, self._run.by_lookup)
+        if sum(s.by_lookup if isinstance(s, Clip) else s.op == "clamped" for s in stages) > 1:
+            raise TrainingError(node, "is given lookups that were clipped twice")
         for norm in term.find("squares"):
             self._check_axes(node, name, norm)
         return self._checked(node, name, stages), clipped
@@ -149,10 +158,13 @@ class UpdateReader:
         for part in term.walk():
             if part.op == "squares":
                 self._check_axes(node, name, part)
-            if part.args or part.op in ("const", "step", *allowed):
+            is_rate = part.op != "computed" or "input" in allowed
+            if (part.args and is_rate) or part.op in ("const", "step", *allowed):
                 continue
-            if part.op == "opaque":
-                culprit = self._graph.nodes[part.value]
+            if part.op in ("opaque", "computed"):
+                culprit = self._graph.nodes[
+                    part.value if part.op == "opaque" else part.value[0].node
+                ]
                 raise TrainingError(
                     culprit,
                     f"is part of the update of {name!r}, and is no formula that torchport knows",
@@ -163,13 +175,21 @@ class UpdateReader:
                 culprit = self._graph.nodes[part.value.node]
                 remedy = f"Give --fix {part.value}=VALUE."
                 raise TrainingError(culprit, "is fed to the update, and is not its rate", remedy)
-            raise TrainingError(node, f"makes the update of {name!r} depend on other variables")
+            other = "a norm of all gradients" if part.op == "total" else "other variables"
+            raise TrainingError(node, f"makes the update of {name!r} depend on {other}")
 
 
-def _slot_names(variables: Sequence[str]) -> dict[str, str]:
-    """A name for each slot: the end of its own, if that is a plain word that tells it apart."""
+def _slot_names(variables: Mapping[str, Term]) -> dict[str, str]:
+    """A name for each slot: the end of its own if that is a plain word, or else by its formula."""
     ends = [name.rpartition("/")[2].lower().rpartition("_")[2] for name in variables]
     words = ("m", "v", "vhat", "rms", "mg", "momentum", "velocity", "accum", "accumulator")
     if len(set(ends)) < len(ends) or not set(ends) <= set(words):
+        ends = [{1: "m", 2: "v"}.get(_highest_degree(own), "") for own in variables.values()]
+    if len(set(ends)) < len(ends) or not all(ends):
         ends = [f"slot{number + 1}" for number in range(len(ends))]
     return dict(zip(ends, variables, strict=True))
+
+
+def _highest_degree(term: Term) -> int:
+    squares = (part.args[0] for part in term.find("pow") if part.args[1] == const(2))
+    return 2 if any(map(degree, squares)) else max(degree(part) or 0 for part in term.walk())

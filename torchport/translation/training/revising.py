@@ -1,0 +1,67 @@
+"""What a first translation shows about training, and what a second one must do otherwise."""
+
+from collections import Counter
+from dataclasses import replace
+
+from torchport.translation.pipeline import Translation
+from torchport.translation.training.objectives import Objective
+from torchport.translation.training.plan import Training
+from torchport_compat.graph import Graph
+
+
+def revised(training: Training, translation: Translation, *, prunes_on: bool) -> Training:
+    """`training` itself, unless the network that was found cannot carry it as it is."""
+    homes, masks = translation.homes, translation.masks
+    changes = {
+        name: change
+        for name, change in training.possible_changes.items()
+        if name in homes and name not in translation.updated and name not in masks.values()
+    }
+    if changes:
+        training = replace(training, changes=changes)
+    if not _penalties_fit(training, translation):
+        training = replace(
+            training,
+            updates=tuple(
+                replace(update, objective=Objective.unsplit(update.objective.whole))
+                for update in training.updates
+            ),
+            reported=training.reported and Objective.unsplit(training.reported.whole),
+        )
+    if not prunes_on and reads_pruned_values(training, translation):
+        training = replace(training, keeps_masks=True)
+    return training
+
+
+def reads_pruned_values(training: Training, translation: Translation) -> bool:
+    """Whether the loss, by way of a penalty, reads weights that a mask hides and has not zeroed."""
+    graph = translation.graph
+    parts = (part for objective in training.objectives for part in objective.whole)
+    forward = graph.needed([part.tensor.node for part in parts], controls=False)
+    return any(
+        (graph.value(weight)[graph.value(mask) == 0] != 0).any()
+        for weight, mask in translation.masks.items()
+        if _readers(graph, weight) & forward - _readers(graph, mask)
+    )
+
+
+def _readers(graph: Graph, variable: str) -> set[str]:
+    found = set()
+    for node in graph.consumers[variable]:
+        is_copy = node.op in ("Identity", "ReadVariableOp")
+        found |= {user.name for user in graph.consumers[node.name]} if is_copy else {node.name}
+    return found
+
+
+def _penalties_fit(training: Training, translation: Translation) -> bool:
+    """Whether each penalty covers whole parameters."""
+    homes = translation.homes
+    shares = Counter(match.parameter for matches in homes.values() for match in matches)
+    for objective in filter(None, (*training.objectives, training.reported)):
+        for penalty in objective.penalties:
+            if not homes.keys() >= set(penalty.variables):
+                return False
+            own = Counter(match.parameter for v in penalty.variables for match in homes[v])
+            if any(shares[parameter] != count for parameter, count in own.items()):
+                return False
+    return True
