@@ -133,6 +133,8 @@ def translate(
 
         try:
             return write()
+        except CheckpointError:
+            raise  # the network needs the same files
         except TorchportError as error:
             if choice.training is None or train_op or loss or pruning is not None:
                 raise

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.translation.training.cases import folder_of
+from tests.translation.training.cases import case_of, folder_of
 from torchport.demo.digits import DATA
 from torchport.translation.choosing import choose
 from torchport_compat.errors import ConfigError
@@ -45,6 +45,18 @@ def test_several_training_ops_are_offered_and_a_loss_picks_one():
         None,
     )
     assert chosen("adversarial", outputs=["maker/BiasAdd"], loss="sub")[2] == "judging"
+
+
+@pytest.mark.parametrize(
+    "name", ["deep_q", "centre_loss", "penn_treebank", "actor_by_fed_gradient"]
+)
+def test_the_output_is_the_prediction_and_no_target_or_hidden_layer(name):
+    assert chosen(name)[1] == case_of(name)["outputs"]
+
+
+def test_a_gan_is_offered_its_generator():
+    with pytest.raises(ConfigError, match="--output generator/conv2d_transpose/Tanh:0 --train"):
+        chosen("dcgan_discriminator", train_op="train_discriminator")
 
 
 def test_training_that_cannot_be_carried_over_is_never_dropped_silently():

@@ -70,6 +70,7 @@ def migrate(folder: Path, announce: Callable[[str], None]) -> Outcome:
     report = torchport.translate(
         run, port, recipe=run / "recipe.yaml", steps_per_epoch=TRAIN_ROWS // BATCH
     )
+    assert isinstance(report, TranslationReport)
     module: StepModule = import_training(port).load()
     network = module.get_network()
 

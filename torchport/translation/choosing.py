@@ -10,7 +10,7 @@ from torchport.translation import edges
 from torchport.translation.reach import downstream
 from torchport.translation.training.analysis import analyse, training_ops
 from torchport.translation.training.plan import Training
-from torchport_compat.errors import ConfigError, TorchportError, printable, suggest
+from torchport_compat.errors import CheckpointError, ConfigError, TorchportError, printable, suggest
 from torchport_compat.graph import Graph, Ref, Signature, TensorSpec
 from torchport_compat.printing import first_lines, listed, table
 
@@ -194,7 +194,7 @@ def _choose_training(
         try:
             choice.training, choice.reasons["training op"] = analysed(ops[0]), reason
         except TorchportError as error:
-            if is_asked:
+            if is_asked or isinstance(error, CheckpointError):
                 raise
             choice.leave_training(error)
     elif ops:
@@ -223,6 +223,10 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
             choice.outputs = tuple(dict.fromkeys(found))
             choice.reasons["outputs"] = "what the loss compares with the labels"
             return
+    ends = edges.last_layers(graph) if choice.training or choice.notes or choice.warnings else []
+    if choice.training and len(ends) == 1 and not (has_inputs and needs(ends)):
+        choice.outputs, choice.reasons["outputs"] = tuple(ends), "its last layer"
+        return
     found = edges.results(graph)
     absent = [ref.node for ref in needs(found)] if has_inputs else []
     unreachable = downstream(graph, absent, given={ref.node for ref in given})
@@ -231,18 +235,16 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
     if (len(usable) == 1 and not choice.training and not choice.notes) or (usable and is_frozen):
         choice.outputs, choice.reasons["outputs"] = tuple(usable), "nothing else reads them"
         return
-    found = [ref for ref in found if graph.spec(ref).shape != ()] or found
+    found = [ref for ref in found if graph.spec(ref).shape != ()] or ([] if ends else found)
+    found = list(dict.fromkeys([*ends, *found]))
     usable = [ref for ref in found if ref.node not in unreachable]
     lines = [printable(f"It is not evident what the outputs of {graph.path} are.")]
     if found:
-        lines += ["These are where its computations end:", describe(graph, found)]
+        lines += ["These are where its networks and its computations end:", describe(graph, found)]
     if placeholders := needs(found):
         lines += ["They are computed from:", describe(graph, placeholders)]
-    # The last of those that need the fewest inputs is the likeliest to be no loss.
     likeliest = min(
-        (usable or found)[: -_MOST_CANDIDATES - 1 : -1],
-        key=lambda r: len(needs([r])),
-        default="NAME",
+        (usable or found)[:_MOST_CANDIDATES], key=lambda ref: len(needs([ref])), default="NAME"
     )
     flags = [_flag("output", likeliest), *(_flag("input", ref) for ref in choice.inputs)]
     flags += [_flag("train-op", choice.training.op)] if choice.training else []
@@ -271,7 +273,7 @@ def _choose_inputs(graph: Graph, choice: Choice, needed: Sequence[Ref]) -> None:
     read = edges.sources(graph, choice.outputs, choice.fixed)
     if texts := [ref for ref in read if ref in choice.inputs and graph.spec(ref).dtype == "string"]:
         numbers = edges.first_numbers(graph, choice.outputs)
-        flags = [_flag("input", ref) for ref in numbers[:_MOST_CANDIDATES] or ["NAME"]]
+        flags = [_flag("input", ref) for ref in numbers[:_MOST_CANDIDATES]] or ["--input NAME"]
         raise ConfigError(
             printable(f"The input {texts[0]} holds strings, which PyTorch has no tensors of. ")
             + f"The first layers read:\n{describe(graph, numbers)}\n"

@@ -1,5 +1,7 @@
 """Where a network begins and ends, from the shape of its graph alone."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from torchport.translation.reach import downstream, skip_identities
@@ -16,6 +18,8 @@ _SUMS = ("Add", "AddV2")
 # What a loss does to a prediction before it meets the labels.
 _LOSS_STEPS = ("Log", "Log1p", "LogSoftmax", "Exp", "Neg", "Select", "SelectV2", "Cast")
 _GUARDS_OF_LOG = ("Add", "AddV2", "Sub", "Minimum", "Maximum", "ClipByValue", "Identity")
+_OF_A_LOSS = re.compile(r"(loss|entropy|log_prob)[^/]*/", re.IGNORECASE)
+_ACTIVATIONS = ("Tanh", "Sigmoid", "Softmax", "Softplus")
 _NO_RESULTS = ("Switch", "Exit", "Unpack", "Assert", "Enter", "NextIteration", *_SIZES)
 
 
@@ -81,7 +85,40 @@ def predictions(graph: Graph, loss: Ref, inputs: Collection[Ref]) -> list[Ref]:
     found = list(dict.fromkeys(found))
     # The sigmoid's cross-entropy reads both the logits and terms that it made from them.
     later = downstream(graph, [n.name for ref in found for n in graph.consumers[ref.node]])
-    return [ref for ref in found if ref.node not in later or ref.node not in tail]
+    found = [ref for ref in found if ref.node not in later or ref.node not in tail]
+    found = [ref for ref in found if _is_prediction(graph, ref)]
+    read = [source.node for ref in found for source in graph.nodes[ref.node].inputs]
+    hidden = graph.needed(read, controls=False)
+    return [ref for ref in found if ref.node not in hidden]
+
+
+def _is_prediction(graph: Graph, ref: Ref) -> bool:
+    """Whether a tensor is neither a term of the loss nor a target that was computed."""
+    return graph.spec(ref).shape != () and graph.nodes[ref.node].op != "StopGradient"
+
+
+def last_layers(graph: Graph) -> list[Ref]:
+    """Where each network ends, with its activation. A network is an outermost scope of weights."""
+    gradients = Gradients(graph)
+    data = downstream(graph, [n for n, node in graph.nodes.items() if is_source(node)], _SIZES)
+    forward = graph.nodes.keys() - downstream(graph, filter(gradients.holds, graph.nodes))
+    networks: dict[str, dict[str, Node]] = defaultdict(dict)  # each weight's first use
+    for node in weighted_ops(graph, forward, data):
+        read = graph.needed(
+            [ref.node for ref in node.inputs if ref.node not in data], controls=False
+        )
+        for name in read.intersection(graph.variables):
+            scope = name.partition("/")[0] if name.count("/") > 1 else ""
+            networks[scope].setdefault(name, node)
+    ends = []
+    for uses in networks.values():
+        layers = {node.name: node for node in uses.values() if not is_write(node.op)}.values()
+        inner = graph.needed([ref.node for node in layers for ref in node.inputs], controls=False)
+        for node in (node for node in layers if node.name not in inner):
+            while activations := [n for n in graph.consumers[node.name] if n.op in _ACTIVATIONS]:
+                node = activations[0]
+            ends.append(Ref(node.name))
+    return ends
 
 
 def _before_loss(graph: Graph, ref: Ref, reader: Node, learned: Collection[str]) -> Ref:
@@ -94,6 +131,8 @@ def _before_loss(graph: Graph, ref: Ref, reader: Node, learned: Collection[str])
             "CrossEntropy" in reader.op
             and node.name.startswith(f"{reader.name.removesuffix('/' + reader.op)}/")
         )
+        is_flattening |= node.op == "Reshape" and reader.op.startswith("Gather")
+        is_flattening |= node.op in ("Reshape", "Mul") and bool(_OF_A_LOSS.search(node.name))
         is_guarding = node.op == "Log" or (is_guarding and node.op in _GUARDS_OF_LOG)
         if len(earlier) != 1 or not (node.op in _LOSS_STEPS or is_guarding or is_flattening):
             return ref

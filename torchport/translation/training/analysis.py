@@ -69,8 +69,8 @@ def analyse(
     reader = UpdateReader(graph, run, scalars, gradients)
     found = [u for name in run.writes if (u := reader.read(name)) is not None]
     if not found:
-        others = listed([repr(name) for name in training_ops(graph)]) or "none"
-        raise ConfigError(printable(f"{op!r} trains no variable. The training ops are: {others}."))
+        ops = listed([repr(name) for name in training_ops(graph)]) or "none"
+        raise ConfigError(printable(f"{op!r} trains no variable. The training ops are: {ops}."))
     updates = _with_objectives(graph, gradients, found, reader.mixtures, given)
 
     trained = {update.variable for update in updates}

@@ -1,7 +1,7 @@
 """Running a training op on formulas: what each variable holds afterwards."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torchport_compat.graph.registry import input_names
 
 _LARGEST_FORMULA = 400  # anything larger is a network, and would exhaust the stack
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
+_FORMULAS: dict[str, Any] = {
     "AddN": lambda *terms: reduce(_add, terms),
     "Square": lambda x: x**2,
     "Rsqrt": lambda x: const(1) / make("sqrt", x),
@@ -175,7 +175,8 @@ class Execution:
         if op in ("Add", "AddV2"):
             return _add(*args)
         if op in _FORMULAS:
-            return _FORMULAS[op](*args)
+            formula: Term = _FORMULAS[op](*args)
+            return formula
         if op in _FUNCTIONS:
             term = make(_FUNCTIONS[op], *args)
             return make("trunc", term) if op == "Div" and "int" in node.attrs["T"] else term
@@ -194,7 +195,7 @@ class Execution:
             if axis == const(0) and all(degree(part) == 1 for part in lists):
                 return Term("joined", (reduce(_add, lists),))
         if op in ("Sum", "Mean") and args[0].op == "list" and args[1] == const(0):
-            total = reduce(_add, args[0].value)
+            total: Term = reduce(_add, args[0].value)
             return total if op == "Sum" else total / len(args[0].value)
         return self._squares(node, args[0]) if op == "Sum" else None
 

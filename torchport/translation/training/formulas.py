@@ -24,10 +24,10 @@ _OPERATORS = {
     "ne": "a != b",
 }
 _METHODS = ("sqrt", "exp", "log", "cos", "sin", "tanh", "floor", "ceil", "trunc")
-_METHODS += ("isfinite", "isnan", "isinf")
+_TESTS = ("isfinite", "isnan", "isinf")
 _ON_NUMBERS = {
     **_OPERATORS,
-    **{name: f"math.{name}(a)" for name in _METHODS},
+    **{name: f"math.{name}(a)" for name in (*_METHODS, *_TESTS)},
     **{name: f"{name}(a)" for name in ("abs", "round", "float")},
     "min": "min(a, b)",
     "max": "max(a, b)",
@@ -39,7 +39,7 @@ _ON_NUMBERS = {
 }
 _ON_TENSORS = {
     **_OPERATORS,
-    **{name: f"a.{name}()" for name in (*_METHODS, "abs", "round", "float", "sign")},
+    **{name: f"a.{name}()" for name in (*_METHODS, *_TESTS, "abs", "round", "float", "sign")},
     "min": "a.clamp(max=b)",
     "max": "a.clamp(min=b)",
     "squares": "a.square().sum()",

@@ -95,8 +95,8 @@ def _with_decay_as_setting(updates: Sequence[Update]) -> Iterator[Update]:
 def check_homes(updates: Sequence[Update], homes: Homes) -> None:
     """Refuse updates that cannot be made once variables are joined or cut into parameters."""
     owners = defaultdict(set)
-    for variable, parameters in homes.items():
-        for parameter in parameters:
+    for variable, own in homes.items():
+        for parameter in own:
             owners[parameter].add(variable)
     treatments = {update.variable: _treatment(update) for update in updates}
     for update in updates:
