@@ -92,6 +92,7 @@ def _export(
     from torchport.cli.weights import load_weights
     from torchport.export import export_onnx
     from torchport.export.arguments import positional_examples
+    from torchport.runtime import StepModule
 
     if callable(source) and not isinstance(source, nn.Module):
         source = source()
@@ -102,7 +103,7 @@ def _export(
             raise ConfigError("Give the shape of an example input, as in --input-shape 1,3,28,28.")
         examples = positional_examples(source, examples)
         step = load_weights(source, args.path, examples, **mapping)
-        if hasattr(source, "batch_of"):  # a front end says what its network gets of the features
+        if isinstance(source, StepModule):  # a front end says what its network gets of the features
             examples = source.example_inputs(source.batch_of(examples))
         return export_onnx(source, args.output, examples, step=step, **options)
     if not hasattr(source, "export"):

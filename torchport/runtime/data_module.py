@@ -69,7 +69,7 @@ class DataModuleInput:
 
     def fit(self, trainer: Trainer, loader: ResumableLoader) -> None:
         """Train on `loader`. A Trainer takes none beside a DataModule, so that must give it."""
-        if trainer.reload_dataloaders_every_n_epochs:
+        if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             raise ConfigError(
                 "An Engine makes the training loader once, so reload_dataloaders_every_n_epochs "
                 "would have no effect. Give the loader or its dataset a set_epoch method."

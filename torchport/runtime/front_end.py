@@ -41,7 +41,7 @@ class FrontEnd(StepModule):
         return module
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Make the module from its saved arguments, and load its weights and step.
 
         Arguments that are not plain data, such as a network or a function, are not saved. Give

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from torchport.data.batches import leaves, take_examples, to_numpy
+from torchport.data.batches import take_examples, to_numpy
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.trees import leaves
 
 
 class PredictionPath(nn.Module):

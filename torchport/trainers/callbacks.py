@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torchport.runtime import Checkpointer, RunConfig, StepModule, Summaries, lightning_internals
 from torchport.runtime.callbacks.summaries import collect_summaries
 from torchport.runtime.checkpointing.files import list_checkpoints
+from torchport.runtime.logic import StepLogic
 from torchport.trainers.config import EdflowSettings
 from torchport.trainers.images import image_grid, write_grid
 from torchport.trainers.parameters import parameter_table
@@ -77,12 +78,12 @@ class DoublingSummaries(Summaries):
         if trainer.is_global_zero:
             print(parameter_table(module.get_network(), module.named_optimizers), flush=True)
 
-    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         super().on_step_end(trainer, module, step)
         if self._settings.logs_at(step - 1):
             self._log(trainer, module, step - 1)
 
-    def _log(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def _log(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         module.fit_state.check_losses()
         with preserve_state(module, weights=False):  # how often we log must not change the run
             scalars = collect_summaries(trainer, module)

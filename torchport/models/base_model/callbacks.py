@@ -10,6 +10,7 @@ from torchport.data.sharding import InputFn
 from torchport.models.base_model.checkpoints import split_prefix
 from torchport.runtime import Checkpointer, StepModule, Summaries, evaluate_in_place
 from torchport.runtime.callbacks.summaries import collect_summaries
+from torchport.runtime.logic import StepLogic
 from torchport_compat.files import StrPath
 
 logger = logging.getLogger("torchport")
@@ -35,7 +36,7 @@ class IterationReports(Summaries):
         if steps := self._steps_per_epoch():  # the runtime's pass is longer if batches wrap around
             cast(StepModule, pl_module).steps_per_epoch = steps
 
-    def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:
+    def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         iteration = step - 1 - self._first
         if not self._interval or iteration % self._interval:
             return

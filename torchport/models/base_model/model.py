@@ -305,7 +305,7 @@ class BaseModel(FrontEnd, ABC):
         # With names, the state can be matched to the weights of a model that has changed.
         return {"loss": RMSPropOptimizer(self.named_parameters(), self.config["learning_rate"])}
 
-    def configure_optimizers(self) -> list[Optimizer]:
+    def configure_optimizers(self) -> Any:
         if not self.named_optimizers:
             raise ConfigError("Training requires the configuration entry 'learning_rate'.")
         return super().configure_optimizers()

@@ -253,7 +253,7 @@ class Model(FrontEnd):
         return super().export(path, example_inputs, **options)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Make the model and load it. It is compiled as it was, if that took only plain data."""
         model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         arguments, unsaved = model.__compiled_in_checkpoint
@@ -286,7 +286,7 @@ class Model(FrontEnd):
     def create_optimizers(self) -> dict[str, Optimizer]:
         return {"loss": self.__optimizer.make(self)} if self.__optimizer.is_given else {}
 
-    def configure_optimizers(self) -> list[Optimizer]:
+    def configure_optimizers(self) -> Any:
         self.__require_optimizer()
         return super().configure_optimizers()
 

@@ -52,7 +52,7 @@ class Reducer:
             self._is_first = False
         reached = leaves_of(nodes)
         if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
-            reached = self._known  # a reentrant checkpoint hides its parameters
+            reached = {*self._known}  # a reentrant checkpoint hides its parameters
         self._reached |= reached
         if ends_step and (self._is_sparse or self._has_changed(optimizer)):
             self.bypass()
