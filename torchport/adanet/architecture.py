@@ -20,7 +20,7 @@ class Architecture:
     Attributes:
         subnetworks: Each member's iteration number and builder name.
         global_step: The step at which the iteration ended.
-        replay_indices: For each iteration so far, the winner's place among the candidates.
+        replay_indices: For each iteration so far, the winner's index among the candidates.
     """
 
     ensemble_candidate_name: str

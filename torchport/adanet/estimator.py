@@ -78,6 +78,14 @@ class Estimator(BaseEstimator):
 
     Attributes:
         module: The present iteration, which is a LightningModule.
+
+    Example:
+        >>> from torchport import adanet
+        >>> generator = adanet.simple_dnn.Generator(optimizer=torch.optim.Adam, layer_size=4)
+        >>> estimator = Estimator(adanet.MultiClassHead(2), generator, 3, verbose=False)
+        >>> data = [(torch.eye(2), torch.tensor([0, 1]))]
+        >>> estimator.train(data, max_steps=6).evaluate(data)["iteration"]
+        1
     """
 
     def __init__(

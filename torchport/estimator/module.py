@@ -54,6 +54,14 @@ class EstimatorModule(FrontEnd):
         base_name_scope: Take only the weights under this scope, or this submodule, from it.
         eval_every_n_steps: Training metrics are written, and start anew, at multiples of this step.
         logs_dir: Where they are written. By default, with the run's other summaries.
+
+    Example:
+        >>> class Regressor(EstimatorModule):
+        ...     def create_loss(self, net_outputs, labels):
+        ...         return (net_outputs - labels).square().mean()
+        >>> estimator = torchport.Estimator(Regressor(nn.Linear(2, 2)))
+        >>> estimator.train([(torch.eye(2), torch.eye(2))], steps=3).module.global_step
+        3
     """
 
     def __init__(

@@ -65,7 +65,7 @@ class BaseEstimator:
     ) -> Self:
         """Train for `steps` more steps or up to `max_steps`, repeating the input as needed.
 
-        `max_epochs` limits the passes over the input, those of earlier calls included. A recipe's
+        `max_epochs` limits the epochs of the run, those of earlier calls included. A recipe's
         epoch range also ends the run. With none of these, the input's end does.
         """
         steps, max_steps = step_limits(steps, max_steps)
@@ -202,7 +202,7 @@ class _PeriodicEvaluation(StepCallback):
         self.results: dict[str, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # This tells Lightning's callbacks to act after a validation, and not as a pass ends.
+        # This tells Lightning's callbacks to act after a validation, and not as an epoch ends.
         trainer.check_val_every_n_epoch = None
 
     def on_step_end(self, trainer: Trainer, module: StepModule, step: int) -> None:

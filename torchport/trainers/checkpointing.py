@@ -164,7 +164,7 @@ class TrainerCheckpointing(FrontEnd):
         checkpoint.update({"optimizer_states": states, _LAYOUT: layout})
 
     def _load_native(self, path: StrPath, retrain: bool) -> None:
-        # The input may be open already, so the place in it stays ours.
+        # The input may be open already, so the position in it stays ours.
         progress = self.run_progress
         load_snapshot(self, read_checkpoint(path), path)
         loaded, self.run_progress = self.run_progress, progress

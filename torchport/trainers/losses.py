@@ -21,7 +21,7 @@ class KeyedLoss(NamedTuple):
 
     key: str  # chooses the parameters
     loss: Loss
-    turn: int = 0  # the place in a ListTrainer's list
+    turn: int = 0  # the index in a ListTrainer's list
 
 
 def resolve(value: T | Callable[[], T]) -> T:

@@ -77,7 +77,7 @@ class Examples:
         self.sample = conform(sample, spec, self._where)
 
     def batches(self, batching: TowerBatching) -> Iterable[Any]:
-        """One pass of the towers' batches, in the order that the runtime shards them."""
+        """One epoch of the towers' batches, in the order that the runtime shards them."""
         source = self._source
         if _makes_batches(source):
             return source  # type: ignore[no-any-return]

@@ -33,7 +33,7 @@ class IterationReports(Summaries):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first = pl_module.global_step
-        if steps := self._steps_per_epoch():  # the runtime's pass is longer if batches wrap around
+        if steps := self._steps_per_epoch():  # the runtime's epoch is longer if batches wrap around
             cast(StepModule, pl_module).steps_per_epoch = steps
 
     def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:

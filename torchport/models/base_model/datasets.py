@@ -45,7 +45,7 @@ class Datasets:
         return partial(self._batches, name, "eval_batch_size")
 
     def loader(self, name: str) -> Iterable[Any]:
-        """One pass of this rank's batches."""
+        """One epoch of this rank's batches."""
         self._require(name)
         if name == "training" and self._module.engine_settings:  # an Engine shards it itself
             return self._batches(name, "batch_size")

@@ -259,7 +259,7 @@ class BaseModel(FrontEnd, ABC):
         return super().export(path, example_inputs, **options)
 
     def dataloader(self, dataset: str) -> Iterable[Features]:
-        """One pass over a named dataset, for a stock Trainer."""
+        """One epoch of a named dataset, for a stock Trainer."""
         return self.__data.loader(dataset)
 
     def close(self) -> None:

@@ -59,7 +59,7 @@ def hold_out(x: Any, y: Any, share: float) -> tuple[Any, Any]:
 
 
 def batch_sizes(input_fn: InputFn, steps: int | None = None) -> set[int]:
-    """The sizes of the batches in one pass, or in its first `steps`, as far as they are known."""
+    """The sizes of the batches in one epoch, or in its first `steps`, as far as they are known."""
     if isinstance(input_fn, ArrayInput):
         examples = input_fn.examples
     elif isinstance(input_fn, DataLoader) and isinstance(input_fn.dataset, Sized):
