@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -12,6 +13,8 @@ from torch import Tensor
 from torchport.export.axes import Axis, Size, fixed_remedy, resized
 from torchport.export.errors import ExportError, root_cause
 from torchport.export.flat_model import FlatModel
+from torchport.export.quantizers import activation_quantizers
+from torchport.export.rounding_check import GridKey, expose_codes, taking_codes
 from torchport_compat.errors import TorchportWarning
 
 Tensors = dict[str, Tensor]
@@ -34,6 +37,11 @@ class Checker:
         self._model, self._shapes, self._tolerance = model, shapes, tolerance
         self._session = _open(path)
         self._random: set[str] = set()
+        self._grids: list[GridKey] = []
+        if activation_quantizers(model):
+            probe = path.with_name(f"{path.name}.probe")
+            self._grids = expose_codes(path, probe)
+            self._probe = _start(probe, exact_integers=True)
 
     def check_example(self) -> None:
         """Compare the outputs on the example inputs."""
@@ -102,13 +110,19 @@ class Checker:
         return dict(zip(self._model.output_names, outputs, strict=True))
 
     def _compare(self, inputs: Tensors, expected: Tensors, where: str) -> None:
-        try:
-            arrays = self._session.run(None, {name: t.numpy() for name, t in inputs.items()})
-        except Exception as error:
-            raise ExportError(f"ONNX Runtime fails {where}. {root_cause(error)}.") from error
+        arrays = _run(self._session, inputs, where)
         actual = {name: torch.tensor(array) for name, array in zip(expected, arrays, strict=True)}
-        for name, wanted in expected.items():
-            self._compare_output(name, wanted, actual[name], where)
+        pairs = [(expected[name], actual[name]) for name in expected]
+        if self._grids:
+            arrays = _run(self._probe, inputs, where)
+            with taking_codes(self._model, self._grids, arrays[len(expected) :]):
+                guided = self._run_module(inputs).values()
+            pairs = list(zip(guided, map(torch.tensor, arrays), strict=False))
+        for name, pair in zip(expected, pairs, strict=True):
+            self._compare_output(name, *pair, where)
+            if name not in self._random:
+                found = _difference(expected[name], actual[name].reshape(expected[name].shape))
+                self.difference = max(self.difference, found)
         actual = inputs | actual
         if wrong := misdeclared(self._shapes, actual):
             raise ExportError(
@@ -136,7 +150,6 @@ class Checker:
                 f"{where}; the tolerance is {limit:.3g}. forward may branch on a size, or keep "
                 "state between calls. If it is only rounding, raise the tolerance."
             )
-        self.difference = max(self.difference, difference)
 
 
 def misdeclared(shapes: Mapping[str, Sequence[Size]], tensors: Tensors) -> list[str]:
@@ -160,7 +173,13 @@ def _open(path: Path) -> onnxruntime.InferenceSession:
         raise ExportError(
             f"onnx.checker refuses the model. {root_cause(error)}. Try a higher opset."
         ) from error
+    return _start(path)
+
+
+def _start(path: Path, *, exact_integers: bool = False) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if exact_integers:  # some processors' kernels may clip a sum
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
     try:
@@ -169,6 +188,13 @@ def _open(path: Path) -> onnxruntime.InferenceSession:
         raise ExportError(
             f"ONNX Runtime cannot load the model. {root_cause(error)}. It supports float32 best."
         ) from error
+
+
+def _run(session: onnxruntime.InferenceSession, inputs: Tensors, where: str) -> list[Any]:
+    try:
+        return list(session.run(None, {name: t.numpy() for name, t in inputs.items()}))
+    except Exception as error:
+        raise ExportError(f"ONNX Runtime fails {where}. {root_cause(error)}.") from error
 
 
 def _difference(expected: Tensor, actual: Tensor) -> float:

@@ -17,18 +17,22 @@ from torchport.export.axes import DynamicAxes, Size, request_axes, resolve_axes
 from torchport.export.checking import Checker
 from torchport.export.errors import ExportError
 from torchport.export.flat_model import FlatModel
+from torchport.export.integer_graph import use_integer_kernels
 from torchport.export.labelling import label, readable_shapes
 from torchport.export.naming import Names
 from torchport.export.opsets import lower_opset
 from torchport.export.tracing import EXPORTER_OPSET, trace, translate
+from torchport.quantization.layers import quantizers_in
 from torchport_compat import checks
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path
+from torchport_compat.printing import counted
 from torchport_compat.torch_utils.binding import as_tensors, bind_inputs
 from torchport_compat.torch_utils.state import dry_run, on_cpu
 from torchport_compat.torch_utils.wrappers import unwrap
 
 OPSETS = range(11, 24)
+FIRST_QUANTIZED_OPSET = 13
 # Protobuf cannot write 2 GiB. The margin is for the graph.
 MAX_EMBEDDED_BYTES = 2**31 - 2**24
 
@@ -46,6 +50,7 @@ class ExportReport:
         step: The training step in the metadata.
         difference: The largest that the checks found between ONNX Runtime and torch.
         notes: What a server must do besides running the file.
+        quantized: How many operators have int8 weights.
     """
 
     path: Path
@@ -56,6 +61,7 @@ class ExportReport:
     step: int | None
     difference: float
     notes: tuple[str, ...] = ()
+    quantized: int = 0
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -66,6 +72,8 @@ class ExportReport:
         lines = [f"Wrote {files} (opset {self.opset}{step})"]
         for kind, shapes in (("input ", self.inputs), ("output", self.outputs)):
             lines += [f"  {kind} {name} [{', '.join(map(str, s))}]" for name, s in shapes.items()]
+        if self.quantized:
+            lines.append(f"  int8 weights in {counted(self.quantized, 'operator')}")
         lines.append(f"ONNX Runtime agrees with torch within {self.difference:.1e}")
         return "\n".join([*lines, *self.notes])
 
@@ -88,7 +96,8 @@ def export_onnx(
     """Write what `module` computes in evaluation mode as ONNX, and check it in ONNX Runtime.
 
     The check runs at the example's shape and at other sizes of each dynamic axis. If it fails,
-    no file is written. `module` is left as it was.
+    no file is written. `module` is left as it was. Layers that a recipe has quantized are written
+    with int8 weights, and each of their quantizers may differ by one step.
 
     Args:
         module: Any `nn.Module`. For a front end, its prediction path and step are exported.
@@ -119,7 +128,7 @@ def export_onnx(
     network, own_step = _prediction_path(module)
     step = own_step if step is None else int(step)
     target = Path(path)
-    _check_network(network)
+    _check_network(network, opset)
     with (
         _staging(target, overwrite) as staged,
         on_cpu(network),
@@ -127,6 +136,8 @@ def export_onnx(
         torch.autocast("cpu", enabled=False),
     ):
         torch.default_generator.manual_seed(0)
+        for quantizer in quantizers_in(network).values():
+            quantizer.is_observing = False  # it may be exported in the middle of a step
         model = FlatModel(
             network,
             bind_inputs(network, as_tensors(example_inputs, network, "cpu")),
@@ -144,6 +155,7 @@ def export_onnx(
         axes = resolve_axes(requests, traced.shapes)
         shapes = readable_shapes(traced.shapes, axes)
         graph = translate(traced, opset)
+        quantized = use_integer_kernels(graph)
         lower_opset(graph, opset)
         label(graph, shapes, step)
         is_large = _save(graph, staged)
@@ -167,6 +179,7 @@ def export_onnx(
         opset=opset,
         step=step,
         difference=checker.difference,
+        quantized=quantized,
     )
 
 
@@ -179,7 +192,9 @@ def _check_options(module: object, opset: int, tolerance: float) -> None:
         checks.number("tolerance", tolerance, least=0)
 
 
-def _check_network(network: nn.Module) -> None:
+def _check_network(network: nn.Module, opset: int) -> None:
+    if opset < FIRST_QUANTIZED_OPSET and quantizers_in(network):
+        raise ExportError(f"A quantized model needs opset {FIRST_QUANTIZED_OPSET} or higher.")
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
         raise ExportError("TorchScript cannot be exported. Give the module it was made from.")
     for name, tensor in (*network.named_parameters(), *network.named_buffers()):

@@ -26,13 +26,13 @@ def lower_opset(model: ir.Model, opset: int) -> None:
         return
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Shape" and opset < 15 and node.attributes:
-            _replace(node, _sliced_shape(node))
+            replace_node(node, _sliced_shape(node))
         elif node.op_type == "LayerNormalization" and opset < 17:
-            _replace(node, _layer_norm(node))
+            replace_node(node, _layer_norm(node))
         elif node.op_type in _FLATTENED_BEFORE_13 and opset < 13:
             _softmax_on_last_axis(node)
         elif node.op_type in ("Max", "Min") and opset < 12 and _is_on_two_integers(node):
-            _replace(node, _selection(node))
+            replace_node(node, _selection(node))
     for node in list(model.graph.all_nodes()):
         _fit_schema(node, current, opset)
     passes.RemoveUnusedNodesPass()(model)
@@ -68,14 +68,14 @@ def _fit_schema(node: ir.Node, current: int, opset: int) -> None:
         tape = ir.tape.Tape()
         for position in (1, 2):  # roi and scales could not be left out
             if node.inputs[position] is None:
-                node.replace_input_with(position, _constant(tape, [], np.float32))
+                node.replace_input_with(position, constant(tape, [], np.float32))
         node.prepend(tape.nodes)
 
 
 def _sliced_shape(node: ir.Node) -> ir.tape.Tape:
     tape = ir.tape.Tape()
     bounds = [node.attributes.get_int("start", 0), node.attributes.get_int("end", 2**31 - 1)]
-    tape.op("Slice", [tape.op("Shape", node.inputs), *(_constant(tape, [b]) for b in bounds)])
+    tape.op("Slice", [tape.op("Shape", node.inputs), *(constant(tape, [b]) for b in bounds)])
     return tape
 
 
@@ -84,8 +84,8 @@ def _layer_norm(node: ir.Node) -> ir.tape.Tape:
     input, scale, *bias = [value for value in node.inputs if value is not None]
     assert input.dtype is not None
     first = node.attributes.get_int("axis", -1)  # torch counts it from the end
-    axes = _constant(tape, list(range(first, 0)))
-    epsilon = _constant(tape, node.attributes.get_float("epsilon", 1e-5), input.dtype.numpy())
+    axes = constant(tape, list(range(first, 0)))
+    epsilon = constant(tape, node.attributes.get_float("epsilon", 1e-5), input.dtype.numpy())
     centered = tape.op("Sub", [input, tape.op("ReduceMean", [input, axes])])
     variance = tape.op("ReduceMean", [tape.op("Mul", [centered, centered]), axes])
     deviation = tape.op("Sqrt", [tape.op("Add", [variance, epsilon])])
@@ -106,7 +106,7 @@ def _softmax_on_last_axis(node: ir.Node) -> None:
     tape = ir.tape.Tape()
     swapped = tape.op("Transpose", node.inputs, {"perm": order})
     tape.op("Transpose", [tape.op(node.op_type, [swapped], {"axis": -1})], {"perm": order})
-    _replace(node, tape)
+    replace_node(node, tape)
 
 
 def _is_on_two_integers(node: ir.Node) -> bool:
@@ -120,11 +120,12 @@ def _selection(node: ir.Node) -> ir.tape.Tape:
     return tape
 
 
-def _constant(tape: ir.tape.Tape, value: Any, dtype: Any = np.int64) -> ir.Value:
+def constant(tape: ir.tape.Tape, value: Any, dtype: Any = np.int64) -> ir.Value:
     return tape.op("Constant", [], {"value": ir.tensor(np.array(value, dtype))})
 
 
-def _replace(node: ir.Node, tape: ir.tape.Tape) -> None:
+def replace_node(node: ir.Node, tape: ir.tape.Tape) -> None:
+    """Put the tape's nodes in the place of `node`. The last of them gives its result."""
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(
         node.graph, node, [node], tape.nodes, node.outputs[:1], tape.nodes[-1].outputs

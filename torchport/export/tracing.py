@@ -16,6 +16,7 @@ from torchport.export.axes import Place, Size, resized
 from torchport.export.errors import ExportError, root_cause, untraceable
 from torchport.export.flat_model import FlatModel
 from torchport.export.operators import onnx_operators
+from torchport.export.quantizers import quantizer_operators
 from torchport.export.shape_guards import ShapeGuards
 from torchport_compat.torch_utils.torch_internals import sizes_may_be_one
 
@@ -43,7 +44,7 @@ def trace(model: FlatModel, dynamic: Collection[Place]) -> TracedModel:
         for name in examples
     )
     try:
-        with _quiet(), onnx_operators(model), sizes_may_be_one():
+        with _quiet(), quantizer_operators(model), onnx_operators(model), sizes_may_be_one():
             program = torch.export.export(
                 model,
                 tuple(tensor.clone() for tensor in examples.values()),

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from torchport.nn import RNN
 from torchport.quantization.layers import LayerQuantizer
 from torchport_compat.errors import suggest
 from torchport_compat.recipes.modifiers import Pattern
@@ -94,7 +95,7 @@ def make_plan(modifier: Quantization, network: nn.Module, outer: nn.Module | Non
         f"{block.name}.{name}".lstrip(".")
         for block in covered
         if not isinstance(block.layer, _WEIGHTED)
-        for name, parameter in block.layer.named_parameters(recurse=False)
+        for name, parameter in block.layer.named_parameters(recurse=isinstance(block.layer, RNN))
         if not nn.parameter.is_lazy(parameter) and sum(size > 1 for size in parameter.shape) > 1
     ]
     return Plan(planned, [x for x in in_reach if isinstance(x, BatchNormBase)], left_float)
@@ -269,4 +270,6 @@ def _walk(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _children(layer: nn.Module) -> dict[str, nn.Module]:
+    if isinstance(layer, RNN):  # one layer, like torch's own: ONNX runs its loop as a whole
+        return {}
     return {n: c for n, c in all_children(layer).items() if not isinstance(c, LayerQuantizer)}
