@@ -33,6 +33,12 @@ def test_other_columns_or_sizes_are_refused_by_name(runs, tmp_path):
         runs.estimator("dnn_classifier", folder, hidden_units=[6, 5]).evaluate(input_fn)
 
 
+def test_a_run_of_tensorflow_2_is_not_summed_without_a_warning(runs, tmp_path):
+    summed = runs.estimator("linear_v2", runs.copy("linear_v2", tmp_path), loss_reduction="sum")
+    with pytest.warns(TorchportWarning, match="sum_over_batch_size"):
+        summed.evaluate(runs.input_fn("linear_v2", HELD_OUT))
+
+
 def test_a_warm_start_takes_the_weights_that_fit_and_not_the_step(runs, tmp_path):
     name, source = "dnn_regressor", runs.copy("dnn_regressor", tmp_path)
     trained = runs.estimator(name, source)

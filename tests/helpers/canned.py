@@ -31,6 +31,7 @@ NAMES = [
     "linear_regressor",
     "linear_tied",
     "linear_many",
+    "linear_v2",
     "dnn_classifier",
     "dnn_regressor",
     "dnn_momentum",

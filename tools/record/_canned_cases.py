@@ -152,6 +152,11 @@ def make_estimators(library, c):
             },
             "amount",
         ),
+        "linear_v2": (
+            "LinearRegressor",
+            {"feature_columns": [c["point"], c["city"]], "loss_reduction": "sum_over_batch_size"},
+            "amount",
+        ),
         "linear_classifier": ("LinearClassifier", {"feature_columns": wide}, "binary"),
         "linear_regressor": (
             "LinearRegressor",

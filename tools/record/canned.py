@@ -56,7 +56,9 @@ class Losses(tf.train.SessionRunHook):
         self.values = []
 
     def before_run(self, context):
-        return tf.train.SessionRunArgs(tf.get_collection(tf.GraphKeys.LOSSES)[-1])
+        # TensorFlow 2's heads collect no loss.
+        losses = tf.get_collection(tf.GraphKeys.LOSSES) or ["head/losses/weighted_loss/value:0"]
+        return tf.train.SessionRunArgs(losses[-1])
 
     def after_run(self, context, values):
         self.values.append(float(values.results))
@@ -94,7 +96,8 @@ def record_estimator(folder, class_name, arguments, label_kind):
     folder.mkdir()
     config = tf.estimator.RunConfig("run", tf_random_seed=1, save_summary_steps=None)
     with tempfile.TemporaryDirectory() as scratch:
-        estimator = getattr(tf.estimator, class_name)(
+        classes = tf.compat.v2.estimator if folder.name.endswith("_v2") else tf.estimator
+        estimator = getattr(classes, class_name)(
             config=config.replace(model_dir=scratch), **arguments
         )
         estimator.train(given(slice(split)))

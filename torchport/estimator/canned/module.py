@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from torchport.estimator.canned.networks import CannedNetwork
 from torchport.estimator.canned.optimizers import OptimizerFn, match_sparsity
 from torchport.estimator.canned.task import Task
-from torchport.estimator.canned.tf_variables import name_map
+from torchport.estimator.canned.tf_variables import averages_by_default, name_map
 from torchport.feature_column.base import IDS
 from torchport.feature_column.encoding import encode_features, ragged_axes
 from torchport.feature_column.features import Features
@@ -104,10 +104,18 @@ class CannedModule(FrontEnd):
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
         """Carry on from a run of TensorFlow's estimator, whose names need no map and no batch."""
-        if "name_map" not in options:
-            with open_checkpoint(path) as checkpoint:
-                strict = options.get("strict", True)
+        strict = options.get("strict", True)
+        with open_checkpoint(path) as checkpoint:
+            if "name_map" not in options:
                 options["name_map"] = name_map(self.model, checkpoint, strict=strict)
+            if strict and self.task.reduction == "sum" and averages_by_default(checkpoint):
+                warnings.warn(
+                    f"{path} is a run of TensorFlow 2 or tf.contrib.learn, whose loss is by "
+                    "default the mean over a batch, and here it is the sum. Pass loss_reduction="
+                    '"sum_over_batch_size", and an optimizer with the settings of that run.',
+                    TorchportWarning,
+                    stacklevel=2,
+                )
         report = super().import_tf_checkpoint(path, None, **options)
         report.notes = [note for note in report.notes if "example_inputs" not in note]
         return report

@@ -67,6 +67,11 @@ def name_map(network: CannedNetwork, checkpoint: Checkpoint, *, strict: bool) ->
     return {"rules": rules, "keep": keep, "ignore": sorted(weights)}
 
 
+def averages_by_default(checkpoint: Checkpoint) -> bool:
+    """Whether it is of TensorFlow 2's classes, with Keras's slots, or of `tf.contrib.learn`'s."""
+    return any(name.startswith("training/") or name.endswith("/biases") for name in checkpoint)
+
+
 def _variables(network: CannedNetwork) -> Iterator[_Variable]:
     if network.dnn is not None:
         yield from _dnn_variables(network.dnn)

@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any
 
+from torchport.feature_column.hashing import DEFAULT_HASH_KEY
 from torchport.translation.canned.source import Call, Code, call
 from torchport.translation.canned.walk import (
     ADDS,
@@ -21,7 +22,6 @@ from torchport.translation.canned.walk import (
 )
 from torchport_compat.graph import Graph, Node, Ref
 
-_DEFAULT_HASH_KEY = 0xDECAFCAFFE
 _PASS_ALONG = ("Identity", "Cast", "Reshape", "ExpandDims", "GatherV2", "Gather")
 _FEEDS = ("IteratorGetNext", "QueueDequeueUpToV2", "QueueDequeueManyV2")
 _OPERATORS = {"Add": "+", "AddV2": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "Pow": "**"}
@@ -201,7 +201,7 @@ class ColumnReader:
             is_raw = not self._maker(ref).name.startswith(("dnn/", "linear/"))
             keys.append(key if is_raw else self.categorical(key, ref))
         hash_key = node.attrs["hash_key"]
-        own_key = None if hash_key == _DEFAULT_HASH_KEY else hash_key
+        own_key = None if hash_key == DEFAULT_HASH_KEY else hash_key
         return call("fc.crossed_column", keys, node.attrs["num_buckets"], hash_key=own_key)
 
     def _cross_names(self, name: str, inputs: list[Ref]) -> list[str]:
