@@ -56,7 +56,7 @@ class StepLosses(torchport.runtime.StepCallback):
 
 
 def options(case):
-    return {}
+    return {"teacher": cases.build(case.network, seed=1)} if "Distill" in case.recipe else {}
 
 
 def loader(kind, batch_size=cases.BATCH_SIZE, **keywords):

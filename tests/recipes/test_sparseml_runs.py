@@ -9,11 +9,17 @@ import torchport
 from tests.recipes import compression
 from tests.recipes.compression import Losses, StepLosses, Student, front, loader, options
 from tests.recipes.helpers import trainer
-from tools.record._compression_cases import QUANTIZATION, STEPS_PER_EPOCH, batches, build
+from tools.record._compression_cases import (
+    DISTILLATION,
+    QUANTIZATION,
+    STEPS_PER_EPOCH,
+    batches,
+    build,
+)
 from torchport.recipes import RecipeCallback, load_recipe
 
-CASES = QUANTIZATION
-ONE_OF_EACH = ["legacy", "scheme_channels"]
+CASES = QUANTIZATION | DISTILLATION
+ONE_OF_EACH = ["legacy", "scheme_channels", "distillation_span"]
 
 
 @pytest.mark.parametrize("name", CASES)

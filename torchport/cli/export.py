@@ -89,10 +89,10 @@ def _export(
 ) -> object:
     from torch import nn
 
-    from torchport.cli.weights import load_weights
     from torchport.export import export_onnx
     from torchport.export.arguments import positional_examples
     from torchport.runtime import StepModule
+    from torchport.runtime.weights import load_weights
 
     if callable(source) and not isinstance(source, nn.Module):
         source = source()

@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> None:
     layers = _pairs(args.layers or [], "--layers")
     channels_first = args.channels and args.channels == "first"
 
-    from torchport.cli.weights import load_weights
     from torchport.migrate.verification import recorded_arguments, verify
+    from torchport.runtime.weights import load_weights
 
     module = build_model(args.model)
     examples = recorded_arguments(module, args.recording, args.inputs, channels_first)

@@ -48,6 +48,7 @@ class EstimatorModule(FrontEnd):
         recipe_path: A SparseML or native recipe.
         steps_per_epoch: What the recipe's epochs mean. By default, the input's length.
         keep_learning_rate: Ignore the recipe's rates, as SparseML did.
+        teacher: For a recipe that distills: a module, a checkpoint, or "disable".
         recipe_options: More arguments for `RecipeCallback`, such as `variables`.
         sparse_transfer_learn: Keep the weights that start at zero at zero.
         checkpoint_path: A TensorFlow or native checkpoint whose weights start a new run.
@@ -73,6 +74,7 @@ class EstimatorModule(FrontEnd):
         recipe_path: StrPath | Recipe | None = None,
         steps_per_epoch: int | None = None,
         keep_learning_rate: bool = False,
+        teacher: nn.Module | StrPath | None = None,
         recipe_options: Mapping[str, Any] | None = None,
         sparse_transfer_learn: bool = False,
         checkpoint_path: StrPath | None = None,
@@ -94,13 +96,13 @@ class EstimatorModule(FrontEnd):
         self.optimizer, self.optimizer_params = optimizer, dict(optimizer_params or {})
         self.checkpoint_path, self.base_name_scope = checkpoint_path, base_name_scope
         self.recipe_callback: RecipeCallback | None = None
-        if recipe_path is not None or sparse_transfer_learn:
+        if recipe_path is not None or sparse_transfer_learn or teacher is not None:
             self.recipe_callback = RecipeCallback(
                 recipe_path,
                 steps_per_epoch=steps_per_epoch,
                 keep_learning_rate=keep_learning_rate,
                 sparse_transfer_learn=sparse_transfer_learn,
-                **(recipe_options or {}),
+                **{"teacher": teacher, **(recipe_options or {})},
             )
         saved_recipe = self._arguments.get("recipe_path")
         if isinstance(saved_recipe, str) and os.path.isfile(saved_recipe):

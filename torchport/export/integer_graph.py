@@ -155,7 +155,7 @@ def _fold_batch_norm(conv: ir.Node, weight: _Weight) -> None:
 
 def _look_up_first(gather: ir.Node, weight: _Weight) -> None:
     """Convert only the rows that are looked up."""
-    if weight.is_transposed or gather.attributes.get_int("axis", 0):
+    if weight.is_transposed or gather.attributes.get_int("axis", 0) != 0:
         return
     tape = ir.tape.Tape()
 
@@ -190,7 +190,7 @@ def _multiply_integers(node: ir.Node, weight: _Weight) -> None:
         bias_parts.append(constant(tape, np.zeros_like(step), np.int32))
         inputs = [tape.op("DequantizeLinear", each, axis) for each in (parts, bias_parts)]
         tape.op(node.op_type, [node.inputs[0], *inputs], dict(node.attributes))
-    elif is_conv and (np.ptp(weight.zero.astype(int)) or node.attributes.get_int("group", 1) > 1):
+    elif is_conv and (np.ptp(weight.zero.astype(int)) or node.attributes.get_int("group", 1) != 1):
         return  # ConvInteger takes one zero for all channels, and is slow with groups
     else:
         # ONNX Runtime's ConvInteger is several times slower on signed weights.
@@ -227,7 +227,7 @@ def _has_outputs_first(node: ir.Node, weight: _Weight) -> bool:
         return weight.is_transposed == (node.op_type == "MatMul")
     given = node.attributes
     factors = (given.get_float("alpha", 1.0), given.get_float("beta", 1.0))
-    is_plain = factors == (1, 1) and not given.get_int("transA", 0)
+    is_plain = factors == (1, 1) and given.get_int("transA", 0) == 0
     return is_plain and bool(given.get_int("transB", 0)) and not weight.is_transposed
 
 

@@ -58,10 +58,10 @@ def _fit_schema(node: ir.Node, current: int, opset: int) -> None:
         for parameter, value in list(zip(new.inputs, node.inputs, strict=False))[len(old.inputs) :]:
             if value is None:
                 continue
-            constant = ir.convenience.get_const_tensor(value)
-            if constant is None or parameter.name not in old.attributes:
+            known = ir.convenience.get_const_tensor(value)
+            if known is None or parameter.name not in old.attributes:
                 raise _too_old(f"a computed {parameter.name} in {node.op_type}", opset)
-            numbers = constant.numpy().reshape(-1).tolist()
+            numbers = known.numpy().reshape(-1).tolist()
             node.attributes.add(ir.AttrInt64s(parameter.name, numbers))
         node.resize_inputs(min(len(node.inputs), len(old.inputs)))
     if node.op_type == "Resize" and opset < 13:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +74,7 @@ def _round(grid: Grid, x: Tensor) -> Tensor:
 
 
 def _stored_weight(constants: list[Tensor], notes: dict[str, str], weight: Tensor) -> Tensor:
-    axis = {"axis": 0} if constants[1].dim() else {}
+    axis: dict[str, Any] = {"axis": 0} if constants[1].dim() else {}
     stored = symbolic(
         "DequantizeLinear", constants, axis, dtype=torch.float32, shape=weight.shape,
         metadata_props=notes,

@@ -28,7 +28,7 @@ def expose_codes(source: Path, target: Path) -> list[GridKey]:
     model, keys = ir.load(source, format="protobuf"), []
     for node in model.graph:
         if node.op_type == "QuantizeLinear":
-            scale, zero = (value and value.const_value for value in node.inputs[1:])
+            scale, zero = (value.const_value for value in node.inputs[1:] if value is not None)
             assert scale is not None
             assert zero is not None
             keys.append((scale.numpy().item(), zero.numpy().item()))

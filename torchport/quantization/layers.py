@@ -43,11 +43,11 @@ class LayerQuantizer(nn.Module):
     ) -> None:
         super().__init__()
         self.scheme = scheme
-        self.inputs = scheme.input and Quantizer(scheme.input)
-        self.weights = scheme.weight and Quantizer(
-            scheme.weight, len(layer.get_parameter("weight"))
+        channels = len(layer.get_parameter("weight")) if scheme.weight else 1
+        self.inputs, self.weights, self.outputs = (
+            None if precision is None else Quantizer(precision, channels)
+            for precision in (scheme.input, scheme.weight, scheme.output)
         )
-        self.outputs = scheme.output and Quantizer(scheme.output)
         self.is_frozen = False
         self._followers = list((followers or {}).items())
         self._is_confirmed = not followers

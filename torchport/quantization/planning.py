@@ -193,9 +193,9 @@ def _plan_schemes(
     covered = [block for block in blocks if match(block, modifier.ignore) is None]
     planned = []
     for block in covered:
-        pattern = match(block, overrides)
-        scheme = modifier.scheme if pattern is None else overrides[pattern]
-        is_named_kind = pattern is not None and pattern.text in block.kinds
+        chosen = match(block, overrides)
+        scheme = modifier.scheme if chosen is None else overrides[chosen]
+        is_named_kind = chosen is not None and chosen.text in block.kinds
         if _children(block.layer) and not isinstance(block.layer, _WEIGHTED):
             if is_named_kind:
                 modifier.refuse(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,15 @@ from torch.optim import Optimizer
 
 from torchport.quantization import restore_quantizers
 from torchport.recipes import module_adapter, run_warnings
+from torchport.recipes.distilling import Distiller
 from torchport.recipes.module_adapter import RecipeClock
 from torchport.recipes.optimizer_control import OptimizerSettings
 from torchport.recipes.pruning import Pruners
 from torchport.recipes.quantizing import Quantizers
 from torchport.recipes.schedule import Schedule, check_steps_per_epoch
+from torchport.recipes.teacher import DISABLE, Call, Teacher, TeacherSource, check_teacher
 from torchport.recipes.timeline import describe_form
+from torchport.runtime.callbacks.base import ComputeLosses
 from torchport.runtime.callbacks.masks import MaskKeeper
 from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.logic import StepLogic, network_of
@@ -26,7 +29,7 @@ from torchport.sparsity.names import NameMap, ParameterNames
 from torchport.sparsity.state import MaskState
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe, RecipeSource, load_recipe
-from torchport_compat.recipes.modifiers import Side, Trainable
+from torchport_compat.recipes.modifiers import Distillation, Side, Trainable
 from torchport_compat.recipes.quantization import Form
 
 if TYPE_CHECKING:
@@ -43,8 +46,10 @@ class _Fit:
     clock: RecipeClock
     pruners: Pruners
     quantizers: Quantizers
+    distiller: Distiller | None
     settings: OptimizerSettings
     last_step: int | None
+    batch: ExitStack = field(default_factory=ExitStack)
 
     @property
     def step(self) -> int:
@@ -60,6 +65,8 @@ class RecipeCallback(MaskKeeper):
 
     Args:
         recipe: A SparseML or native recipe, as a path, text or Recipe. None only holds masks.
+        teacher: For a recipe that distills: a module, or a checkpoint of the student's own kind.
+            "disable" trains without one. It is neither trained nor saved.
         steps_per_epoch: By default, the steps in one epoch of the training data.
         start_from: The report of `load_tf_checkpoint`, to carry on with that run's step, masks and
             variable names. torchport's own modules know these already.
@@ -77,6 +84,7 @@ class RecipeCallback(MaskKeeper):
         self,
         recipe: RecipeSource | None = None,
         *,
+        teacher: TeacherSource | None = None,
         steps_per_epoch: int | None = None,
         start_from: "LoadReport | None" = None,
         keep_learning_rate: bool = False,
@@ -96,6 +104,8 @@ class RecipeCallback(MaskKeeper):
                 skip_unsupported=skip_unsupported,
                 quantization_form=quantization_form,
             )
+        check_teacher(teacher, self.recipe)
+        self.teacher = teacher
         self.steps_per_epoch = steps_per_epoch
         if steps_per_epoch is not None:
             self.steps_per_epoch = check_steps_per_epoch(steps_per_epoch)
@@ -113,12 +123,48 @@ class RecipeCallback(MaskKeeper):
         scalars = super().summaries(step)
         if self._fit and (rate := self._fit.settings.learning_rate) is not None:
             scalars["learning_rate"] = rate
+        if self._fit and self._fit.distiller:
+            scalars |= {f"distillation/{n}": x for n, x in self._fit.distiller.terms.items()}
         return scalars
+
+    def distill(self, loss: Tensor, outputs: Any, /, *inputs: Any, **named_inputs: Any) -> Tensor:
+        """Blend the teacher's loss into `loss` by hand, from within `training_step`.
+
+        That is needed under manual optimization, and where a step calls several networks.
+
+        Args:
+            loss: The student's own loss.
+            outputs: The student's outputs.
+            *inputs: The arguments with which to call the teacher; `named_inputs` too.
+
+        Returns:
+            The loss to train on. It is `loss` itself in a step that has no teacher.
+
+        Example:
+            >>> RecipeCallback().distill(torch.tensor(1.0), torch.ones(2, 3), torch.ones(2, 8))
+            tensor(1.)
+        """
+        if self._fit is None or self._fit.distiller is None:
+            return loss
+        return self._fit.distiller.hand_over(loss, Call("", inputs, named_inputs, outputs))
+
+    def wrap_losses(self, compute: ComputeLosses) -> ComputeLosses:
+        def with_teacher(batch: Any) -> Mapping[str, Tensor]:
+            assert self._fit is not None
+            assert self._fit.distiller is not None
+            return self._fit.distiller.step_module_losses(compute, batch, self._fit.step)
+
+        return with_teacher if self._distills else compute
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
             module_adapter.check_quantization(trainer, self.recipe)
+            for modifier in self.recipe.of_type(Distillation) if self.teacher is None else ():
+                modifier.refuse(
+                    "the recipe distills, but there is no teacher",
+                    f"Give teacher= a module or a checkpoint, or {DISABLE!r} to train without.",
+                )
         # Lightning loads a checkpoint's weights before it shows the checkpoint to callbacks.
         if not isinstance(pl_module, StepLogic):
             self._loading.enter_context(pl_module.register_load_state_dict_pre_hook(_restore))
@@ -150,6 +196,14 @@ class RecipeCallback(MaskKeeper):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._start_batch()
         super().on_train_batch_start(trainer, pl_module)
+        if self._fit and self._fit.distiller and not isinstance(pl_module, StepLogic):
+            around = partial(self._fit.distiller.training_step_result, step=self._fit.step)
+            module_adapter.wrap_training_step(pl_module, around, self._fit.batch)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._fit is not None:
+            self._fit.batch.close()
+        super().on_train_batch_end(trainer, pl_module)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -160,6 +214,10 @@ class RecipeCallback(MaskKeeper):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_fit": None, "_loading": ExitStack()}
+
+    @property
+    def _distills(self) -> bool:
+        return self.teacher != DISABLE and bool(self.recipe.of_type(Distillation))
 
     def _start(
         self,
@@ -185,7 +243,13 @@ class RecipeCallback(MaskKeeper):
         pruners.catch_up(step, is_imported=is_imported)
         quantizers = Quantizers(schedule, network_of(module), module)
         self._undo.callback(quantizers.stop_observing)
-        self._fit = _Fit(state, clock, pruners, quantizers, settings, schedule.last_step)
+        distiller = None
+        if self.teacher is not None and self._distills:
+            teacher = Teacher(self.teacher, module)
+            self._undo.callback(teacher.release)
+            distiller = Distiller(schedule, module, teacher)
+        self._fit = _Fit(state, clock, pruners, quantizers, distiller, settings, schedule.last_step)
+        self._undo.push(self._fit.batch)
         is_over = schedule.last_step is not None and step >= schedule.last_step
         trainer.should_stop |= is_over
         if trainer.is_global_zero and (recipe := self.recipe).modifiers:

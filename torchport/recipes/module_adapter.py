@@ -1,10 +1,12 @@
 """What the callback needs from a module: a StepModule knows it, and for any other it is derived."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial, wraps
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import (
@@ -113,3 +115,33 @@ def check_quantization(trainer: Trainer, recipe: Recipe) -> None:
                     f"{kind.__name__} would average weights apart from their observed ranges",
                     "Average in a run of its own, and quantize its result.",
                 )
+
+
+def wrap_training_step(
+    module: LightningModule, around: Callable[[Callable[[], Any]], Any], undo: ExitStack
+) -> None:
+    """Have `around` make the module's training steps, until `undo` closes.
+
+    Lightning gives a callback no other way to change a loss.
+    """
+    step = module.training_step
+
+    @wraps(step)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(partial(step, *args, **kwargs))
+
+    undo.enter_context(replacing_attributes(module, training_step=wrapped))
+
+
+@contextmanager
+def replacing_attributes(module: nn.Module, **replacements: Any) -> Iterator[None]:
+    """Shadow some of one module's methods."""
+    attributes = vars(module)
+    own = {name: attributes[name] for name in replacements if name in attributes}
+    attributes.update(replacements)
+    try:
+        yield
+    finally:
+        for name in replacements:
+            attributes.pop(name, None)
+        attributes.update(own)

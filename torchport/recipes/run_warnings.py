@@ -1,12 +1,20 @@
 """Warnings that a run will not go the way its owner may expect."""
 
 import warnings
+from collections.abc import Mapping
 
+from torchport.recipes.divergence import Pair
 from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import TorchportWarning
 from torchport_compat.printing import listed
 from torchport_compat.recipes import Recipe
-from torchport_compat.recipes.modifiers import ALL, ALL_PRUNABLE, MagnitudePruning, Rate
+from torchport_compat.recipes.modifiers import (
+    ALL,
+    ALL_PRUNABLE,
+    Distillation,
+    MagnitudePruning,
+    Rate,
+)
 from torchport_compat.recipes.quantization import Quantization
 
 
@@ -57,6 +65,15 @@ def warn_of_float_weights(modifier: Quantization, names: list[str]) -> None:
             f"{modifier.where}: {listed(names)} will stay float. As in SparseML, only the weights "
             "of convolutions, linear layers and embeddings are quantized."
         )
+
+
+def warn_of_probabilities(modifier: Distillation, pairs: Mapping[str, Pair]) -> None:
+    for name, (_, taught) in pairs.items():
+        if taught.shape[-1] > 1 and taught.min() >= 0 and (taught.sum(-1) - 1).abs().max() < 1e-2:
+            _warn(
+                f"{modifier.where}: the output {name!r} looks like probabilities, and distillation "
+                "takes it for logits, which teaches little. Give it from before the softmax."
+            )
 
 
 def warn_of_scheduler() -> None:

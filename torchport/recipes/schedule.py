@@ -12,6 +12,7 @@ from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import (
     ONE_EXTRA_ZERO,
+    Distillation,
     MagnitudePruning,
     Modifier,
     Rate,
@@ -78,6 +79,11 @@ class Schedule:
             begin += 1
         end = math.inf if modifier.end_epoch is None else self._step(modifier.end_epoch)
         return begin, max(begin, end)
+
+    def distillation_steps(self, modifier: Distillation) -> tuple[float, float]:
+        """The first step with a teacher, and the first without. `end_epoch`'s first has one."""
+        end = math.inf if modifier.end_epoch is None else self._reach(modifier.end_epoch) + 1
+        return self._reach(modifier.start), end
 
     def quantization_steps(self, modifier: Quantization) -> tuple[float, float, float]:
         """The first step that is quantized, that has fixed ranges, and that has frozen norms.

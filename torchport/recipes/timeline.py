@@ -8,7 +8,13 @@ from pathlib import Path
 from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import StrPath, atomic_path
-from torchport_compat.recipes.modifiers import ConstantPruning, MagnitudePruning, Rate, WeightDecay
+from torchport_compat.recipes.modifiers import (
+    ConstantPruning,
+    Distillation,
+    MagnitudePruning,
+    Rate,
+    WeightDecay,
+)
 from torchport_compat.recipes.quantization import Quantization
 
 MAX_ROWS = 40
@@ -102,6 +108,8 @@ def _last_step(schedule: Schedule) -> int:
 def _phases(schedule: Schedule) -> dict[str, list[Span]]:
     """The steps in which each thing holds that is either on or off."""
     phases: dict[str, list[Span]] = defaultdict(list)
+    for teaching in schedule.recipe.of_type(Distillation):
+        phases["distilled"].append(schedule.distillation_steps(teaching))
     for modifier in schedule.recipe.of_type(Quantization):
         names = ("quantized", "ranges fixed", "norms frozen")
         for name, begin in zip(names, schedule.quantization_steps(modifier), strict=True):

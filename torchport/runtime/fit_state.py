@@ -1,7 +1,9 @@
 """What a module and its callbacks can know of the `fit` in progress."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -28,6 +30,8 @@ class FitState:
     counts_penalties: bool = True  # with a summed loss, only one batch of each step does
     logs_to_lightning: bool = True  # an Engine needs no `self.log` for its own summaries
     burst_deadline: float = 0.0  # until then, steps share one of Lightning's iterations
+    penalty: Tensor | None = None  # what `regularized` added to the latest loss
+    on_outputs: Callable[[Any, tuple[Any, ...]], None] | None = None  # set while a teacher listens
     _unchecked: tuple[Tensor, int] | None = None
 
     def end_burst(self) -> None:

@@ -6,6 +6,7 @@ from inspect import isfunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -115,6 +116,10 @@ class StepLogic(LightningModule):
         """A module whose `forward` is the prediction path, for export."""
         return self.get_network()
 
+    def teach(self, *inputs: Any, **named: Any) -> Any:
+        """The outputs that a student of this module is to learn."""
+        return self(*inputs, **named)
+
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         """The arguments of the network's `forward` for this batch."""
         return (batch[0] if isinstance(batch, tuple | list) else batch,)
@@ -213,7 +218,10 @@ class StepLogic(LightningModule):
         if not self.fit_state.counts_penalties:
             return loss
         own = regularization_loss(self.get_network())
-        return sum(penalties, loss if own is None else loss + own)
+        total = sum(penalties, loss if own is None else loss + own)
+        if self.fit_state.on_outputs is not None and total is not loss:
+            self.fit_state.penalty = sum(penalties, torch.zeros_like(loss) if own is None else own)
+        return total
 
     def average(self, tensor: Tensor) -> Tensor:
         """The mean over ranks, while training. Every rank must call it."""

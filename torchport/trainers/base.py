@@ -317,6 +317,7 @@ class BaseTrainer(TrainerCheckpointing):
                 raise ConfigError(f"A loss must be a tensor of one number, and {name!r} {found}.")
         if values and (penalty := regularization_loss(self.model)) is not None:
             values = {loss: value + penalty for loss, value in values.items()}
+            self.fit_state.penalty = penalty if self.fit_state.on_outputs else None
         return {name: values[entry.loss] for name, entry in keyed.items()}
 
     def _all_losses(self, batch: Any) -> dict[str, Tensor]:

@@ -199,6 +199,10 @@ def _override(value: Any) -> Override:
     return Override(**read_fields(mapping(value), "an override", ("name", "scheme")))
 
 
+def _keys(value: Any) -> tuple[str, ...] | None:
+    return None if is_null(value) else words(value) or None
+
+
 def _layer_name(value: Any) -> Pattern:
     return layer_names([value])[0]
 
@@ -250,6 +254,11 @@ READERS: dict[str, Reader] = {
     "update_frequency": lambda value: max(0.0, round(_frequency(value), 12)),
     "weight_decay": number("0 or more", lambda x: 0 <= x <= 1e9),
     "zeros": choice(EXACT_ZEROS, ONE_EXTRA_ZERO),
+    # Distillation
+    "hardness": fraction,
+    "output_keys": _keys,
+    "teacher_input_keys": _keys,
+    "temperature": number("above 0", lambda x: 0 < x <= 1e9),
     # Quantization
     "activations": _precision,
     "averaging": _rate,

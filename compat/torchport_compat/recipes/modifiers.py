@@ -166,6 +166,24 @@ class WeightDecay(Modifier):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Distillation(Modifier):
+    """The loss becomes `(1 - hardness) * loss + hardness * T² * KL(teacher || student)`.
+
+    Attributes:
+        temperature: T, by which both networks' logits are divided.
+        output_keys: The outputs to compare, by key or position. By default, all.
+        teacher_input_keys: The student's inputs that the teacher gets. By default, all.
+    """
+
+    type = "distillation"
+
+    hardness: float = 0.5
+    temperature: float = 2.0
+    output_keys: tuple[str, ...] | None = None
+    teacher_input_keys: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Selection(Modifier):
     """A modifier that acts on some of the parameters."""
 

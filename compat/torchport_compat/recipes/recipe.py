@@ -24,6 +24,7 @@ from torchport_compat.recipes.modifiers import (
     ConstantRate,
     CosineRestartsRate,
     CurveRate,
+    Distillation,
     EpochRange,
     MagnitudePruning,
     MilestoneRate,
@@ -52,7 +53,7 @@ _FIRST_TYPES = (
     ConstantPruning,
     MagnitudePruning,
 )
-_LATER_TYPES = (LegacyQuantization, SchemeQuantization)
+_LATER_TYPES = (Distillation, LegacyQuantization, SchemeQuantization)
 MODIFIERS: dict[str, type[Modifier]] = {kind.type: kind for kind in (*_FIRST_TYPES, *_LATER_TYPES)}
 
 M = TypeVar("M", bound=Modifier)

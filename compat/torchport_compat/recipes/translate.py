@@ -14,6 +14,7 @@ from torchport_compat.recipes.modifiers import (
     ConstantRate,
     CosineRestartsRate,
     CurveRate,
+    Distillation,
     EpochRange,
     Group,
     MagnitudePruning,
@@ -88,6 +89,17 @@ def _trainable_params(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
     )
 
 
+def _distillation(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
+    values = read_modifier(
+        entry,
+        "",
+        "start_epoch end_epoch hardness temperature distill_output_keys teacher_input_keys",
+        "update_frequency",
+        distill_output_keys=fields.READERS["output_keys"],
+    )
+    yield Distillation(output_keys=values.pop("distill_output_keys", None), **values)
+
+
 def _constant_pruning(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
     values = read_modifier(entry, "params", "start_epoch end_epoch", "update_frequency")
     yield ConstantPruning(params=_prunable(values.pop("params"), dialect.side), **values)
@@ -158,5 +170,6 @@ TRANSLATORS: dict[str, Callable[[Entry, Dialect], Iterator[Modifier]]] = {
     "GMPruningModifier": _magnitude_pruning,
     "MagnitudePruningModifier": _magnitude_pruning,
     "GlobalMagnitudePruningModifier": partial(_magnitude_pruning, global_sparsity=True),
+    "DistillationModifier": _distillation,
     "QuantizationModifier": translate_quantization,
 }

@@ -90,7 +90,7 @@ def _legacy(values: dict[str, Any], shared: dict[str, Any]) -> LegacyQuantizatio
     )
     embeddings = replace(weights, symmetric=tensorrt)
     norms = _BATCH_NORMS if values.get("exclude_batchnorm", True) else ()
-    outputs = {
+    outputs: dict[str, Any] = {
         f"{kind}_outputs": values.get(f"quantize_{kind}_activations", True) and not tensorrt
         for kind in ("conv", "linear", "embedding")
     }

@@ -325,7 +325,12 @@ class BaseModel(FrontEnd, ABC):
     def compute_losses(self, batch: Features) -> dict[str, Tensor]:
         batch = self.__typed(batch)
         outputs = self._model(batch, Mode.TRAIN, **self.config)
+        if self.fit_state.on_outputs is not None:  # a teacher would see only calls of `forward`
+            self.fit_state.on_outputs(outputs, (batch,))
         return {"loss": self.regularized(self._loss(outputs, batch, **self.config))}
+
+    def teach(self, *inputs: Any, **named: Any) -> Any:
+        return self._model(inputs[0], Mode.EVAL, **self.config)
 
     def evaluate_batch(self, batch: Features) -> dict[str, Tensor]:
         batch = self.__typed(batch)

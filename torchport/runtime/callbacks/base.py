@@ -1,13 +1,15 @@
 """Callbacks that follow steps, where Lightning's follow batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import Callback, Trainer
+from torch import Tensor
 
 from torchport.runtime import lightning_internals
 from torchport.runtime.logic import Scalars as Scalars
 
+ComputeLosses = Callable[[Any], Mapping[str, Tensor]]
 C = TypeVar("C", bound=Callback)
 
 
@@ -26,6 +28,10 @@ class StepCallback(Callback):
 
     def on_step_end(self, trainer: Trainer, module: Any, step: int) -> None:
         """Called after the update. `step` steps are complete, this one included."""
+
+    def wrap_losses(self, compute: ComputeLosses) -> ComputeLosses:
+        """What is to give a batch's losses in place of `compute`. Asked once in each `fit`."""
+        return compute
 
     def summaries(self, step: int) -> Scalars:
         """Scalars for TensorBoard; asked for only at the summary interval."""

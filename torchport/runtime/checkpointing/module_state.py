@@ -58,10 +58,12 @@ def load_snapshot(
 ) -> None:
     """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
     module.adapt_checkpoint(checkpoint)
-    own, saved = module.state_dict(), checkpoint["state_dict"]
-    rounding = {*quantizer_keys(own), *quantizer_keys(saved)}  # loading adds and removes these
-    own, saved = ({k: v for k, v in each.items() if k not in rounding} for each in (own, saved))
-    _check_weights_fit(weights_in(own, module), weights_in(saved, module), source)
+    weights, saved = module.state_dict(), checkpoint["state_dict"]
+    rounding = {*quantizer_keys(weights), *quantizer_keys(saved)}  # loading adds and removes these
+    weights, saved = (
+        {k: v for k, v in each.items() if k not in rounding} for each in (weights, saved)
+    )
+    _check_weights_fit(weights_in(weights, module), weights_in(saved, module), source)
     states = (checkpoint.get("optimizer_states") or []) if optimizers else []
     is_deferred = overrides(module, "configure_optimizers")
     own = list(module.named_optimizers.values()) if states and not is_deferred else []

@@ -39,6 +39,8 @@ class TrainStep:
         config = module.engine_settings and module.engine_settings[1]
         if config and config.channels_last and not config.compile and self._device.type == "cpu":
             self._compute_losses = with_channels_last(module.compute_losses, module)
+        for wrap in bound_hooks(callbacks, "wrap_losses", StepCallback):
+            self._compute_losses = wrap(self._compute_losses)
         limits = [trainer.max_steps, module.last_step()]
         self._last_step = min((n for n in limits if n is not None and n >= 0), default=math.inf)
         self._batches = 0  # that the present step has had

@@ -1,4 +1,4 @@
-"""Loading the user's module from whichever kind of checkpoint a command was given."""
+"""Loading the user's module from whichever kind of checkpoint was given."""
 
 from pathlib import Path
 from typing import Any
@@ -7,10 +7,10 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from torchport.migrate import load_tf_checkpoint
-from torchport.runtime import StepModule
 from torchport.runtime.checkpointing.files import is_native, read_checkpoint
 from torchport.runtime.checkpointing.model_dir import load_any
 from torchport.runtime.checkpointing.partial import load_partial
+from torchport.runtime.module import StepModule
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 
