@@ -52,7 +52,8 @@ class StepLosses(torchport.runtime.StepCallback):
         self.seen = []
 
     def on_step_end(self, trainer, module, step):
-        self.seen.append(module.last_loss.item())
+        if module.last_loss is not None:  # edflow's first step is idle
+            self.seen.append(module.last_loss.item())
 
 
 def options(case):

@@ -69,6 +69,9 @@ def test_a_checkpoint_is_a_teacher_and_evaluating_needs_none(tmp_path):
     fitting.fit(Student(build(Dense, seed=1)), loader(Dense))
     fitting.save_checkpoint(tmp_path / "plain.ckpt")
     assert losses_of(Student(build(Dense)), tmp_path / "plain.ckpt") == EXPECTED
+    torch.save(build(Dense, seed=1).state_dict(), tmp_path / "bare.pt")
+    for path in (tmp_path, tmp_path / "bare.pt"):  # of the network, and not of the whole module
+        assert losses_of(Student(build(Dense)), path) == EXPECTED
     assert torchport.Estimator(front(), tmp_path).evaluate(DATA)["loss"] > 0
 
 
@@ -111,7 +114,7 @@ def test_an_edflow_trainer_with_one_loss_distills_and_one_with_several_is_refuse
     torchport.nn.add_regularizers(net.fc, weight=torchport.nn.L2(1.0))
     penalty = torchport.nn.regularization_loss(net).item()
     callback = RecipeCallback(RECIPE, teacher=build(Dense, seed=1))
-    losses = engine_losses(Trainer({"lr": 0.01}, net), data, callback)
+    losses = engine_losses(Trainer({"lr": 0.01}, net), data[:1], callback)
     assert losses[0] - penalty == pytest.approx(RECORDED["distillation/losses"][0], rel=1e-4)
     entry = ENTRIES["edflow_base"]
     callback = RecipeCallback(RECIPE, teacher=entry.module())

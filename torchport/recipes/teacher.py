@@ -12,7 +12,7 @@ from torchport.runtime.checkpointing.files import is_native
 from torchport.runtime.logic import StepLogic, network_of
 from torchport.runtime.weights import load_weights
 from torchport_compat.checkpoint import holds_checkpoint
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import Distillation
@@ -70,8 +70,9 @@ class Teacher:
                 "The teacher is a part of the module, so it would be trained, pruned and saved "
                 "with it. Give it to the recipe only."
             )
-        if self._checkpoint is not None and not _needs_example(self._checkpoint):
-            self._load(None)
+        # Only a call shows how TensorFlow's variables are ordered and flattened.
+        if self._checkpoint is not None and not _is_tensorflows(self._checkpoint):
+            self._load_native()
 
     @property
     def kind(self) -> type[nn.Module]:
@@ -89,7 +90,7 @@ class Teacher:
                 bound.arguments.update(dict.fromkeys(flags, False))
                 args, kwargs = bound.args, bound.kwargs
         if self._checkpoint is not None:
-            self._load(kwargs or args if part is self._network else None)
+            self._load(part, kwargs or args)
         if device_of(self._module) != (device := device_of(self._student)):
             self._module.to(device)
         with evaluation_mode(self._module):
@@ -101,14 +102,26 @@ class Teacher:
         """Put the teacher back on the device where it was."""
         self._module.to(self._home)
 
-    def _load(self, example_inputs: Any) -> None:
+    def _load(self, part: nn.Module, example_inputs: Any = None) -> None:
         assert self._checkpoint is not None
-        load_weights(self._module, self._checkpoint, example_inputs)
+        load_weights(part, self._checkpoint, example_inputs)
         self._checkpoint = None
 
+    def _load_native(self) -> None:
+        """Load the whole module, or else the one network that it holds."""
+        try:
+            self._load(self._module)
+        except CheckpointError:
+            weights = set(self._module.parameters())
+            holders = [
+                part for part in self._module.children() if set(part.parameters()) == weights
+            ]
+            if not holders:
+                raise
+            self._load(holders[0])
 
-def _needs_example(path: StrPath) -> bool:
-    """Only a call shows how TensorFlow's variables are ordered and flattened."""
+
+def _is_tensorflows(path: StrPath) -> bool:
     return holds_checkpoint(path) and not is_native(path)
 
 

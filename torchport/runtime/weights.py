@@ -43,7 +43,7 @@ def load_weights(
     if is_safetensors:
         state, step = _read_safetensors(path)
     elif is_native(path):
-        checkpoint = read_checkpoint(path)
+        checkpoint = read_checkpoint(path, bare=True)
         state = checkpoint["state_dict"]
         step = checkpoint.get("torchport", {}).get("step", checkpoint.get("global_step"))
     else:

@@ -50,8 +50,11 @@ def is_native(path: StrPath) -> bool:
         return file.read(4) == b"PK\3\4"
 
 
-def read_checkpoint(path: StrPath) -> Checkpoint:
-    """Read a checkpoint file, or the newest sound one of a folder. Nothing is unpickled."""
+def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
+    """Read a checkpoint file, or the newest sound one of a folder. Nothing is unpickled.
+
+    With `bare`, a file that holds only a state dictionary will do.
+    """
     path = Path(path)
     if path.is_dir():
         if newest := read_newest(path):
@@ -73,6 +76,8 @@ def read_checkpoint(path: StrPath) -> Checkpoint:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
         raise _DamagedError(f"{path} is damaged, or is not a checkpoint ({error}).") from error
+    if bare and isinstance(checkpoint, dict) and all(map(torch.is_tensor, checkpoint.values())):
+        checkpoint = {"state_dict": checkpoint}
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
     check_format(checkpoint, path)
