@@ -43,6 +43,16 @@ def test_an_embedding_takes_sparse_gradients_and_only_its_used_rows_change():
     assert (table != before).any(1).sum() == 6  # five tags, and row 0 for the empty examples
 
 
+@pytest.mark.parametrize("optimizer", ["Ftrl", "RMSProp"])
+def test_dense_gradients_as_on_xla_keep_the_sparse_rule(optimizer):
+    sparse, dense = (dnn(optimizer=optimizer, activation_fn="tanh") for _ in range(2))
+    dense.module.model.dnn.input_layer.tags_embedding.sparse = False
+    features = {**FEATURES, "tags": [f"t{n // 4}" for n in range(24)]}
+    for made in (sparse, dense):
+        made.train(torchport.array_input_fn(features, LABELS, 8), steps=5)
+    assert_same_weights(dense.module, sparse.module, atol=1e-6)
+
+
 def test_torchs_own_optimizers_get_dense_gradients():
     made = dnn(optimizer=lambda parameters: torch.optim.AdamW(parameters, 0.1))
     assert made.train(batches(), steps=30).evaluate(batches())["accuracy"] > 0.8

@@ -1,6 +1,6 @@
 """What TensorFlow's optimizers share: slots, the global step and the rule for sparse gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -47,6 +47,7 @@ class TFOptimizer(Optimizer):
         self.tf_name = name
         self._learning_rate = learning_rate
         self._clock = Clock()
+        self._tables: set[tuple[int, int]] = set()  # by place, since XLA replaces parameters
         super().__init__(params, {"lr": rate_at(learning_rate, 0), **self._checked(settings)})
 
     @property
@@ -68,6 +69,16 @@ class TFOptimizer(Optimizer):
                 return
         raise ConfigError("This parameter is not one of the optimizer's. Add it to a group first.")
 
+    def mark_tables(self, parameters: Iterable[Tensor]) -> None:
+        """Keep these to the sparse rule where their gradients have to be dense, as on XLA."""
+        tables = set(parameters)
+        self._tables = {
+            (number, index)
+            for number, group in enumerate(self.param_groups)
+            for index, parameter in enumerate(group["params"])
+            if parameter in tables
+        }
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Return the closure's loss, if there is one."""
         loss = None
@@ -75,8 +86,8 @@ class TFOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            for group in self.param_groups:
-                self._step_group(group)
+            for number, group in enumerate(self.param_groups):
+                self._step_group(number, group)
         self._clock.advance(self)
         return loss
 
@@ -133,7 +144,9 @@ class TFOptimizer(Optimizer):
         self.set_global_step(self.param_groups[0]["global_step"])
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = {name: getattr(self, name) for name in ("tf_name", "_learning_rate", "_clock")}
+        ours = {
+            name: getattr(self, name) for name in ("tf_name", "_learning_rate", "_clock", "_tables")
+        }
         return {**super().__getstate__(), **ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -147,10 +160,10 @@ class TFOptimizer(Optimizer):
     def _slot_names(self, group: Group) -> tuple[str, ...]:
         return tuple(self._slots)
 
-    def _step_group(self, group: Group) -> None:
+    def _step_group(self, number: int, group: Group) -> None:
         names = self._slot_names(group)
         buckets: dict[object, Bucket] = {}
-        for parameter in group["params"]:
+        for index, parameter in enumerate(group["params"]):
             grad = parameter.grad
             if grad is None:
                 continue
@@ -158,7 +171,7 @@ class TFOptimizer(Optimizer):
             if not state:
                 state.update(self._first_state(parameter, group))
             state["step"] = updates = state["step"] + 1
-            if grad.is_sparse:
+            if grad.is_sparse or (number, index) in self._tables:
                 if not self._updates_absent_rows:
                     self._update_rows(parameter, [state[name] for name in names], updates, group)
                     continue
@@ -185,14 +198,25 @@ class TFOptimizer(Optimizer):
     def _update_rows(
         self, parameter: Tensor, slots: list[Tensor], updates: int, group: Group
     ) -> None:
-        assert parameter.grad is not None
-        grad = parameter.grad.coalesce()  # TensorFlow also sums the rows that repeat
-        index = tuple(grad.indices())
-        wholes = [parameter, *slots]
-        rows = [[whole[index]] for whole in wholes]
-        self._update_and_flush(Bucket(rows[0], [grad.values()], rows[1:], updates, False), group)
-        for whole, (updated,) in zip(wholes, rows, strict=True):
-            whole.index_put_(index, updated)
+        grad, wholes = parameter.grad, [parameter, *slots]
+        assert grad is not None
+
+        def updated(parts: list[Tensor], gradient: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+            bucket = Bucket(parts[:1], [gradient], [[part] for part in parts[1:]], updates, False)
+            self._update_and_flush(bucket, group)
+            return zip(wholes, parts, strict=True)
+
+        if not grad.is_sparse:
+            is_used = (grad != 0).any(1, keepdim=True)
+            for whole, part in updated([whole.clone() for whole in wholes], grad):
+                whole.copy_(torch.where(is_used, part, whole))
+            return
+        grad = grad.coalesce()  # TensorFlow also sums the rows that repeat
+        index = grad.indices().unbind()
+        # For whole rows, index_select is several times quicker than indexing.
+        parts = [w.index_select(0, *index) if len(index) == 1 else w[index] for w in wholes]
+        for whole, part in updated(parts, grad.values()):
+            whole.index_put_(index, part)
 
     def _update_and_flush(self, bucket: Bucket, group: Group) -> None:
         self._update(bucket, group)

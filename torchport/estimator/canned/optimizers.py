@@ -48,9 +48,12 @@ def match_sparsity(network: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    for table in network.modules():
-        if isinstance(table, Table):
-            table.sparse = table.weight in sparse
+    tables = [table for table in network.modules() if isinstance(table, Table)]
+    for table in tables:
+        table.sparse = table.weight in sparse
+    for optimizer in optimizers:
+        if isinstance(optimizer, optim.TFOptimizer):
+            optimizer.mark_tables(table.weight for table in tables)
 
 
 class JointOptimizer(Optimizer):
