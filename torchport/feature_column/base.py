@@ -22,6 +22,14 @@ class Ids(NamedTuple):
     weights: Tensor | None = None
 
 
+class SharedIds(dict[str, Any]):
+    """One batch of features, for which each categorical column finds its ids only once."""
+
+    def __init__(self, features: Features) -> None:
+        super().__init__(features)
+        self.ids: dict[int, Ids] = {}
+
+
 class Column(ABC):
     """Says how to turn some features into numbers."""
 
@@ -45,7 +53,10 @@ class Column(ABC):
         assert self.categorical is not None
         if isinstance(features, Mapping) and self.name + IDS in features:
             return Ids(features[self.name + IDS], features.get(self.name + WEIGHTS))
-        return self.categorical.padded_ids(features)
+        found = features.ids if isinstance(features, SharedIds) else {}
+        if (key := id(self.categorical)) not in found:
+            found[key] = self.categorical.padded_ids(features)
+        return found[key]
 
 
 class CategoricalColumn(Column):

@@ -61,6 +61,8 @@ class Table(nn.Embedding):
         So this looks up the rows that TensorFlow does: row 0 for an empty example, and no other.
         """
         rows = ids.ids.to(self.weight.device)
+        if ids.weights is None and _has_one_id_each(rows):
+            return self._vectors(rows.squeeze(1), max_norm)
         present = rows >= 0
         weights = present.to(self.weight.dtype)
         if ids.weights is not None:
@@ -68,9 +70,7 @@ class Table(nn.Embedding):
             if combiner != "sum":
                 present, weights = weights > 0, weights.clamp(min=0)
         own = torch.where(present, rows, 0)
-        if not _is_static(rows) and rows.shape[1] == 1:
-            totals = self._vectors(own[:, 0], max_norm) * weights
-        elif _is_static(rows) or rows.shape[1] <= _MOST_PADDED:
+        if _is_static(rows) or rows.shape[1] <= _MOST_PADDED:
             own = torch.where(present, own, own.amax(1, keepdim=True))
             totals = (self._vectors(own, max_norm) * weights.unsqueeze(-1)).sum(1)
         else:
@@ -101,6 +101,13 @@ class Table(nn.Embedding):
                     f"{suggest(name, set(checkpoint) - {name})} `torchport inspect` lists it."
                 )
             self.weight.copy_(torch.tensor(checkpoint[name]))
+
+
+def _has_one_id_each(rows: Tensor) -> bool:
+    """The usual case, which needs no combining. Only a CPU can tell without waiting."""
+    if not rows.is_cpu or _is_static(rows):
+        return False
+    return rows.shape[1] == 1 and bool(rows.numpy().min(initial=0) >= 0)
 
 
 def _is_static(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from torchport.feature_column.base import Column
+from torchport.feature_column.base import Column, SharedIds
 from torchport.feature_column.features import Features
 from torchport.feature_column.layers import DenseFeatures, LinearModel
 from torchport.nn import BatchNorm1d, Dense
@@ -82,5 +82,6 @@ class CannedNetwork(nn.Module):
         return parts
 
     def forward(self, features: Features) -> Tensor:
+        features = SharedIds(features) if isinstance(features, dict) else features
         logits: list[Tensor] = [part(features) for part in self.children()]
         return sum(logits[1:], logits[0])
