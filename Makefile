@@ -5,6 +5,7 @@ export TORCHPORT_ENVS
 
 BIN := .venv/bin
 XLA := $(TORCHPORT_ENVS)/xla
+MINIO := $(TORCHPORT_ENVS)/minio
 
 .PHONY: install demo test test-xla test-install check format tf-envs fixtures bench
 
@@ -19,7 +20,14 @@ install: .venv/installed
 demo: install
 	$(BIN)/torchport demo
 
-test: install
+# The tests of buckets start this S3 server themselves, and skip without it.
+$(MINIO)/bin/minio:
+	if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix $(MINIO) --override-channels \
+			--channel conda-forge minio-server; \
+	fi
+
+test: install $(MINIO)/bin/minio
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla'
 
 check: install

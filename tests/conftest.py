@@ -9,6 +9,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Unless told what TPU there is, torch-xla asks a metadata server whenever a Trainer is made.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v4-8")
+# Nor may an S3 client ask one for credentials.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # The XLA tests compile hundreds of tiny graphs, and run each only a few times.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

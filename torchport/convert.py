@@ -7,7 +7,6 @@ from typing import Any
 
 import lightning
 from lightning.pytorch import LightningModule
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -20,7 +19,8 @@ from torchport.runtime.lightning_internals import loop_states
 from torchport.runtime.module import StepModule
 from torchport.runtime.progress import RunProgress
 from torchport_compat.errors import ConfigError, TorchportWarning
-from torchport_compat.files import StrPath, atomic_path
+from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.weights_file import write_state
 
 Inputs = tuple[Any, ...] | None
 
@@ -33,14 +33,8 @@ def write_weights(
         report = _import(module, path, example_inputs, options)
     else:
         report = load_tf_checkpoint(module, path, example_inputs=example_inputs, **options)
-    # Copies, because the format refuses tensors that share memory, as tied weights do.
-    tensors = {
-        name: value.detach().cpu().contiguous().clone()
-        for name, value in module.state_dict().items()
-        if isinstance(value, Tensor)
-    }
-    with atomic_path(output) as partial:
-        save_file(tensors, partial, {"format": "pt", "global_step": str(report.global_step)})
+    state = {name: v for name, v in module.state_dict().items() if isinstance(v, Tensor)}
+    write_state(state, output, global_step=str(report.global_step))
     return report
 
 

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from safetensors.torch import save_file
 from torch import nn
 
 from torchport.translation.canned import DRAFT_FILE, Draft, draft_estimator
@@ -31,7 +30,9 @@ from torchport_compat.errors import (
 )
 from torchport_compat.files import StrPath, atomic_folder, refuse_filled_folder
 from torchport_compat.graph import Graph, read_graph
+from torchport_compat.paths import as_path
 from torchport_compat.recipes import RecipeSource, load_recipe
+from torchport_compat.torch_utils.weights_file import write_state
 
 
 def translate(
@@ -84,7 +85,7 @@ def translate(
         ConfigError: If a name is wrong, or a choice is not evident.
         TorchportError: If ops have no translation, or the folder is not empty.
     """
-    folder = Path(output)
+    folder = as_path(output)
     refuse_filled_folder(folder, overwrite=overwrite)
     if recipe is None and optional_count("steps_per_epoch", steps_per_epoch):
         raise ConfigError("steps_per_epoch says what a recipe's epochs mean. Give the recipe too.")
@@ -191,7 +192,7 @@ def _translate(
 
 def _write_network(translation: Translation, folder: Path) -> None:
     (folder / "model.py").write_text(translation.source(), encoding="utf-8")
-    save_file(translation.state(), folder / WEIGHTS_FILE, {"format": "pt"})
+    write_state(translation.state(), folder / WEIGHTS_FILE)
     (folder / "map.yaml").write_text(translation.map_text(), encoding="utf-8")
 
 

@@ -3,18 +3,20 @@
 import json
 import re
 import tomllib
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
 import yaml
 
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath, read_text
+from torchport_compat.paths import as_path
 
 MAX_DEPTH = 50
 MAX_NODES = 500_000  # counted with aliases expanded
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
+_OCTAL = re.compile(r"[-+]?0[0_]*[1-7][\d_]+")  # 007 is 7 in either base
 
 
 class Loader(yaml.SafeLoader):
@@ -39,6 +41,7 @@ class Loader(yaml.SafeLoader):
             self._nodes += 1
             self._expanded_sizes[id(node)] = self._nodes - before
             _refuse_repeated_keys(node)
+            _keep_to_base_ten(node)
         elif id(node) in self._expanded_sizes:
             self._nodes += self._expanded_sizes[id(node)]
         else:
@@ -72,10 +75,14 @@ def parse_yaml(text: str, source: object, *, loader: type[Loader] = Loader) -> A
 def read_settings(path: StrPath) -> dict[str, Any]:
     """Read a mapping from a `.toml` or `.json` file, or from YAML under any other suffix."""
     text = read_text(path)
-    suffix = Path(path).suffix.lower()
+    suffix = as_path(path).suffix.lower()
     if suffix in (".toml", ".json"):
         try:
-            settings = tomllib.loads(text) if suffix == ".toml" else json.loads(text)
+            settings = (
+                tomllib.loads(text)
+                if suffix == ".toml"
+                else json.loads(text, object_pairs_hook=_without_repeats)
+            )
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path} is not valid {suffix[1:].upper()}: {error}") from error
     else:
@@ -96,6 +103,24 @@ def _refuse_repeated_keys(node: yaml.Node | None) -> None:
             if key.value in seen:
                 raise _problem(f"the key {key.value!r} is given twice", key.start_mark)
             seen.add(key.value)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return dict(pairs)
+
+
+def _keep_to_base_ten(node: yaml.Node | None) -> None:
+    """YAML 1.1 reads `2:4` as 124 and `010` as 8. Version 1.2 reads text, and 10."""
+    if not (isinstance(node, yaml.ScalarNode) and node.tag.endswith((":int", ":float"))):
+        return
+    if ":" in node.value:
+        node.tag = "tag:yaml.org,2002:str"
+    elif _OCTAL.fullmatch(node.value):
+        remedy = "Drop the zero, or put it in quotes if it is text"
+        raise _problem(f"{node.value} would be read in base 8. {remedy}", node.start_mark)
 
 
 def _problem(message: str, mark: yaml.Mark) -> yaml.MarkedYAMLError:

@@ -18,6 +18,10 @@ class ConfigError(TorchportError, ValueError):
     """An argument or a configuration file holds something that cannot be used."""
 
 
+class StoreError(TorchportError):
+    """A disk or a bucket failed to give or to take a file."""
+
+
 class TorchportWarning(UserWarning):
     """The work goes on, but its result may not be what the user expects."""
 

@@ -3,15 +3,19 @@
 import codecs
 import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
-from torchport_compat.errors import ConfigError, TorchportError
-
-StrPath = str | os.PathLike[str]
+from torchport_compat.errors import ConfigError, StoreError, TorchportError
+from torchport_compat.paths import StrPath as StrPath
+from torchport_compat.paths import as_path, is_local
+from torchport_compat.paths.remote import RemotePath
+from torchport_compat.processes import has_ended, process_tag
 
 MAX_TEXT_BYTES = 4 * 2**20
 PARTIAL_SUFFIX = ".partial"
@@ -20,7 +24,7 @@ PARTIAL_SUFFIX = ".partial"
 def read_text(path: StrPath, *, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Read UTF-8, UTF-16 or Windows-1252 text, with no byte order mark and "\\n" line ends."""
     try:
-        with open(path, "rb") as file:
+        with as_path(path).open("rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
@@ -39,38 +43,33 @@ def read_text(path: StrPath, *, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 @contextmanager
 def atomic_path(path: StrPath, *, overwrite: bool = True, sync: bool = True) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` only if the block succeeds.
+    """Yield a temporary local path that takes the place of `path` only if the block succeeds.
 
     Args:
-        path: The file to write. Missing folders are made.
+        path: The file to write, which may be behind a URL. Missing folders are made.
         overwrite: Whether a file that is already there may be replaced.
         sync: Whether to wait for the disk, so that the file also survives a power cut.
     """
-    target = Path(path)
-    if target.is_dir():
-        raise TorchportError(f"{target} is a folder. Give the name of a file to write.")
-    if not overwrite and target.exists():
-        raise TorchportError(f"{target} exists. Choose another name, or replace it with --force.")
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
-    with room_to_write(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
+    target = as_path(path)
+    with writing(target):
+        if target.is_dir():
+            raise TorchportError(f"{target} is a folder. Give the name of a file to write.")
+        if not overwrite and target.exists():
+            raise TorchportError(
+                f"{target} exists. Choose another name, or replace it with --force."
+            )
+        with _partial(target, target.parent) as partial:
             yield partial
-            if sync:
-                _sync(partial, os.O_RDWR)
-            os.replace(partial, target)
-            if sync and os.name == "posix":
-                _sync(target.parent, os.O_RDONLY)
-        finally:
-            partial.unlink(missing_ok=True)
+            _publish(partial, target, sync=sync)
 
 
 def refuse_filled_folder(path: StrPath, *, overwrite: bool) -> None:
     """Raise unless `path` is absent, an empty folder, or a folder that may be written over."""
-    target = Path(path)
-    if os.path.lexists(target) and not target.is_dir():
+    target = as_path(path)
+    is_there = os.path.lexists(target) if is_local(target) else target.exists()
+    if is_there and not target.is_dir():
         raise TorchportError(f"{target} is a file. Give the name of a folder to write.")
-    if not overwrite and target.is_dir() and any(target.iterdir()):
+    if is_there and not overwrite and any(not _is_abandoned(p.name) for p in target.iterdir()):
         raise TorchportError(
             f"{target} is not empty. Choose another folder, or replace its files with --force "
             "(overwrite=True)."
@@ -79,41 +78,43 @@ def refuse_filled_folder(path: StrPath, *, overwrite: bool) -> None:
 
 @contextmanager
 def atomic_folder(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a temporary folder whose files come to `path` only if the block succeeds.
+    """Yield a temporary local folder whose files come to `path` only if the block succeeds.
 
-    A new folder appears whole. In one that is there already, files of other names stay.
+    A new local folder appears whole. In one that is there already, files of other names stay.
     """
-    target = Path(path)
-    refuse_filled_folder(target, overwrite=overwrite)
-    home = target if target.is_dir() else target.parent
-    partial = home / f".{target.name[:100]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
-    with room_to_write(target):
-        partial.mkdir(parents=True)
-        try:
+    target = as_path(path)
+    with writing(target):
+        refuse_filled_folder(target, overwrite=overwrite)
+        is_new = is_local(target) and not target.is_dir()
+        with _partial(target, target.parent if is_new else target) as partial:
+            partial.mkdir()
             yield partial
-            files = sorted(file for file in partial.iterdir() if file.is_file())
-            for file in files:
-                _sync(file, os.O_RDWR)
-            if home is not target:
+            for file in sorted(file for file in partial.iterdir() if file.is_file()):
+                if is_new:
+                    _sync(file, os.O_RDWR)
+                else:
+                    _publish(file, target / file.name, sync=True)
+            if is_new:
                 partial.rename(target)
-            else:
-                for file in files:
-                    os.replace(file, target / file.name)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
-def room_to_write(path: StrPath) -> Iterator[None]:
-    """Turn a full disk into an error that says what to do."""
+def writing(path: StrPath) -> Iterator[None]:
+    """Turn the system's errors into one that names `path`, and not some temporary file."""
     try:
         yield
+    except BrokenPipeError:  # of standard output, which the command deals with
+        raise
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise TorchportError(
-            f"No room to write {path}: {error.strerror}. Earlier files are safe. "
-            "Free some disk space and run again."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise StoreError(
+                f"No room to write {path}: {error.strerror}. Earlier files are safe. "
+                "Free some disk space and run again."
+            ) from error
+        cause = "a file stands where a folder should" if error.errno == errno.EEXIST else None
+        raise StoreError(
+            f"Cannot write {path}: {cause or error.strerror or error}. Check the path and its "
+            "permissions."
         ) from error
 
 
@@ -121,6 +122,47 @@ def write_text(path: StrPath, text: str, *, overwrite: bool = True) -> None:
     """Write UTF-8 text atomically."""
     with atomic_path(path, overwrite=overwrite) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def _partial(target: Path, folder: Path) -> Iterator[Path]:
+    """A hidden name in `folder`, which says who is writing, so that a later writer can clean up."""
+    if is_local(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    else:
+        import tempfile
+
+        folder = Path(tempfile.gettempdir())
+    with suppress(OSError):  # a folder may allow writing but not listing
+        for name in filter(_is_abandoned, os.listdir(folder)):
+            _remove(folder / name)
+    name = f".{target.name[:50]}.{secrets.token_hex(4)}.{process_tag()}{PARTIAL_SUFFIX}"
+    try:
+        yield folder / name
+    finally:
+        _remove(folder / name)
+
+
+def _is_abandoned(name: str) -> bool:
+    found = name.endswith(PARTIAL_SUFFIX) and re.search(r"\.(\w{8}-\d+)\.\w+$", name)
+    return bool(found and has_ended(found[1]))
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _publish(partial: Path, target: Path, *, sync: bool) -> None:
+    if not is_local(target):
+        cast(RemotePath, target).upload(partial)
+        return
+    if sync:
+        _sync(partial, os.O_RDWR)
+    os.replace(partial, target)
+    if sync and os.name == "posix":
+        _sync(target.parent, os.O_RDONLY)
 
 
 def _sync(path: Path, flags: int) -> None:

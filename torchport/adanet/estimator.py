@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from lightning.pytorch import Callback
@@ -33,6 +32,7 @@ from torchport.runtime.checkpointing.files import is_native
 from torchport_compat.checks import choice, optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path, model_path
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -127,8 +127,8 @@ class Estimator(BaseEstimator):
             adanet_loss_decay=adanet_loss_decay,
             debug=debug,
         )
-        in_model_dir = None if model_dir is None else Path(model_dir, "report")
-        self.report_dir = in_model_dir if report_dir is None else Path(report_dir)
+        in_model_dir = None if model_dir is None else model_path(model_dir) / "report"
+        self.report_dir = in_model_dir if report_dir is None else as_path(report_dir)
         self.module = Iteration(self.search, seed=config.seed)
         tf_options = {"report_dir": self.report_dir}
         self._engine = Engine(self.module, model_dir, config, tf_options=tf_options)
@@ -183,25 +183,28 @@ class Estimator(BaseEstimator):
         if max_steps is None and epochs is None and self.max_iterations is None:
             epochs = 1
         last_epoch = None if epochs is None else self._starting_progress().epoch + epochs
-        while True:
-            iteration = self.module
-            was_stopped = self._engine.train(
-                input_fn, max_steps=max_steps, epochs=epochs, hooks=hooks
-            )
-            if iteration.global_step < iteration.last_step():
-                return
-            is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
-            epochs = None if last_epoch is None else last_epoch - iteration.run_progress.epoch
-            is_spent = (epochs is not None and epochs <= 0) or (
-                max_steps is not None and iteration.global_step >= max_steps
-            )
-            goes_on = not (was_stopped or is_last or is_spent)
-            if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
-                self._conclude(iteration)
-            if not goes_on:
-                return
-            self.module = iteration.following()
-            self._engine = self._new_engine(self.module, restore=False)
+        lock = self._engine.files.lock
+        with lock:  # across the iterations
+            while True:
+                iteration = self.module
+                was_stopped = self._engine.train(
+                    input_fn, max_steps=max_steps, epochs=epochs, hooks=hooks
+                )
+                if iteration.global_step < iteration.last_step():
+                    return
+                is_last = self.max_iterations and iteration.number + 1 >= self.max_iterations
+                epochs = None if last_epoch is None else last_epoch - iteration.run_progress.epoch
+                is_spent = (epochs is not None and epochs <= 0) or (
+                    max_steps is not None and iteration.global_step >= max_steps
+                )
+                goes_on = not (was_stopped or is_last or is_spent)
+                if iteration.verdict is None and (goes_on or not iteration.is_as_imported):
+                    self._conclude(iteration)
+                if not goes_on:
+                    return
+                self.module = iteration.following()
+                self._engine = self._new_engine(self.module, restore=False)
+                self._engine.files.lock = lock
 
     def _engine_for(
         self, purpose: Purpose, input_fn: InputFn, checkpoint_path: StrPath | None

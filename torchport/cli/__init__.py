@@ -9,6 +9,7 @@ from importlib import import_module
 
 from torchport import __version__
 from torchport_compat.errors import TorchportError, printable
+from torchport_compat.signals import leaving_cleanly
 
 __all__ = ["main"]
 
@@ -27,7 +28,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. TORCHPORT_DEBUG=1 shows tracebacks."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), leaving_cleanly():
             warnings.showwarning = _show_warning
             return _run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:

@@ -19,6 +19,7 @@ from torchport.runtime.trainer_factory import quiet_lightning
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError, TorchportError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import is_local
 from torchport_compat.torch_utils.rng import preserve_rng
 
 _RUN_CONFIG_DEFAULTS = {"accelerator": "cpu", "devices": 1}  # where they are not Lightning's
@@ -104,7 +105,7 @@ class Configuration(LightningCLI):
 @contextmanager
 def importing_from(folders: Iterable[StrPath]) -> Iterator[list[str]]:
     """Find class paths in these folders and the working one. Also undoes `seed_everything`."""
-    paths = list(dict.fromkeys(map(str, [*folders, Path.cwd()])))
+    paths = list(dict.fromkeys(map(str, [*filter(is_local, folders), Path.cwd()])))
     search_path, variables = (
         list(sys.path),
         {name: os.environ.get(name) for name in _SEED_VARIABLES},

@@ -5,13 +5,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from torchport.cli import convert_model
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, classify
 from torchport_compat.checkpoint.safetensors_file import can_store, write_safetensors
 from torchport_compat.errors import ConfigError, printable
+from torchport_compat.paths import as_path
 from torchport_compat.printing import byte_size, counted, listed
 
 _MOST_NAMED = 5
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write_as_stored(args: argparse.Namespace) -> None:
-    output = Path(args.output)
+    output = as_path(args.output)
     if output.suffix != ".safetensors":
         raise ConfigError(
             f"Without --model the output must end in .safetensors, and {output} does not. "

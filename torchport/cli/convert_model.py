@@ -1,15 +1,16 @@
 """`torchport convert --model`: a checkpoint mapped onto the user's module."""
 
 import argparse
-import zipfile
 from pathlib import Path
 
 from torchport.cli.factory import build_model
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.checkpoint import open_checkpoint
+from torchport_compat.checkpoint.damage import head
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import write_text
+from torchport_compat.paths import as_path, with_ending
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def given_options(args: argparse.Namespace) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = Path(args.output)
+    output = as_path(args.output)
     _check_arguments(args, output)
     from torchport.cli.examples import make_example, parse_shape
 
@@ -71,16 +72,16 @@ def _check_arguments(args: argparse.Namespace, output: Path) -> None:
         raise ConfigError(f"The output must end in .ckpt or .safetensors, and {output} does not.")
     if args.weights_only and output.suffix == ".ckpt":
         raise ConfigError("For the weights alone, give an output that ends in .safetensors.")
-    if args.write_map and Path(args.write_map).suffix not in (".yaml", ".yml"):
+    if args.write_map and as_path(args.write_map).suffix not in (".yaml", ".yml"):
         raise ConfigError(f"--write-map must end in .yaml, and {args.write_map} does not.")
     optional_count("--steps-per-epoch", args.steps_per_epoch)
     open_checkpoint(args.path).close()
-    is_foreign = output.suffix == ".ckpt" and output.is_file() and not zipfile.is_zipfile(output)
-    if is_foreign or Path(f"{output}.index").exists():
+    is_foreign = output.suffix == ".ckpt" and head(output, 2) not in (b"", b"PK")
+    if is_foreign or with_ending(output, ".index").exists():
         raise ConfigError(
             f"{output} is not a Lightning file and may be TensorFlow's checkpoint, which is never "
             "replaced. Choose another name."
         )
     for path in filter(None, (output, args.write_map)):
-        if Path(path).exists() and not args.force:
+        if as_path(path).exists() and not args.force:
             raise ConfigError(f"{path} exists. Choose another name, or replace it with --force.")

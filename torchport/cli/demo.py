@@ -9,6 +9,7 @@ from textwrap import indent
 from typing import TYPE_CHECKING
 
 from torchport_compat.errors import ConfigError, TorchportError
+from torchport_compat.paths import as_path, is_local
 from torchport_compat.printing import table
 
 if TYPE_CHECKING:
@@ -17,13 +18,15 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-o", "--output", type=Path, help="a new folder to write into (default: torchport-demo)"
+        "-o", "--output", type=as_path, help="a new folder to write into (default: torchport-demo)"
     )
 
 
 def run(args: argparse.Namespace) -> None:
     names = (Path("torchport-demo" + (f"-{n}" if n > 1 else "")) for n in count(1))
     folder = args.output or next(name for name in names if not name.exists())
+    if not is_local(folder):
+        raise ConfigError(f"The demo runs the source that it writes, so {folder} must be local.")
     if folder.exists():
         raise ConfigError(f"{folder} exists already. Choose a new folder.")
     print("Loading PyTorch and Lightning", file=sys.stderr)

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,7 +48,10 @@ def make_example(shape: Shape) -> "Tensor":
 def read_examples(path: StrPath) -> dict[str, Any]:
     """The arrays of an .npz file, by name."""
     try:
-        with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+        with (
+            as_path(path).open("rb") as stream,
+            np.lib.npyio.NpzFile(stream, allow_pickle=False) as file,
+        ):
             return {name: file[name] for name in file.files}
     except (zipfile.BadZipFile, ValueError) as error:
         raise ConfigError(

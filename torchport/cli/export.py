@@ -1,13 +1,13 @@
 """`torchport export`: a checkpoint and its module as a checked ONNX file."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from torchport.cli.examples import make_example, parse_shape, read_examples
 from torchport.cli.factory import RUN_RECORD, resolve
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, printable
+from torchport_compat.paths import as_path, model_path, with_ending
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, help="the .onnx file")
     add("--force", action="store_true", help="replace the output if it exists")
     add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module, front end or Estimator")
-    add("-c", "--config", type=Path, help="in place of --model, a file for `torchport fit`")
+    add("-c", "--config", type=as_path, help="in place of --model, a file for `torchport fit`")
 
     add = parser.add_argument_group(
         "example inputs, by default example_input_array or those that `torchport fit` saw"
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         from torchport.cli.saved_run import SavedRun, configured_module
 
-        saved = SavedRun.find(Path(args.path))
+        saved = SavedRun.find(model_path(args.path))
         with configured_module(args.config, saved) as module:
             if examples is None and module.example_input_array is None and saved:
                 examples = saved.example_inputs()
@@ -119,12 +119,12 @@ def _export(
 
 def _check_arguments(args: argparse.Namespace) -> None:
     """Find every fault that needs no torch, before importing it takes seconds."""
-    output, path = Path(args.output), Path(args.path)
+    output, path = as_path(args.output), model_path(args.path)
     if output.suffix != ".onnx":
         raise ConfigError(f"The output must end in .onnx, and {output} does not.")
     if output.exists() and not args.force:
         raise ConfigError(f"{output} exists. Choose another name, or replace it with --force.")
-    if not path.exists() and not Path(f"{path}.index").exists():
+    if not path.exists() and not with_ending(path, ".index").exists():
         from torchport_compat import open_checkpoint
 
         open_checkpoint(path).close()  # it knows the other forms of a prefix, and what to suggest

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.paths import as_path
 
 if TYPE_CHECKING:
     from torch import nn
@@ -22,7 +23,7 @@ def resolve(reference: str) -> Any:
     if not location or not name.isidentifier():
         raise ConfigError(f"{reference!r} names no object. Write it as file.py:factory.")
     source = (
-        _import_file(Path(location).resolve()) if location.endswith(".py") else _import(location)
+        _import_file(as_path(location).resolve()) if location.endswith(".py") else _import(location)
     )
     if not hasattr(source, name):
         raise ConfigError(f"{location} defines no {name!r}.{suggest(name, vars(source))}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, printable
+from torchport_compat.paths import as_path
 
 if TYPE_CHECKING:
     from torchport.cli.configuration import Configuration
@@ -18,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         action="append",
-        type=Path,
+        type=as_path,
         help="a file with model, data and trainer; a later one overrides an earlier one",
     )
     parser.epilog = (
@@ -73,7 +74,7 @@ def _fit(configuration: "Configuration", file: Path, import_paths: list[str]) ->
         options |= {"limit_val_batches": steps, "logger": False, "callbacks": None}
     hooks: list[Callback] = []
     if folder is not None:
-        hooks.append(SaveRun(Path(folder), configuration, import_paths))
+        hooks.append(SaveRun(as_path(folder), configuration, import_paths))
     validation = ValidationSchedule(options.pop("limit_val_batches", None))
     if defines("val_dataloader", module, data):
         hooks.append(validation)

@@ -5,13 +5,11 @@ import json
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torchport.cli.inspect_records import describe_records
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.locate import natural_key
 from torchport_compat.checkpoint.roles import Kind, Role, classify
-from torchport_compat.errors import ConfigError, printable
+from torchport_compat.errors import CheckpointError, ConfigError, printable
 from torchport_compat.printing import byte_size, counted, table
-from torchport_compat.records.files import holds_records
 
 _JSON_VERSION = 1
 _MOMENTS = ("min", "max", "mean", "std")
@@ -48,10 +46,17 @@ def run(args: argparse.Namespace) -> None:
 
         print(overview(read_graph(args.path), is_shown))
         return
-    if holds_records(args.path):
+    try:
+        checkpoint = open_checkpoint(args.path)
+    except CheckpointError:  # records come second, because they need NumPy
+        from torchport.cli.inspect_records import describe_records
+        from torchport_compat.records.files import holds_records
+
+        if not holds_records(args.path):
+            raise
         print(describe_records(args.path, is_shown, as_json=args.json))
         return
-    with open_checkpoint(args.path) as checkpoint:
+    with checkpoint:
         roles = classify(checkpoint)
         names = filter(is_shown, roles)
         tensors = [

@@ -8,12 +8,15 @@ from typing import Any
 from torchport.recipes import Recipe, Schedule, load_recipe, timeline
 from torchport_compat.documents import parse_yaml
 from torchport_compat.errors import ConfigError, printable
+from torchport_compat.paths import as_path
 from torchport_compat.recipes.quantization import Quantization
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("recipe", type=Path, help="a SparseML (YAML or Markdown) or native recipe")
+    shared.add_argument(
+        "recipe", type=as_path, help="a SparseML (YAML or Markdown) or native recipe"
+    )
     shared.add_argument(
         "--set",
         action="append",
@@ -39,23 +42,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     convert = actions.add_parser("convert", parents=[shared], help="write a native recipe")
     convert.set_defaults(action=_convert)
-    convert.add_argument("-o", "--output", type=Path, help="default: standard output")
+    convert.add_argument("-o", "--output", type=as_path, help="default: standard output")
     convert.add_argument(
         "--model", metavar="FILE.py:FACTORY", help="turn names and patterns into its parameters"
     )
     convert.add_argument(
         "--checkpoint",
-        type=Path,
+        type=as_path,
         help="the TensorFlow run whose names the recipe uses (default: the recipe's folder)",
     )
-    convert.add_argument("--map", type=Path, help="a name map, as for `torchport convert`")
+    convert.add_argument("--map", type=as_path, help="a name map, as for `torchport convert`")
 
     show = actions.add_parser("show", parents=[shared], help="print the rate and the sparsity")
     show.set_defaults(action=_show)
     show.add_argument("--steps-per-epoch", type=int, default=100, metavar="N", help="default: 100")
     show.add_argument(
         "--plot",
-        type=Path,
+        type=as_path,
         nargs="?",
         const=Path("recipe.png"),
         metavar="FILE",
@@ -88,7 +91,7 @@ def _convert(recipe: Recipe, args: argparse.Namespace) -> None:
         print(_describe(recipe), file=sys.stderr)
         print(recipe.to_yaml(), end="")
         return
-    if args.output.exists() and args.output.samefile(args.recipe):
+    if args.output.resolve() == args.recipe.resolve():
         raise ConfigError(f"{args.output} is the recipe itself. Choose another name.")
     recipe.save(args.output, overwrite=args.force)
     print(f"{_describe(recipe)}\nWrote {printable(str(args.output))}")

@@ -8,6 +8,7 @@ from torchport.cli.factory import build_model
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, TorchportError, printable
 from torchport_compat.files import write_text
+from torchport_compat.paths import as_path
 
 _RECORDER = "record_outputs.py"
 
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.recorder:
-        _write_recorder(Path(args.recorder))
+        _write_recorder(as_path(args.recorder))
         return
     if not (args.path and args.recording and args.model):
         raise ConfigError(

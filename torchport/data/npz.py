@@ -2,11 +2,12 @@
 
 import zipfile
 
-import numpy as np
 from lightning.pytorch import LightningDataModule
+from numpy.lib.npyio import NpzFile
 
 from torchport.data.arrays import ArrayInput, array_input_fn
 from torchport_compat.errors import ConfigError
+from torchport_compat.paths import as_path
 
 
 class NpzData(LightningDataModule):
@@ -33,7 +34,7 @@ class NpzData(LightningDataModule):
         super().__init__()
         features, labels = (inputs, None) if inputs else (features, labels)
         try:
-            with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
+            with as_path(path).open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
                 x = (
                     arrays[features]
                     if isinstance(features, str)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torchport import nn as tf_nn
 from torchport.demo.digits import DATA
 from torchport_compat.errors import ConfigError
-from torchport_compat.files import StrPath
+from torchport_compat.files import StrPath, atomic_folder
+from torchport_compat.paths import as_path
 
 
 class DigitsNet(nn.Module):
@@ -36,10 +37,10 @@ def copy_run(folder: StrPath) -> Path:
     TensorFlow 1.15 trained it for 120 steps on the first 1,500 digits, in order and 50 at a time,
     with `MomentumOptimizer(learning_rate=0.05, momentum=0.9)`.
     """
-    target = Path(folder)
+    target = as_path(folder)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} exists already. Choose a new folder.")
-    target.mkdir(parents=True, exist_ok=True)
-    for path in (DATA / "tf_run").iterdir():
-        shutil.copyfile(path, target / path.name)
+    with atomic_folder(target) as partial:
+        for path in (DATA / "tf_run").iterdir():
+            shutil.copyfile(path, partial / path.name)
     return target

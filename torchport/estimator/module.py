@@ -1,6 +1,5 @@
 """`EstimatorModule`: SparseML's `EstimatorModelFn` as a LightningModule."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any
@@ -24,6 +23,7 @@ from torchport.runtime.predictions import PredictionPath
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath, read_text
+from torchport_compat.paths import as_path, is_file
 from torchport_compat.recipes import Recipe
 from torchport_compat.torch_utils.binding import forward_signature
 from torchport_compat.torch_utils.state import dry_run, has_lazy_layers
@@ -105,7 +105,7 @@ class EstimatorModule(FrontEnd):
                 **{"teacher": teacher, **(recipe_options or {})},
             )
         saved_recipe = self._arguments.get("recipe_path")
-        if isinstance(saved_recipe, str) and os.path.isfile(saved_recipe):
+        if isinstance(saved_recipe, str) and is_file(as_path(saved_recipe)):
             self._arguments["recipe_path"] = read_text(saved_recipe) + "\n"  # the file may move
         self._keywords: dict[tuple[str, ...], list[str]] = {}  # by the features' keys
         window = count("eval_every_n_steps", eval_every_n_steps)

@@ -25,7 +25,8 @@ from torchport.export.tracing import EXPORTER_OPSET, trace, translate
 from torchport.quantization.layers import quantizers_in
 from torchport_compat import checks
 from torchport_compat.errors import ConfigError, TorchportWarning
-from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path
+from torchport_compat.files import StrPath, atomic_path
+from torchport_compat.paths import as_path
 from torchport_compat.printing import counted
 from torchport_compat.torch_utils.binding import as_tensors, bind_inputs
 from torchport_compat.torch_utils.state import dry_run, on_cpu
@@ -127,7 +128,7 @@ def export_onnx(
         raise ConfigError("Exporting needs example_inputs: a tuple of forward's arguments.")
     network, own_step = _prediction_path(module)
     step = own_step if step is None else int(step)
-    target = Path(path)
+    target = as_path(path)
     _check_network(network, opset)
     with (
         _staging(target, overwrite) as staged,
@@ -222,7 +223,7 @@ def _staging(target: Path, overwrite: bool) -> Iterator[Path]:
     """
     with (
         atomic_path(target, overwrite=overwrite) as partial,
-        TemporaryDirectory(PARTIAL_SUFFIX, ".", partial.parent) as folder,
+        TemporaryDirectory(partial.name, ".", partial.parent) as folder,
     ):
         staged = Path(folder, target.name)
         yield staged

@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import islice, repeat
 from typing import Any, Self
 
-import fsspec
 import numpy as np
 
 from torchport.feature_column.base import ParseSpec, checked_key, stored_dtype
@@ -19,6 +18,7 @@ from torchport.feature_column.hashing import hash_buckets
 from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path
 from torchport_compat.records.features import Ragged, VarLenFeature, as_bytes
 
 
@@ -142,7 +142,7 @@ def _column(key: str, values: list[Any], dtype: str, default: int, oov: int) -> 
 
 def _lines(path: StrPath, size: int | None) -> list[bytes]:
     try:
-        with fsspec.open(str(path), "rb", expand=False) as file:
+        with as_path(path).open("rb") as file:
             # TensorFlow drops carriage returns wherever they are, and nothing else.
             lines = [line.translate(None, b"\r\n") for line in islice(file, size)]
     except OSError as error:

@@ -1,6 +1,5 @@
 """Rewriting a recipe in the names of one model's parameters."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,6 +11,7 @@ from torchport.runtime.logic import network_of
 from torchport.sparsity.names import ParameterNames
 from torchport_compat.checkpoint import holds_checkpoint
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path
 from torchport_compat.recipes import Recipe
 
 
@@ -25,7 +25,7 @@ def rename_for_model(
             By default, the one in the recipe's folder, if there is one.
         **options: For `load_tf_checkpoint`.
     """
-    network, folder = network_of(model), Path(recipe.source).parent
+    network, folder = network_of(model), as_path(recipe.source).parent
     if checkpoint is None and recipe.side == "tensorflow" and holds_checkpoint(folder):
         checkpoint = folder
     tf_names, transforms = {}, {}

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import StrPath, atomic_path
+from torchport_compat.paths import as_path
 from torchport_compat.recipes.modifiers import (
     ConstantPruning,
     Distillation,
@@ -63,7 +63,7 @@ def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
     except ImportError as error:
         raise ConfigError("Plotting needs matplotlib: pip install 'torchport[plot]'.") from error
     figure = Figure(figsize=(8, 6), layout="constrained")
-    image_format = Path(path).suffix.removeprefix(".").lower()
+    image_format = as_path(path).suffix.removeprefix(".").lower()
     if image_format not in figure.canvas.get_supported_filetypes():
         raise ConfigError(f"{path} does not end in an image format. Use .png, .svg or .pdf.")
     last = _last_step(schedule)

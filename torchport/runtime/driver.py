@@ -117,6 +117,8 @@ class StepDriver(StepCallback):
                 module.steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
         connect_metrics(trainer, [module])
         lightning_internals.set_step(trainer, module.global_step)
+        if not module.tolerates_nan:
+            module.divergence.start(module, trainer.optimizers)
         module.fit_state = FitState(is_running=True)
         self._step = choose_step(module, trainer, self._reducer)
 
@@ -138,7 +140,10 @@ class StepDriver(StepCallback):
         self._step.after_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._module.fit_state.check_losses()
+        module = self._module
+        module.fit_state.check_losses()
+        module.divergence.check(module, trainer.optimizers, module.global_step)
+        module.divergence.finish()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._module.fit_state = FitState()

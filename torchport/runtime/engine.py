@@ -23,11 +23,11 @@ from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import notify
 from torchport.runtime.callbacks.defaults import (
     AtSetup,
-    KeepSigterm,
     add_monitors,
     as_callbacks,
     has_end,
 )
+from torchport.runtime.callbacks.stopping import KeepSignals
 from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
 from torchport.runtime.checkpointing.module_state import take_snapshot
@@ -49,8 +49,9 @@ from torchport.runtime.xla.devices import run_pending
 from torchport.runtime.xla.joining import count_joined, evaluation_batches
 from torchport.runtime.xla.plugins import needs_processes
 from torchport_compat.checks import optional_count
-from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.errors import ConfigError, StoreError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.signals import sparing_workers
 from torchport_compat.torch_utils.state import evaluation_mode
 
 if TYPE_CHECKING:
@@ -153,6 +154,8 @@ class Engine:
             hooks += source.callbacks(hooks)
 
         def prepare(trainer: Trainer) -> dict[str, Any] | None:
+            if trainer.is_global_zero:
+                self.files.lock.acquire()
             if overrides(module, "setup"):  # Lightning's call comes too late for its data or layers
                 module.setup("fit")
                 undo.enter_context(replaced_hook(module, "setup", lambda stage: None))
@@ -171,8 +174,10 @@ class Engine:
         module.engine_settings = (self.model_dir, self.config)
         try:
             with (
+                self.files.lock,
                 ExitStack() as undo,
                 running_trainer(self.config, callbacks, self.model_dir) as trainer,
+                sparing_workers(),
                 compiled(module.get_network(), module, self.config),
             ):
                 if isinstance(source, DataModuleInput):
@@ -220,7 +225,7 @@ class Engine:
             self._load(module, checkpoint_path, lambda: head[0] if head else first_batch(input_fn))
             batches.source = chain(head, own)
 
-        callbacks = [AtSetup(prepare), KeepSigterm(), *as_callbacks(hooks)]
+        callbacks = [AtSetup(prepare), KeepSignals(), *as_callbacks(hooks)]
         with running_trainer(self.config, callbacks, self.model_dir) as trainer:
             trainer.validate(module, batches, verbose=False)
             if self.model_dir is not None and trainer.is_global_zero:
@@ -411,6 +416,5 @@ def _warn_if_inputs_differ(trainer: Trainer, fingerprint: int | None) -> None:
 def _write_evaluation(module: StepModule, folder: Path) -> None:
     try:
         EventFiles(folder).write(module.last_evaluation, module.global_step)
-    except OSError as error:  # an archived run is often read-only, and the results still stand
-        message = f"No summaries were written to {folder}: {error.strerror}."
-        warnings.warn(message, TorchportWarning, stacklevel=2)
+    except StoreError as error:  # an archived run is often read-only, and the results still stand
+        warnings.warn(f"No summaries were written. {error}", TorchportWarning, stacklevel=2)

@@ -19,8 +19,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
 from torchport.runtime.callbacks.base import Scalars
-from torchport_compat.files import StrPath, room_to_write
+from torchport_compat.files import StrPath, atomic_path, writing
+from torchport_compat.paths import as_path, is_local
 from torchport_compat.records import frame
+
+_MOST_RESENT_BYTES = 2**18
 
 _serial_numbers = count()
 
@@ -29,8 +32,9 @@ class EventFiles:
     """Appends summaries to one file in a folder, and one in each subfolder that is named."""
 
     def __init__(self, folder: StrPath) -> None:
-        self.folder = Path(folder)
+        self.folder = as_path(folder)
         self._paths: dict[str, Path] = {}
+        self._sent: dict[str, bytes] = {}
 
     def write(self, scalars: Scalars, step: int) -> None:
         """Write the values that are single numbers."""
@@ -53,18 +57,22 @@ class EventFiles:
     def _append(self, subfolder: str, summary: Any, step: int) -> None:
         now = time.time()
         events = [Event(wall_time=now, step=step, summary=summary)]
-        if subfolder not in self._paths:
+        if subfolder not in self._paths or len(self._sent[subfolder]) > _MOST_RESENT_BYTES:
             writer = f"{socket.gethostname()}.{os.getpid()}.{next(_serial_numbers):06d}"
-            self._paths[subfolder] = (
-                self.folder / subfolder / f"events.out.tfevents.{now:.0f}.{writer}"
-            )
+            name = f"events.out.tfevents.{now:.0f}.{writer}"
+            self._paths[subfolder], self._sent[subfolder] = self.folder / subfolder / name, b""
             events.insert(0, Event(wall_time=now, file_version="brain.Event:2"))
         path = self._paths[subfolder]
-        with room_to_write(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                for event in events:
-                    file.write(frame(event.SerializeToString()))
+        data = b"".join(frame(event.SerializeToString()) for event in events)
+        if is_local(path):
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.write(data)
+        else:  # a store cannot append, so the file is sent again
+            self._sent[subfolder] += data
+            with atomic_path(path) as partial:
+                partial.write_bytes(self._sent[subfolder])
 
 
 class EventLogger(Logger):

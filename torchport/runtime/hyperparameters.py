@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchport_compat.paths import is_local
+
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
 
 
@@ -45,7 +47,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.number | np.bool_) and type(value.item()) in _SCALARS:
         return value.item()
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return os.fspath(value) if is_local(value) else str(value)
     if isinstance(value, Enum) and isinstance(value, str | int):
         return value.value
     raise TypeError(f"A {type(value).__name__} is not plain data.")

@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from torchport.data.batches import to_tensors
 from torchport.nn import regularization_loss
 from torchport.runtime.config import RunConfig
 from torchport.runtime.distributed.collectives import all_sum
+from torchport.runtime.divergence import Divergence
 from torchport.runtime.fit_state import FitState
 from torchport.runtime.optimizer_state import NumericSettings, following, numeric_settings
 from torchport.runtime.progress import RunProgress
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.trees import tensors
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -40,6 +43,7 @@ class StepLogic(LightningModule):
         super().__init__()
         self.run_progress = RunProgress()
         self.fit_state = FitState()
+        self.divergence = Divergence()
         self.engine_settings: tuple[Path | None, RunConfig] | None = None
         self.steps_per_epoch: int | None = None
         self.last_evaluation: dict[str, Any] = {}
@@ -243,7 +247,11 @@ class StepLogic(LightningModule):
         """Write the prediction path as ONNX. The options are those of `export_onnx`."""
         from torchport.export import export_onnx
 
-        return export_onnx(self, path, example_inputs, **options)
+        # Lightning's "true" precisions cast the weights, and then each batch as it comes.
+        given = {leaf.dtype for leaf in tensors(to_tensors(example_inputs))}
+        is_cast = self.dtype != torch.float32 and self.dtype not in given
+        module = copy.deepcopy(self).float() if is_cast else self
+        return export_onnx(module, path, example_inputs, **options)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         with following(self, (self._named_optimizers or {}).values()):

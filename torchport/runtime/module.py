@@ -145,6 +145,7 @@ class StepModule(StepLogic):
         if self.fit_state.is_running and (resume := find_callback(self.trainer, Resume)):
             self.fit_state.check_losses()
             resume.record(self.trainer)
+        self.divergence.check(self, (self._named_optimizers or {}).values(), self.global_step)
         progress = self.run_progress
         ranks = max(len(progress.random), 1)
         checkpoint.update(

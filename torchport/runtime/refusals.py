@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
@@ -17,6 +18,7 @@ from torchport.runtime.steps.base import set_rates
 from torchport.runtime.steps.routes import AUTOMATIC_HOOKS
 from torchport_compat.errors import ConfigError
 
+_LEAST_FLOAT16 = 2**-24
 _OWN_RATE = "Give the learning rate as the class takes it; it may be a function of the step."
 _REMEDIES_BY_HAND = {
     StochasticWeightAveraging: "Use WeightAveraging or EMAWeightAveraging.",
@@ -45,6 +47,7 @@ def check_features(module: StepLogic, trainer: Trainer) -> None:
         _check_manual(module, trainer)
     if module.engine_settings and is_tuning(trainer):
         raise ConfigError("The Tuner's callbacks rerun the input. Use them with a stock Trainer.")
+    _check_epsilon(trainer)
     setters: list[object] = [config.scheduler for config in trainer.lr_scheduler_configs]
     setters += [c for c in callbacks if isinstance(c, StochasticWeightAveraging)]
     if setters and _sets_own_rate(module):
@@ -79,6 +82,19 @@ def _check_manual(module: StepLogic, trainer: Trainer) -> None:
             f"{feature} needs Lightning's automatic optimization, and {type(module).__name__} "
             f"steps its optimizers itself, as several losses or turns require. {remedy}"
         )
+
+
+def _check_epsilon(trainer: Trainer) -> None:
+    for optimizer in trainer.optimizers:
+        for group in optimizer.param_groups:
+            epsilon = group.get("epsilon", group.get("eps"))
+            is_tiny = isinstance(epsilon, float) and 0 < epsilon < _LEAST_FLOAT16
+            if is_tiny and any(p.dtype == torch.float16 for p in group["params"]):
+                raise ConfigError(
+                    f"The epsilon of {type(optimizer).__name__}, {epsilon:g}, is 0 in float16, so "
+                    'updates would be NaN. Use precision="16-mixed" or "bf16-true", or an epsilon '
+                    "of about 1e-4."
+                )
 
 
 def _sets_own_rate(module: StepLogic) -> bool:

@@ -2,11 +2,10 @@
 
 import logging
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from torchport.runtime.event_files import EventLogger
 from torchport.runtime.xla.devices import restore_gru
 from torchport.runtime.xla.plugins import needs_processes, wants_xla, xla_options
 from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.signals import handlers_restorer
 from torchport_compat.torch_utils.rng import preserve_rng
 
 # These follow from how the runtime drives Lightning, so a user could do nothing about them.
@@ -48,7 +48,7 @@ _NOISE = [
 
 @contextmanager
 def running_trainer(
-    config: RunConfig, callbacks: Sequence[Callback], root: os.PathLike[str] | None = None
+    config: RunConfig, callbacks: Sequence[Callback], root: Path | None = None
 ) -> Iterator[Trainer]:
     """A Trainer for one call. On a CPU with several devices, every rank runs the block."""
     with ExitStack() as stack:
@@ -56,7 +56,7 @@ def running_trainer(
         stack.enter_context(_threads(config))
         if config.keep_freed_memory:
             keep_freed_memory()
-        options: dict[str, Any] = {"default_root_dir": root}
+        options: dict[str, Any] = {"default_root_dir": root and str(root)}
         if _forks(config):
             assert isinstance(config.devices, int)
             stack.enter_context(forked_ranks(config.devices, config.threads))
@@ -106,7 +106,7 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         options |= xla_options(config)
     try:
         return Trainer(**options)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, ValueError, ImportError) as error:
         raise ConfigError(f"Lightning cannot run with {config!r}: {error}") from error
     finally:
         restore_gru()
@@ -117,7 +117,7 @@ def quiet_lightning() -> Iterator[None]:
     """Hold back Lightning's tips and banners, and undo its change to Ctrl-C."""
     names = ["lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"]
     levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    on_interrupt = signal.getsignal(signal.SIGINT)
+    restore_handlers = handlers_restorer()
     try:
         for logger in levels:
             logger.setLevel(logging.WARNING)
@@ -128,8 +128,7 @@ def quiet_lightning() -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
-        if threading.current_thread() is threading.main_thread() and on_interrupt is not None:
-            signal.signal(signal.SIGINT, on_interrupt)
+        restore_handlers()
 
 
 @contextmanager

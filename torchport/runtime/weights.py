@@ -1,6 +1,5 @@
 """Loading the user's module from whichever kind of checkpoint was given."""
 
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -13,6 +12,7 @@ from torchport.runtime.checkpointing.partial import load_partial
 from torchport.runtime.module import StepModule
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import local_file, model_path
 
 
 def load_weights(
@@ -29,7 +29,8 @@ def load_weights(
         **tf_options: For `load_tf_checkpoint`. Those that are None are left out.
     """
     tf_options = {name: value for name, value in tf_options.items() if value is not None}
-    is_safetensors = Path(path).suffix == ".safetensors"
+    path = model_path(path)
+    is_safetensors = path.suffix == ".safetensors"
     if tf_options and (is_safetensors or is_native(path)):
         raise ConfigError(
             f"{path} is not TensorFlow's, so there is nothing to map. Leave those options out."
@@ -55,11 +56,9 @@ def load_weights(
 
 def _read_safetensors(path: StrPath) -> tuple[dict[str, Any], int | None]:
     try:
-        with safe_open(path, framework="pt") as file:
+        with local_file(path) as local, safe_open(local, framework="pt") as file:
             step = (file.metadata() or {}).get("global_step", "")
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, int(
-                step
-            ) if step.isdecimal() else None
+            state = {name: file.get_tensor(name) for name in list(file.keys())}
+            return state, int(step) if step.isdecimal() else None
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Check the file.") from error

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -36,6 +35,7 @@ from torchport.trainers.tf_import import import_run
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path
 from torchport_compat.torch_utils.binding import forward_signature
 from torchport_compat.torch_utils.state import (
     dry_run,
@@ -105,7 +105,7 @@ class BaseTrainer(TrainerCheckpointing):
         self.config = dict(config) if isinstance(config, Mapping) else read_settings(config)
         if isinstance(self._arguments.get("config"), str):  # the file may move
             self._arguments |= split_plain({"config": self.config})[0]
-        self.root = None if root is None else Path(root)
+        self.root = None if root is None else as_path(root)
         self.log_ops: dict[str, Any] = {}
         self.img_ops: dict[str, Any] = {}
         self.update_ops: list[Callable[[], object]] = []

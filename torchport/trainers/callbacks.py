@@ -17,6 +17,7 @@ from torchport.trainers.config import EdflowSettings
 from torchport.trainers.images import image_grid, write_grid
 from torchport.trainers.parameters import parameter_table
 from torchport_compat.errors import TorchportWarning
+from torchport_compat.paths import as_path
 from torchport_compat.torch_utils.state import preserve_state
 
 logger = logging.getLogger("torchport")
@@ -32,8 +33,8 @@ def run_folder(module: StepModule, root: Path | None) -> Path | None:
     if module.engine_settings:
         return module.engine_settings[0]
     # A Trainer that was given no logger and no folder should leave the working directory clean.
-    if trainer.loggers or Path(trainer.default_root_dir).resolve() != Path.cwd().resolve():
-        return Path(trainer.log_dir or trainer.default_root_dir)
+    if trainer.loggers or as_path(trainer.default_root_dir).resolve() != Path.cwd().resolve():
+        return as_path(trainer.log_dir or trainer.default_root_dir)
     return None
 
 
@@ -52,7 +53,7 @@ def make_callbacks(
             keep = run.keep_checkpoint_max
     else:
         each_epoch = bool(root or trainer.checkpoint_callbacks)
-        folder = folder or (Path(trainer.default_root_dir) if settings.ckpt_freq else None)
+        folder = folder or (as_path(trainer.default_root_dir) if settings.ckpt_freq else None)
     if folder and (settings.ckpt_freq or each_epoch) and not _user_brings(trainer, Checkpointer):
         monitors.append(EpochCheckpointer(folder, settings.ckpt_freq, keep))
     return monitors
@@ -109,7 +110,7 @@ class DoublingSummaries(Summaries):
                 self.files.write_image(name, grid, step)
 
     def _writes_to(self, folder: str) -> bool:
-        return self.files is not None and self.files.folder == Path(folder)
+        return self.files is not None and self.files.folder == as_path(folder)
 
 
 class EpochCheckpointer(Checkpointer):

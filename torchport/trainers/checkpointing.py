@@ -16,6 +16,7 @@ from torchport.trainers.parameters import parameter_names
 from torchport_compat import open_checkpoint
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
@@ -70,7 +71,7 @@ class TrainerCheckpointing(FrontEnd):
         if checkpoint_path is None:
             self._start_afresh()
             return
-        if not (is_native(checkpoint_path) and Path(checkpoint_path).exists()):
+        if not (is_native(checkpoint_path) and as_path(checkpoint_path).exists()):
             with open_checkpoint(checkpoint_path):  # a wrong path should fail here, not later
                 pass
         self._start_from = (checkpoint_path, retrain, options)
@@ -134,7 +135,7 @@ class TrainerCheckpointing(FrontEnd):
         if folder is None or self._start_from is None:
             return
         path, retrain, _ = self._start_from
-        source = Path(path).resolve()
+        source = as_path(path).resolve()
         if retrain and is_native(path) and folder.resolve() in (source, source.parent):
             raise ConfigError(
                 f"Retraining in {folder} would mix the new run's checkpoints with those that it "

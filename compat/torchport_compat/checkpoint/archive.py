@@ -9,6 +9,7 @@ from typing import IO
 
 from torchport_compat.checkpoint import limits
 from torchport_compat.checkpoint.damage import Damage, Unsupported
+from torchport_compat.expansion import expands_too_far
 
 CONFIG = "config.json"
 WEIGHTS = "model.weights.h5"
@@ -17,7 +18,7 @@ WEIGHTS = "model.weights.h5"
 def unpack(path: Path, weights: Path) -> bytes:
     """Verify the weights and write them to the given file. Return the configuration, if any."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             names, size = archive.namelist(), path.stat().st_size
             if WEIGHTS not in names:
                 is_torch = any(name.endswith("/data.pkl") for name in names)
@@ -42,7 +43,7 @@ def _copy(archive: zipfile.ZipFile, name: str, archive_size: int, target: IO[byt
     member = archive.getinfo(name)
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise Unsupported(f"{name} uses zip method {member.compress_type}, which Keras does not")
-    if limits.expands_too_far(archive_size, member.file_size):
+    if expands_too_far(archive_size, member.file_size):
         raise Unsupported(f"{name} would expand to {member.file_size:,} bytes, over the limit")
     with archive.open(member) as source:  # stops at the declared size, and checks the CRC there
         shutil.copyfileobj(source, target, 2**20)

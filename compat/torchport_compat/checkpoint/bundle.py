@@ -4,11 +4,11 @@ The index is a table from each name to a type, a shape, a place in a shard and a
 entry of a partitioned variable lists its parts, and each part has an entry of its own.
 """
 
-import os
 import struct
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import accumulate, groupby, pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import google_crc32c
@@ -20,6 +20,7 @@ from torchport_compat.checkpoint.dtypes import describe
 from torchport_compat.checkpoint.locate import Source
 from torchport_compat.checkpoint.table import Table, masked, read_varint
 from torchport_compat.checkpoint.tensor_info import TensorInfo, tensor_name
+from torchport_compat.paths import with_ending
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -156,8 +157,8 @@ class BundleCheckpoint(Checkpoint):
             slices.check_volume(regions, whole.info.shape)
         return regions, parts
 
-    def _shard_path(self, shard: int) -> str:
-        return f"{self.path}.data-{shard:05d}-of-{self._shards:05d}"
+    def _shard_path(self, shard: int) -> Path:
+        return with_ending(self.path, f".data-{shard:05d}-of-{self._shards:05d}")
 
     def _check_place(self, name: str, entry: _Entry) -> None:
         """Make sure that the files hold what an entry claims, before any memory is set aside."""
@@ -175,7 +176,7 @@ class BundleCheckpoint(Checkpoint):
         if offset + size > self._shard_sizes.get(shard, -1):
             path = self._shard_path(shard)
             with reading(path, name):
-                self._shard_sizes[shard] = length = os.path.getsize(path)
+                self._shard_sizes[shard] = length = path.stat().st_size
                 if offset + size > length:
                     raise Damage(
                         f"the file is cut short: the tensor ends at byte {offset + size:,} "
@@ -199,7 +200,7 @@ class BundleCheckpoint(Checkpoint):
     def _strings(self, name: str, entry: _Entry) -> list[bytes]:
         """Decode every length as a varint, a checksum of the lengths, and then the strings."""
         path = self._shard_path(entry.shard)
-        with reading(path, name), open(path, "rb") as file:
+        with reading(path, name), path.open("rb") as file:
             file.seek(entry.offset)
             data = file.read(entry.size)
             lengths, position = [], 0
@@ -215,8 +216,8 @@ class BundleCheckpoint(Checkpoint):
         return [data[a:b] for a, b in pairwise(accumulate(lengths, initial=position + 4))]
 
 
-def _checked_chunks(path: str, entries: list[tuple[str, _Entry]]) -> Iterator[bytes]:
-    with reading(path, entries[0][0]), open(path, "rb") as file:
+def _checked_chunks(path: Path, entries: list[tuple[str, _Entry]]) -> Iterator[bytes]:
+    with reading(path, entries[0][0]), path.open("rb") as file:
         for name, entry in entries:
             with reading(path, name):
                 file.seek(entry.offset)

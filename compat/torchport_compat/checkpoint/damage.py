@@ -26,7 +26,7 @@ class reading:
     A class rather than a generator, because it wraps every read and costs a fifth as much.
     """
 
-    def __init__(self, file: str | Path, tensor: str | None = None) -> None:
+    def __init__(self, file: Path, tensor: str | None = None) -> None:
         self.file = file
         self.tensor = tensor
 
@@ -42,23 +42,23 @@ class reading:
             raise CheckpointError(printable(message.rstrip())) from error
 
 
-def head(file: str | Path, size: int = 64) -> bytes:
+def head(file: Path, size: int = 64) -> bytes:
     """The first bytes of a file, or none if it cannot be read."""
     try:
-        if not Path(file).is_file():  # opening a pipe would wait for ever
+        if not file.is_file():  # opening a pipe would wait for ever
             return b""
-        with open(file, "rb") as stream:
+        with file.open("rb") as stream:
             return stream.read(size)
     except OSError:
         return b""
 
 
-def is_lfs_pointer(file: str | Path) -> bool:
+def is_lfs_pointer(file: Path) -> bool:
     """Whether `file` is the few lines of text that Git LFS leaves in place of a large file."""
     return head(file).startswith(_LFS_POINTER)
 
 
-def _explain(error: Damage | OSError | MemoryError, file: str | Path) -> str:
+def _explain(error: Damage | OSError | MemoryError, file: Path) -> str:
     if is_lfs_pointer(file):
         return "it is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
     if isinstance(error, Damage):

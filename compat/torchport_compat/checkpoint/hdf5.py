@@ -22,6 +22,7 @@ from torchport_compat.checkpoint.damage import Damage, Unsupported
 from torchport_compat.checkpoint.dtypes import DTYPES
 from torchport_compat.checkpoint.isolation import isolated
 from torchport_compat.checkpoint.tensor_info import TensorInfo, checked_shape, tensor_name
+from torchport_compat.expansion import expands_too_far
 
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,
@@ -181,7 +182,7 @@ def _check_storage(dataset: h5py.Dataset, file_size: int) -> None:
         is_written = stored == size or (dataset.dtype.hasobject and stored >= size)
     if not is_written:  # the library would fill the gaps with zeros
         raise Damage("its stored values do not fill its shape")
-    if limits.expands_too_far(stored, size):
+    if expands_too_far(stored, size):
         raise Unsupported(f"{stored:,} bytes would expand to {size:,}, which is over the limit")
 
 

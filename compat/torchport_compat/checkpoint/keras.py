@@ -22,21 +22,25 @@ from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, Unsupported, head, reading
 from torchport_compat.checkpoint.locate import Source, natural_key
 from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE, is_training_state
+from torchport_compat.paths import copy_file, is_local
 
 
 class KerasCheckpoint(Checkpoint):
-    """A Keras file. An archive's weights lie in a temporary file until `close`."""
+    """A Keras file. Zipped or remote weights lie in a temporary file until `close`."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._file, self._config = self.path, b""
         self._remove: Callable[[], object] = lambda: None
         with reading(self.path):
-            if source.format == "keras":
+            if source.format == "keras" or not is_local(self.path):
                 folder = tempfile.mkdtemp(prefix="torchport-")
                 self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
                 self._file = Path(folder, archive.WEIGHTS)
+            if source.format == "keras":
                 self._config = archive.unpack(self.path, self._file)
+            elif self._file != self.path:
+                copy_file(self.path, self._file)
             self._datasets, self._attributes = hdf5.list_contents(self._file)
             self._infos = {name: self._datasets[name].info for name in sorted(self._datasets)}
             self._layers = self._listed_layers() or self._numbered_layers()
@@ -64,7 +68,7 @@ class KerasCheckpoint(Checkpoint):
     def _read(self, name: str) -> NDArray[Any]:
         with reading(self.path, name):
             if self._file != self.path and not self._file.exists():
-                raise Unsupported("the archive has been closed. Read it inside the `with` block")
+                raise Unsupported("the file has been closed. Read it inside the `with` block")
             return hdf5.read_dataset(self._file, self._datasets[name])
 
     def _attribute(self, group: str, key: str) -> list[str]:

@@ -11,12 +11,3 @@ MAX_CONFIG_BYTES = 64 * 2**20
 # What the HDF5 library may take to list a file: in all, and of processor time for each entry.
 MAX_HDF5_BYTES = 384 * 2**20
 MAX_HDF5_SECONDS = 3.0
-
-# Compressed data may always expand to the first size, and past it by at most the second factor.
-FREE_EXPANSION_BYTES = 256 * 2**20
-MAX_EXPANSION = 200
-
-
-def expands_too_far(stored: int, expanded: int) -> bool:
-    """Whether `stored` bytes that claim to hold `expanded` bytes are a decompression bomb."""
-    return expanded > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored)

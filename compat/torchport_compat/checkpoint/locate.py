@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from os.path import isdir, isfile  # unlike pathlib's, these answer False for an impossible name
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torchport_compat.checkpoint.damage import Damage, head, is_lfs_pointer, rea
 from torchport_compat.checkpoint.state_file import STATE_FILE, local_paths, read_latest
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path, is_file, is_folder, is_local, model_path, with_ending
 from torchport_compat.printing import listed
 
 TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -36,37 +36,45 @@ class Source(NamedTuple):
         if self.format in _KERAS_SUFFIXES.values():
             return None
         folder = self.path.parent
-        choices = [Path(f"{self.path}.meta")]
+        choices = [with_ending(self.path, ".meta")]
         if self.path.name == "variables":
-            choices += [Path(os.path.abspath(folder)).parent / name for name in _SAVED_MODEL_GRAPHS]
+            above = (Path(os.path.abspath(folder)) if is_local(folder) else folder).parent
+            choices += [above / name for name in _SAVED_MODEL_GRAPHS]
         # Many programs write the graph once, beside a prefix that has no step.
-        choices += [Path(re.sub(r"-\d+$", "", str(self.path)) + ".meta"), folder / "graph.pbtxt"]
-        return next(filter(isfile, choices), None)
+        stem = re.sub(r"-\d+$", "", self.path.name)
+        choices += [folder / f"{stem}.meta", folder / "graph.pbtxt"]
+        return next(filter(is_file, choices), None)
 
 
 def locate(path: StrPath) -> Source:
     """Find the one checkpoint that `path` means, or raise CheckpointError."""
-    if "://" in os.fspath(path):
-        raise _error(f"{os.fspath(path)} is a URL. Copy the checkpoint to this machine first.")
-    given = Path(path)
+    given = model_path(path)
     with reading(given):
-        if isfile(f"{given}.index"):
+        if is_file(with_ending(given, ".index")):
             return _bundle(given)
-        if isdir(given):
+        if is_folder(given):
             return _in_folder(given)
-        if isfile(given):
+        if is_file(given):
             return _from_file(given)
         return _from_prefix(given)
 
 
 def holds_checkpoint(folder: StrPath) -> bool:
     """Whether `folder` holds a TensorFlow run or a SavedModel, even a damaged one."""
-    path = Path(folder)
-    return isdir(path) and bool(
+    path = as_path(folder)
+    return is_folder(path) and bool(
         _has_state_file(path)
         or _variables_folder(path)
         or any(source.format in ("bundle", "v1") for source in _sources(path))
     )
+
+
+def is_prefix(path: Path) -> bool:
+    """Whether `path` is how the names of a checkpoint's files begin, with or without their step."""
+    state = path.parent / STATE_FILE
+    named = (is_file(state) and read_latest(state)) or ""
+    is_named = re.search(rf"(^|[/\\]){re.escape(path.name)}(-\d+)?(-[\d?]+-of-\d+)?$", named)
+    return bool(named and is_named) or is_file(with_ending(path, ".index"))
 
 
 def natural_key(name: str) -> list[tuple[str, int, str]]:
@@ -76,11 +84,11 @@ def natural_key(name: str) -> list[tuple[str, int, str]]:
 
 
 def _bundle(prefix: Path) -> Source:
-    return Source("bundle", prefix, (Path(f"{prefix}.index"),))
+    return Source("bundle", prefix, (with_ending(prefix, ".index"),))
 
 
 def _v1_shards(prefix: Path, count: int) -> Source:
-    files = (Path(f"{prefix}-{shard:05d}-of-{count:05d}") for shard in range(max(count, 1)))
+    files = (with_ending(prefix, f"-{shard:05d}-of-{count:05d}") for shard in range(max(count, 1)))
     return Source("v1", prefix, tuple(files))
 
 
@@ -94,7 +102,7 @@ def _in_folder(folder: Path) -> Source:
         return sources[0]
     if sources:
         raise _error(f"{folder} holds several checkpoints.{_present(folder)}")
-    if any(isfile(folder / name) for name in _SAVED_MODEL_GRAPHS):
+    if any(is_file(folder / name) for name in _SAVED_MODEL_GRAPHS):
         raise _error(
             f"{folder} is a SavedModel with no variables/variables.index. Copy that folder too; "
             "if the graph was frozen, use the checkpoint that it was made from."
@@ -125,9 +133,9 @@ def _from_prefix(prefix: Path) -> Source:
 
 
 def _at_prefix(prefix: Path) -> Source | None:
-    if isfile(f"{prefix}.index"):
+    if is_file(with_ending(prefix, ".index")):
         return _bundle(prefix)
-    if isfile(prefix):
+    if is_file(prefix):
         return _self_contained(prefix) or Source("v1", prefix, (prefix,))
     if shard := _V1_SHARD.fullmatch(prefix.name):  # a state file writes -?????-of-00002
         prefix = prefix.with_name(shard[1])
@@ -147,12 +155,12 @@ def _from_state_file(file: Path) -> Source:
 
 
 def _has_state_file(folder: Path) -> bool:
-    return isfile(folder / STATE_FILE) and not _is_table(folder / STATE_FILE)
+    return is_file(folder / STATE_FILE) and not _is_table(folder / STATE_FILE)
 
 
 def _variables_folder(folder: Path) -> Path | None:
     variables = folder / "variables"
-    return variables if isdir(variables) and _at_prefix(variables / "variables") else None
+    return variables if is_folder(variables) and _at_prefix(variables / "variables") else None
 
 
 def _self_contained(file: Path) -> Source | None:
@@ -187,15 +195,15 @@ def _sources(folder: Path) -> list[Source]:
 
 def _names(folder: Path) -> list[str]:
     """A folder's entries, less hidden ones and those that TensorFlow was still writing."""
-    names = os.listdir(folder) if isdir(folder) else []
+    names = [path.name for path in folder.iterdir()] if is_folder(folder) else []
     return [name for name in names if not name.startswith(".") and ".tempstate" not in name]
 
 
 def _is_table(file: Path) -> bool:
-    if not isfile(file):
+    if not is_file(file):
         return False
     try:
-        with open(file, "rb") as stream:
+        with file.open("rb") as stream:
             stream.seek(-len(TABLE_MAGIC), os.SEEK_END)
             return stream.read() == TABLE_MAGIC
     except OSError:
@@ -207,7 +215,7 @@ def _present(folder: Path) -> str:
     if sources := _sources(folder):
         return f" Give one of those in {folder}: {_listed(s.path.name for s in sources)}."
     signs = (STATE_FILE, *_SAVED_MODEL_GRAPHS)
-    if runs := [name for name in _names(folder) if any(isfile(folder / name / s) for s in signs)]:
+    if runs := [name for name in _names(folder) if any(is_file(folder / name / s) for s in signs)]:
         return f" Give one of these folders in {folder}: {_listed(runs)}."
     return " Give a model directory, a checkpoint prefix, a SavedModel or a Keras file."
 

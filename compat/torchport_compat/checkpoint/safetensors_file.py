@@ -1,4 +1,4 @@
-"""Streaming a checkpoint into a `.safetensors` file.
+"""Streaming tensors into a `.safetensors` file.
 
 The safetensors library wants every tensor in memory at once. The format is only a JSON header and
 then the bytes, so it is written here, a piece at a time.
@@ -8,10 +8,11 @@ import errno
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from torchport_compat.checkpoint import dtypes
 from torchport_compat.checkpoint.base import Checkpoint
+from torchport_compat.checkpoint.tensor_info import TensorInfo
 from torchport_compat.errors import CheckpointError
 from torchport_compat.files import StrPath, atomic_path
 
@@ -45,20 +46,40 @@ def write_safetensors(
         on_progress: Called with the size of each piece written.
     """
     checkpoint.check_files()
+    metadata = {"source_format": checkpoint.format}
+    if checkpoint.step is not None:
+        metadata["global_step"] = str(checkpoint.step)
+
+    def stream(ordered: list[str]) -> Iterator[bytes | memoryview]:
+        for chunk in checkpoint.stream(ordered):
+            yield chunk
+            if on_progress:
+                on_progress(len(chunk))
+
+    infos = {name: checkpoint.info(name) for name in names}
+    write_tensors(infos, stream, path, metadata, overwrite=overwrite)
+
+
+def write_tensors(
+    infos: Mapping[str, TensorInfo],
+    stream: Callable[[list[str]], Iterable[bytes | memoryview]],
+    path: StrPath,
+    metadata: Mapping[str, str],
+    *,
+    overwrite: bool,
+) -> None:
+    """Write tensors atomically. `stream` gives the bytes of the named ones, in order."""
     # With the widest types first, every tensor is aligned and can be mapped into memory.
-    ordered = sorted(names, key=lambda name: -dtypes.describe(checkpoint.info(name).dtype).itemsize)
-    header = _header(checkpoint, ordered)
-    # The checkpoint outlives a power cut, so there is no need to wait for the disk.
+    ordered = sorted(infos, key=lambda name: -dtypes.describe(infos[name].dtype).itemsize)
+    header = _header({name: infos[name] for name in ordered}, metadata, path)
+    # The source outlives a power cut, so there is no need to wait for the disk.
     with (
         atomic_path(path, overwrite=overwrite, sync=False) as partial,
         open(partial, "wb", buffering=_BUFFER_BYTES) as file,
     ):
-        _reserve(file.fileno(), 8 + len(header) + sum(checkpoint.info(n).nbytes for n in ordered))
+        _reserve(file.fileno(), 8 + len(header) + sum(info.nbytes for info in infos.values()))
         file.write(len(header).to_bytes(8, "little") + header)
-        for chunk in checkpoint.stream(ordered):
-            file.write(chunk)
-            if on_progress:
-                on_progress(len(chunk))
+        file.writelines(stream(ordered))
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -71,21 +92,18 @@ def _reserve(descriptor: int, size: int) -> None:
                 raise
 
 
-def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:
-    metadata = {"source_format": checkpoint.format}
-    if checkpoint.step is not None:
-        metadata["global_step"] = str(checkpoint.step)
+def _header(infos: Mapping[str, TensorInfo], metadata: Mapping[str, str], path: StrPath) -> bytes:
     entries: dict[str, object] = {_METADATA_KEY: metadata}
     end = 0
-    for name in names:
-        info = checkpoint.info(name)
+    for name, info in infos.items():
         start, end = end, end + info.nbytes
-        dtype = dtypes.describe(info.dtype).safetensors
+        if (dtype := dtypes.describe(info.dtype).safetensors) is None:
+            raise CheckpointError(f"{path} cannot hold {name}: safetensors has no {info.dtype}.")
         entries[name] = {"dtype": dtype, "shape": info.shape, "data_offsets": (start, end)}
     header = json.dumps(entries, separators=(",", ":"), check_circular=False).encode()
     if len(header) > _MAX_HEADER_BYTES:
         raise CheckpointError(
-            f"The names in {checkpoint.path} need a header of {len(header):,} bytes, and "
+            f"The names in {path} need a header of {len(header):,} bytes, and "
             f"safetensors allows {_MAX_HEADER_BYTES:,}. Try --weights-only."
         )
     return header + b" " * (-len(header) % _ALIGNMENT)

@@ -80,7 +80,7 @@ class Table:
         return records.get(key)
 
     def _bytes(self, offset: int, size: int) -> bytes:
-        with open(self.path, "rb") as file:
+        with self.path.open("rb") as file:
             file.seek(offset)
             data = file.read(size)
         if len(data) != size:

@@ -1,13 +1,12 @@
 """From any way of naming a model to its graph's file and its checkpoint."""
 
-import os
-from os.path import isdir, isfile
 from pathlib import Path
 
 from torchport_compat.checkpoint import Checkpoint, holds_checkpoint, open_checkpoint
 from torchport_compat.checkpoint.locate import locate, natural_key
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.files import StrPath
+from torchport_compat.paths import is_file, is_folder, model_path, with_ending
 
 _SAVED_MODEL_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt", ".prototxt", ".graphdef")
@@ -16,25 +15,29 @@ _MOST_LISTED = 20
 
 def locate_graph(path: StrPath) -> tuple[Path, Path | None]:
     """Return the graph's file, and the checkpoint's path if that is what was named."""
-    given = Path(path)
-    if isfile(given) and given.suffix.lower() in _GRAPH_SUFFIXES and not isfile(f"{given}.index"):
+    given = model_path(path)
+    if (
+        is_file(given)
+        and given.suffix.lower() in _GRAPH_SUFFIXES
+        and not is_file(with_ending(given, ".index"))
+    ):
         return given, None
     for name in _SAVED_MODEL_GRAPHS:
-        if isfile(given / name):
+        if is_file(given / name):
             return given / name, None
-    if isdir(given) and not holds_checkpoint(given) and _graph_files(given):
+    if is_folder(given) and not holds_checkpoint(given) and _graph_files(given):
         return _only_graph(given, f"{given} holds"), None
     try:
         source = locate(path)
     except CheckpointError:
         if (
-            isfile(given)
+            is_file(given)
             and given.suffix not in (".index", ".tflite")
             and given.stem != "checkpoint"
         ):
             return given, None  # a graph under some other name; reading it will tell
-        if isfile(f"{given}.meta"):
-            return Path(f"{given}.meta"), None
+        if is_file(meta := with_ending(given, ".meta")):
+            return meta, None
         raise
     if source.format in ("hdf5", "keras"):
         raise CheckpointError(
@@ -54,7 +57,7 @@ def checkpoint_beside(graph: Path) -> Checkpoint | None:
         return open_checkpoint(folder) if holds_checkpoint(folder) else None
     if graph.suffix == ".meta":
         prefix = graph.with_suffix("")
-        if any(name != graph.name and _is_part(name, prefix.name) for name in os.listdir(folder)):
+        if any(file != graph and _is_part(file.name, prefix.name) for file in folder.iterdir()):
             return open_checkpoint(prefix)
     if not holds_checkpoint(folder):
         return None
@@ -71,7 +74,7 @@ def _is_part(name: str, prefix: str) -> bool:
 
 
 def _graph_files(folder: Path) -> list[str]:
-    names = (name for name in os.listdir(folder) if not name.startswith("."))
+    names = (file.name for file in folder.iterdir() if not file.name.startswith("."))
     return sorted((name for name in names if name.endswith(_GRAPH_SUFFIXES)), key=natural_key)
 
 

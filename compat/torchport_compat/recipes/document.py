@@ -147,7 +147,6 @@ class _Reader:
                 return Entry(where, tag)
             if isinstance(node, yaml.SequenceNode):
                 return [self.read(item) for item in node.value]
-            # YAML 1.1 would read `2:4` as a number in base 60.
             if node.tag.endswith(":str") or ":" in node.value:
                 text = Text(node.value)
                 text.where = where

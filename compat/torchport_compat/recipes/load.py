@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath, read_text
+from torchport_compat.paths import as_path
 from torchport_compat.recipes.document import Entry, parse_document
 from torchport_compat.recipes.modifiers import Side
 from torchport_compat.recipes.quantization import Form, Quantization
@@ -84,4 +85,4 @@ def _read(recipe: StrPath) -> tuple[str, str]:
             return textwrap.dedent(text), "<recipe>"
         if recipe.startswith("zoo:"):
             raise ConfigError(f"{recipe} is a SparseZoo stub. Give the recipe's file instead.")
-    return read_text(recipe, max_bytes=MAX_RECIPE_BYTES), os.fspath(recipe)
+    return read_text(recipe, max_bytes=MAX_RECIPE_BYTES), str(as_path(recipe))

@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 
 from torchport_compat.files import StrPath, atomic_path
+from torchport_compat.paths import as_path, is_local
 from torchport_compat.records import framing, streams
 from torchport_compat.records.errors import RecordError
 from torchport_compat.records.framing import HEADER_BYTES, Offsets
@@ -43,7 +44,7 @@ class RecordFile:
     @property
     def can_seek(self) -> bool:
         """Whether reading records here and there is cheap."""
-        return not self.compression and not streams.is_url(self.path)
+        return not self.compression and is_local(as_path(self.path))
 
     def has_changed(self) -> bool:
         with self.reading():
@@ -160,7 +161,7 @@ def write_tfrecords(path: StrPath, records: Iterable[bytes], compression_type: s
     """Write a TFRecord file, which appears only once it is whole.
 
     Args:
-        path: The local file to write.
+        path: The file to write.
         records: The records, such as results of `serialize_example`.
         compression_type: "", "GZIP" or "ZLIB".
     """

@@ -1,6 +1,5 @@
 """The bytes of a file of records, local or behind a URL, with its compression undone."""
 
-import glob
 import io
 import os
 import zlib
@@ -9,6 +8,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path, is_folder, matching_files, version
 from torchport_compat.records.errors import RecordError
 
 COMPRESSIONS = ("", "GZIP", "ZLIB")
@@ -30,23 +30,17 @@ def find_files(paths: StrPath | Iterable[StrPath]) -> list[str]:
     patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not patterns:
         raise RecordError("The list of TFRecord files is empty. Check the pattern that made it.")
-    return [path for pattern in patterns for path in _matches(os.fspath(pattern))]
+    return [path for pattern in patterns for path in _matches(pattern)]
 
 
 def stamp(path: str) -> Stamp:
-    if not is_url(path):
-        status = os.stat(path)
-        return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
-    system, name = _file_system(path)
-    return Stamp(system.size(name), str(system.ukey(name)))
+    file = as_path(path)
+    return Stamp(file.stat().st_size, version(file))
 
 
 def open_stored(path: str) -> IO[bytes]:
     """Open a file as it is stored. Local reads are unbuffered, so none takes more than it asks."""
-    if not is_url(path):
-        return open(path, "rb", buffering=0)
-    system, name = _file_system(path)
-    return cast("IO[bytes]", system.open(name, "rb"))
+    return as_path(path).open("rb", buffering=0)
 
 
 def decompressed(file: IO[bytes], compression: str) -> IO[bytes]:
@@ -90,32 +84,10 @@ def _window_bits(compression: str) -> int:
     return zlib.MAX_WBITS + (16 if compression == "GZIP" else 0)
 
 
-def _matches(pattern: str) -> list[str]:
-    if is_url(pattern):
-        system, name = _file_system(pattern)
-        names = [name] if system.isfile(name) else filter(system.isfile, system.glob(name))
-        found = [system.unstrip_protocol(name) for name in names]
-    else:
-        pattern = os.path.expanduser(pattern)
-        names = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-        found = [name for name in names if os.path.isfile(name)]
-    if found:
-        return sorted(found)
-    if os.path.isdir(pattern):
-        example = os.path.join(pattern, "train-*")
+def _matches(pattern: StrPath) -> list[str]:
+    if found := matching_files(pattern):
+        return list(map(str, found))
+    if is_folder(folder := as_path(pattern)):
+        example = str(folder / "train-*")
         raise RecordError(f"{pattern} is a folder. Give a pattern for its files: {example!r}.")
     raise RecordError(f"No file matches {pattern}. Check the path or the pattern.")
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
-def _file_system(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    try:
-        system, name = url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise RecordError(f"Cannot open {url}: {error}") from error
-    return system, name

@@ -9,7 +9,7 @@ import pytest
 from tests.compat.checkpoint.samples import RECORDED, copy_of, entry, write_index
 from tools.fuzz import tables
 from tools.fuzz.checkpoints import SEEDS, read_everything, run_case
-from torchport_compat import CheckpointError, open_checkpoint
+from torchport_compat import CheckpointError, expansion, open_checkpoint
 from torchport_compat.checkpoint import limits
 from torchport_compat.checkpoint.slices import slice_key
 
@@ -197,7 +197,7 @@ def test_hdf5_that_would_make_the_library_swell_or_loop(tmp_path, monkeypatch, o
 
 
 def test_decompression_bombs(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 2**20)
+    monkeypatch.setattr(expansion, "FREE_BYTES", 2**20)
     with h5py.File(tmp_path / "model.h5", "w") as file:
         file.create_dataset("w", data=np.zeros(2**19), chunks=(2**19,), compression="gzip")
     refuses(tmp_path / "model.h5", "'w'.*would expand")

@@ -5,7 +5,6 @@
 """
 
 import json
-import os
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -16,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchport.migrate.record_outputs import FORMAT_VERSION
-from torchport_compat.checkpoint.limits import expands_too_far
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.expansion import expands_too_far
 from torchport_compat.files import StrPath
+from torchport_compat.paths import local_file
 from torchport_compat.printing import listed
 
 _KINDS = ("input", "layer", "output")
@@ -70,9 +70,9 @@ def named(recording: list[Recorded], name: str, kind: str) -> Recorded:
 
 def _load(path: StrPath) -> dict[str, NDArray[Any]]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with local_file(path) as file, zipfile.ZipFile(file) as archive:
             members = [item for item in archive.infolist() if item.filename.endswith(".npy")]
-            if expands_too_far(os.path.getsize(path), sum(item.file_size for item in members)):
+            if expands_too_far(file.stat().st_size, sum(item.file_size for item in members)):
                 raise ValueError("it would expand past the limit")
             return {item.filename[:-4]: _array(archive, item) for item in members}
     except OSError as error:

@@ -24,6 +24,7 @@ from torchport.runtime.checkpointing.partial import (
 )
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path, model_path, with_ending
 
 _NATIVE_NAME = re.compile(r"(.+)-\d+\.ckpt")
 _TENSORFLOW_STYLE_NAME = re.compile(r"(.+?)(?:\.ckpt)?-(\d+)")
@@ -31,8 +32,8 @@ _TENSORFLOW_STYLE_NAME = re.compile(r"(.+?)(?:\.ckpt)?-(\d+)")
 
 def split_prefix(path: StrPath) -> tuple[Path, str]:
     """The folder and the start of the file names for a `tf.train.Saver`'s prefix, or a folder."""
-    target = Path(path)
-    if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+    target = as_path(path)
+    if target.is_dir() or str(path).endswith(("/", os.sep)):
         return target, PREFIX
     return target.parent, target.name.removesuffix(".ckpt")
 
@@ -59,14 +60,14 @@ def restore(
 
 def _read_native(path: StrPath) -> dict[str, Any] | None:
     """The native checkpoint that a file, a folder or a prefix means, if there is one."""
-    target = Path(path)
+    target = model_path(path)
     if target.is_dir():
         files = [f for f in target.iterdir() if _NATIVE_NAME.fullmatch(f.name) and is_native(f)]
         if not files:
             return None
         latest = max(files, key=lambda file: file.stat().st_mtime_ns)
         folder, prefix = target, latest.name.rpartition("-")[0]
-    elif target.exists() or Path(f"{target}.index").exists():
+    elif target.exists() or with_ending(target, ".index").exists():
         return read_checkpoint(target) if is_native(target) else None
     else:
         folder, prefix = split_prefix(target)

@@ -34,6 +34,7 @@ from torchport.runtime.predictions import PredictionPath
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.paths import as_path
 from torchport_compat.torch_utils.state import device_of, dry_run, has_lazy_layers
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Model(FrontEnd):
         choice = OptimizerChoice(optimizer, {**(optimizer_params or {}), **rate})
         hooks = as_callbacks(train_hooks), as_callbacks(val_hooks)
         # A model that is compiled again is ahead of its own files, which hold the old optimizer.
-        folder = None if checkpoint_dir is None else Path(checkpoint_dir)
+        folder = None if checkpoint_dir is None else as_path(checkpoint_dir)
         is_ahead = self.global_step > 0 and folder == self.__engine.model_dir
         self.__engine = Engine(
             self, folder, session_config(session_cfg), restore=not is_ahead, tf_options=tf_options

@@ -1,7 +1,5 @@
-"""The callback that saves: at intervals, at the end, and on SIGTERM."""
+"""The callback that saves: at intervals, at the end, and on a signal to stop."""
 
-import signal
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,23 +7,19 @@ from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
 
-from torchport.runtime.callbacks.base import StepCallback
+from torchport.runtime.callbacks.stopping import StopOnSignal
 from torchport.runtime.checkpointing.files import (
     PREFIX,
-    checkpoint_path,
-    remove_old,
-    write_checkpoint,
+    write_step,
 )
-from torchport.runtime.checkpointing.module_state import check_finite, take_snapshot
-from torchport.runtime.distributed.collectives import any_rank, has_xla_ranks
+from torchport.runtime.checkpointing.lock import sole_writer
+from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.logic import StepLogic
 from torchport_compat.files import StrPath
-
-# A vote among XLA's ranks waits for the devices, so they hold one only every so many steps.
-_XLA_VOTE_STEPS = 50
+from torchport_compat.paths import as_path
 
 
-class Checkpointer(StepCallback):
+class Checkpointer(StopOnSignal):
     """Writes `<prefix>-<step>.ckpt`, after all callbacks have seen the step.
 
     Args:
@@ -49,36 +43,34 @@ class Checkpointer(StepCallback):
         keep: int | None = 5,
         prefix: str = PREFIX,
     ) -> None:
-        self.folder = Path(folder)
-        self.every_steps, self.every_secs, self.when, self.keep = (
-            every_steps,
-            every_secs,
-            when,
-            keep,
-        )
-        self.every_epoch, self.prefix = every_epoch, prefix
+        super().__init__()
+        self.folder = as_path(folder)
+        self.every_steps, self.every_secs, self.every_epoch = every_steps, every_secs, every_epoch
+        self.when, self.keep, self.prefix = when, keep, prefix
         self._saved_step = 0
         self._saved_at = 0.0
-        self._is_due = self._is_terminating = self._got_sigterm = False
+        self._is_due = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        engine_folder, _ = cast(StepLogic, pl_module).engine_settings or (None, None)
+        # An Engine has locked its own folder already, before reading it.
+        if stage == "fit" and trainer.is_global_zero and not self.serves(engine_folder):
+            self._undo.enter_context(sole_writer(self.folder, self.prefix))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         self._saved_step, self._saved_at = pl_module.global_step, time.monotonic()
-        self._is_due = self._is_terminating = self._got_sigterm = False
-        # This replaces Lightning's handler, which does not save. Lightning restores the original.
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._note_sigterm)
+        self._is_due = False
 
     def on_step_end(self, trainer: Trainer, module: StepLogic, step: int) -> None:
         is_late = bool(self.every_secs and time.monotonic() - self._saved_at >= self.every_secs)
-        if has_xla_ranks(trainer) and step % _XLA_VOTE_STEPS:
-            is_late = False
-        else:
-            is_late, self._is_terminating = any_rank(trainer, is_late, self._got_sigterm)
+        is_late = self._vote(trainer, module, step, is_late)
         is_chosen = (self.every_steps and step % self.every_steps == 0) or (
             self.when is not None and self.when(step)
         )
         ends_epoch = self.every_epoch and not module.run_progress.batches
-        if is_chosen or ends_epoch or is_late or self._is_terminating:
+        if is_chosen or ends_epoch or is_late or self._is_stopping:
             self._is_due = True
             module.fit_state.end_burst()
 
@@ -87,28 +79,21 @@ class Checkpointer(StepCallback):
     ) -> None:
         if self._is_due:
             self.save(trainer, cast(StepLogic, pl_module))
-        if self._is_terminating:
-            raise SystemExit(128 + signal.SIGTERM)
+        super().on_train_batch_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module.global_step != self._saved_step:
             self.save(trainer, cast(StepLogic, pl_module))
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A SIGTERM that came after the last step must still end a script that would go on.
-        if self._got_sigterm if has_xla_ranks(trainer) else any_rank(trainer, self._got_sigterm)[0]:
-            raise SystemExit(128 + signal.SIGTERM)
+    def serves(self, model_dir: Path | None) -> bool:
+        """Whether these are the checkpoints from which an Engine on `model_dir` resumes."""
+        own = (self.folder.resolve(), self.prefix)
+        return model_dir is not None and own == (model_dir.resolve(), PREFIX)
 
     def save(self, trainer: Trainer, module: StepLogic) -> None:
         """Save now. All ranks must call this, and rank 0 writes."""
         checkpoint = take_snapshot(module)
-        check_finite(module, checkpoint)
-        path = checkpoint_path(self.folder, module.global_step, self.prefix)
         if trainer.is_global_zero:
-            write_checkpoint(checkpoint, path)
-            remove_old(self.folder, module.global_step, self.keep, self.prefix)
+            write_step(checkpoint, self.folder, module.global_step, self.keep, self.prefix)
         trainer.strategy.barrier()
         self._saved_step, self._saved_at, self._is_due = module.global_step, time.monotonic(), False
-
-    def _note_sigterm(self, *_: object) -> None:
-        self._got_sigterm = True

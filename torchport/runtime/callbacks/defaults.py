@@ -1,8 +1,6 @@
 """The callbacks of an Engine's call: the user's hooks, and those that the runtime adds."""
 
 import copy
-import signal
-import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -14,8 +12,8 @@ from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.callbacks.checkpointer import Checkpointer
 from torchport.runtime.callbacks.progress_bar import StepBar
 from torchport.runtime.callbacks.resume import Resume
+from torchport.runtime.callbacks.stopping import KeepSignals, StopOnSignal
 from torchport.runtime.callbacks.summaries import Summaries
-from torchport.runtime.checkpointing.files import PREFIX
 from torchport.runtime.config import RunConfig
 from torchport.runtime.logic import StepLogic
 from torchport.runtime.progress import RunProgress
@@ -43,17 +41,6 @@ class AtSetup(StepCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         _restore_callbacks(trainer, cast(StepLogic, pl_module).run_progress, checkpoint)
-
-
-class KeepSigterm(Callback):
-    """Gives SIGTERM back to the process's own handler. Lightning's ignores it while evaluating."""
-
-    def __init__(self) -> None:
-        self._handler = signal.getsignal(signal.SIGTERM)
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._handler)
 
 
 def as_callbacks(hooks: Iterable[Callback] | Callback | None) -> list[Callback]:
@@ -101,9 +88,7 @@ def add_monitors(trainer: Trainer, config: RunConfig, model_dir: Path | None) ->
     if config.enable_progress_bar:
         callbacks.append(StepBar())
     if model_dir and not any(
-        isinstance(callback, Checkpointer)
-        and (callback.folder.resolve(), callback.prefix) == (model_dir.resolve(), PREFIX)
-        for callback in callbacks
+        isinstance(callback, Checkpointer) and callback.serves(model_dir) for callback in callbacks
     ):
         steps, secs = config.save_checkpoints_steps, config.save_checkpoints_secs
         callbacks.append(
@@ -114,4 +99,7 @@ def add_monitors(trainer: Trainer, config: RunConfig, model_dir: Path | None) ->
                 keep=config.keep_checkpoint_max,
             )
         )
-    callbacks.sort(key=lambda callback: isinstance(callback, Checkpointer))
+    if not any(isinstance(callback, Checkpointer) for callback in callbacks):
+        # With nothing to save, several ranks are spared the vote that follows each step.
+        callbacks.append(StopOnSignal() if trainer.world_size == 1 else KeepSignals())
+    callbacks.sort(key=lambda callback: isinstance(callback, StopOnSignal))

@@ -7,17 +7,24 @@ import re
 import warnings
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 import torch
 
+from torchport.runtime.checkpointing.checksums import add_checksum, verify
+from torchport.runtime.checkpointing.lock import confirm_sole_writer
+from torchport_compat.checkpoint.damage import head
 from torchport_compat.errors import CheckpointError, TorchportWarning
-from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path
+from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path, writing
+from torchport_compat.paths import as_path, local_file, model_path
 
 FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
+T = TypeVar("T")
 
 # Not "model.ckpt-<step>", which TensorFlow's tools would take for one of theirs.
 PREFIX = "torchport"
@@ -27,27 +34,28 @@ class _DamagedError(CheckpointError):
     pass
 
 
+class _MissingError(CheckpointError):
+    pass
+
+
 def checkpoint_path(folder: StrPath, step: int, prefix: str = PREFIX) -> Path:
-    return Path(folder) / f"{prefix}-{step}.ckpt"
+    return as_path(folder) / f"{prefix}-{step}.ckpt"
 
 
 def list_checkpoints(folder: StrPath, prefix: str = PREFIX) -> dict[int, Path]:
     """The native checkpoints in a folder by step, oldest first."""
-    name, paths = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), Path(folder).glob("*.ckpt")
+    name, paths = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), as_path(folder).glob("*.ckpt")
     return dict(sorted((int(m[1]), path) for path in paths if (m := name.fullmatch(path.name))))
 
 
 def is_native(path: StrPath) -> bool:
     """Whether `path` is a file that torch saved, or a folder with native checkpoints in it."""
-    path = Path(path)
+    path = model_path(path)
     if path.is_dir():
         return bool(list_checkpoints(path))
     if path.match(f"{PREFIX}-*.ckpt"):
         return True
-    if path.suffix == ".keras" or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\3\4"
+    return path.suffix != ".keras" and head(path, 4) == b"PK\3\4"
 
 
 def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
@@ -55,27 +63,13 @@ def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
 
     With `bare`, a file that holds only a state dictionary will do.
     """
-    path = Path(path)
+    path = model_path(path)
     if path.is_dir():
         if newest := read_newest(path):
             return newest[1]
         raise CheckpointError(f"{path} holds no torchport-<step>.ckpt file. Check the folder.")
-    if not path.exists():
-        raise CheckpointError(f"{path} does not exist. Check the path.")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-            if member := archive.testzip():
-                raise zipfile.BadZipFile(f"{member} fails its checksum")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            f"{path} holds Python objects besides tensors and plain data, and unpickling them "
-            "could run code. Save it again with only its state dictionaries."
-        ) from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-        raise _DamagedError(f"{path} is damaged, or is not a checkpoint ({error}).") from error
+    with _verified(path) as file:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     if bare and isinstance(checkpoint, dict) and all(map(torch.is_tensor, checkpoint.values())):
         checkpoint = {"state_dict": checkpoint}
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
@@ -86,21 +80,59 @@ def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
 
 def read_newest(folder: StrPath, prefix: str = PREFIX) -> tuple[Path, Checkpoint] | None:
     """The newest checkpoint that is sound, warning of each damaged one; None if there are none."""
-    faults: list[str] = []
-    for path in reversed(list_checkpoints(folder, prefix).values()):
+    return _from_newest(folder, prefix, lambda path: (path, read_checkpoint(path)))
+
+
+def find_newest(folder: StrPath, prefix: str = PREFIX) -> Path | None:
+    """The file that `read_newest` would read."""
+
+    def verified(path: Path) -> Path:
+        with _verified(path):
+            return path
+
+    return _from_newest(folder, prefix, verified)
+
+
+def _from_newest(folder: StrPath, prefix: str, read: Callable[[Path], T]) -> T | None:
+    faults: dict[Path, CheckpointError] = {}
+    # Listed anew each time, since a trainer beside us may have replaced the file that we chose.
+    while paths := [p for p in list_checkpoints(folder, prefix).values() if p not in faults]:
         try:
-            checkpoint = read_checkpoint(path)
-        except _DamagedError as error:
-            faults.append(str(error))
+            result = read(paths[-1])
+        except (_DamagedError, _MissingError) as error:
+            faults[paths[-1]] = error
             continue
-        for fault in faults:
-            warnings.warn(f"{fault} Using {path.name} instead.", TorchportWarning, stacklevel=2)
-        return path, checkpoint
+        for fault in faults.values():
+            if isinstance(fault, _DamagedError):
+                warnings.warn(f"{fault} Using {paths[-1].name} instead.", TorchportWarning, 3)
+        return result
     if faults:
         raise CheckpointError(
-            f"{' '.join(faults)} Restore a copy, or move the damaged files away to start again."
+            f"{' '.join(map(str, faults.values()))} Restore a copy, or move the damaged files "
+            "away to start again."
         )
     return None
+
+
+@contextmanager
+def _verified(path: Path) -> Iterator[IO[bytes]]:
+    """Open a sound file, once, so that it may be deleted meanwhile. Words the block's errors."""
+    try:
+        with local_file(path) as local, local.open("rb") as file:
+            verify(file)
+            file.seek(0)
+            yield file
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} holds Python objects besides tensors and plain data, and unpickling them "
+            "could run code. Save it again with only its state dictionaries."
+        ) from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        if not isinstance(error, OSError) or error.errno in (None, errno.EINVAL):
+            raise _DamagedError(f"{path} is damaged, or is not a checkpoint ({error}).") from error
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            raise _MissingError(f"{path} does not exist. Check the path.") from error
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def check_format(checkpoint: Checkpoint, source: object) -> None:
@@ -126,12 +158,24 @@ def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
                 "be read back safely. Keep the state of modules and callbacks to tensors, "
                 "numbers, text, lists and dictionaries."
             )
+        add_checksum(partial)
+
+
+def write_step(
+    checkpoint: Checkpoint, folder: Path, step: int, keep: int | None, prefix: str = PREFIX
+) -> Path:
+    """Add a checkpoint to a run, and only then remove the old ones."""
+    confirm_sole_writer(folder, prefix)
+    write_checkpoint(checkpoint, path := checkpoint_path(folder, step, prefix))
+    with writing(folder):
+        remove_old(folder, step, keep, prefix)
+    return path
 
 
 def remove_old(folder: StrPath, newest_step: int, keep: int | None, prefix: str = PREFIX) -> None:
     """Keep the last `keep` checkpoints up to the one just written, and drop unfinished files."""
     # Later steps are files that were passed over as damaged; they must not displace sound ones.
     older = [path for step, path in list_checkpoints(folder, prefix).items() if step <= newest_step]
-    unfinished = Path(folder).glob(f".{glob.escape(prefix)}-*.ckpt.*{PARTIAL_SUFFIX}")
+    unfinished = as_path(folder).glob(f".{glob.escape(prefix)}-*.ckpt.*{PARTIAL_SUFFIX}")
     for path in [*(older[:-keep] if keep else []), *unfinished]:
         path.unlink(missing_ok=True)

@@ -2,23 +2,28 @@
 
 import logging
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
 from torchport.runtime.checkpointing.files import (
+    PREFIX,
     Checkpoint,
     checkpoint_path,
+    find_newest,
     is_native,
     list_checkpoints,
     read_checkpoint,
     read_newest,
-    remove_old,
     write_checkpoint,
+    write_step,
 )
+from torchport.runtime.checkpointing.lock import WriterLock
 from torchport.runtime.checkpointing.module_state import (
     load_snapshot,
     take_snapshot,
@@ -27,8 +32,19 @@ from torchport.runtime.logic import StepLogic
 from torchport.runtime.optimizer_state import OtherOptimizersError
 from torchport.runtime.progress import RunProgress
 from torchport_compat.checkpoint import holds_checkpoint, open_checkpoint
+from torchport_compat.checkpoint.locate import is_prefix
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
+from torchport_compat.paths import (
+    as_path,
+    is_file,
+    is_folder,
+    is_local,
+    model_path,
+    version,
+    with_ending,
+)
+from torchport_compat.paths.archives import ArchivePath
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
@@ -42,7 +58,7 @@ class ModelDir:
     """Loads what the folder holds, unless the module has that state already.
 
     Attributes:
-        tf_report: What mapped to what, if a TensorFlow run was taken up.
+        tf_report: What mapped to what, if a TensorFlow run was loaded.
     """
 
     def __init__(
@@ -53,9 +69,8 @@ class ModelDir:
         warm_start: Callable[[Any], object] | None,
         tf_options: Mapping[str, Any],
     ) -> None:
-        self.folder = None if folder is None else Path(folder)
-        if self.folder is not None and self.folder.exists() and not self.folder.is_dir():
-            raise ConfigError(f"model_dir must be a folder, and {self.folder} is a file.")
+        self.folder = None if folder is None else _checked_folder(model_path(folder))
+        self.lock = WriterLock(self.folder, PREFIX)
         self.tf_options = tf_options
         self.tf_report: LoadReport | None = None
         self._module = module
@@ -65,16 +80,20 @@ class ModelDir:
     def latest(self) -> Path | None:
         if self.folder is None:
             return None
-        if native := list_checkpoints(self.folder):
-            return native[max(native)]
+        if native := find_newest(self.folder):
+            return native
         if not holds_checkpoint(self.folder):
             return None
         with open_checkpoint(self.folder) as checkpoint:
-            return Path(checkpoint.path)
+            return checkpoint.path
 
     def check_writable(self) -> None:
         """Fail before training, and not at its first checkpoint."""
-        if self.folder is None:
+        if isinstance(self.folder, ArchivePath):
+            raise ConfigError(
+                f"Training writes into model_dir, and {self.folder} is in an archive. Unpack it."
+            )
+        if self.folder is None or not is_local(self.folder):  # a bucket is tried by the lock
             return
         nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -90,7 +109,7 @@ class ModelDir:
         is_stale = self._seen is _UNSEEN or newest_file not in (None, self._seen)
         found = read_newest(self.folder) if is_stale and self.folder else None
         if found:
-            # The place in the input comes first, since building takes a batch from there.
+            # The position in the input comes first, since building takes a batch from there.
             before, progress = module.run_progress, RunProgress.from_checkpoint(found[1])
             module.run_progress = progress
             try:
@@ -144,12 +163,15 @@ class ModelDir:
         elif path is None:
             raise ConfigError("There is no model_dir to save into. Give a path.")
         else:
-            target = Path(path)
+            target = as_path(path)
         checkpoint = take_snapshot(self._module)
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
-            write_checkpoint(checkpoint, target)
             if path is None:
-                remove_old(target.parent, step, keep)
+                with self.lock:
+                    self.lock.acquire()
+                    write_step(checkpoint, target.parent, step, keep)
+            else:
+                write_checkpoint(checkpoint, target)
         self.trust_module()
         return target
 
@@ -162,9 +184,28 @@ class ModelDir:
         self._seen = _UNSEEN
         self._module.run_progress.open_input = None
 
-    def _newest_file(self) -> tuple[int, int] | None:
+    def _newest_file(self) -> tuple[int, str] | None:
         found = list_checkpoints(self.folder) if self.folder else {}
-        return (max(found), found[max(found)].stat().st_mtime_ns) if found else None
+        if not found:
+            return None
+        with suppress(FileNotFoundError):  # a trainer beside us has just replaced it
+            return max(found), version(found[max(found)])
+        return max(found), ""
+
+
+def _checked_folder(folder: Path) -> Path:
+    """Refuse the names of a checkpoint, under which a new run would silently start."""
+    if is_folder(folder):
+        return folder
+    if is_file(folder):
+        raise ConfigError(f"model_dir must be a folder, and {folder} is a file.")
+    is_native_step = re.fullmatch(rf"{PREFIX}-\d+", folder.name)
+    if is_prefix(folder) or (is_native_step and is_file(with_ending(folder, ".ckpt"))):
+        raise ConfigError(
+            f"model_dir must be a folder, and {folder} is a checkpoint's prefix. Give "
+            f"{folder.parent} to carry on that run."
+        )
+    return folder
 
 
 def load_any(

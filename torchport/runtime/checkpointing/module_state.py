@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torchport.nn import RNN
 from torchport.quantization.layers import quantizer_keys
 from torchport.runtime.checkpointing.files import Checkpoint
-from torchport.runtime.fit_state import NanLossError
 from torchport.runtime.logic import StepLogic, overrides
 from torchport.runtime.optimizer_state import OtherOptimizersError, could_have_saved
 from torchport_compat.errors import CheckpointError
@@ -43,21 +42,13 @@ def take_snapshot(module: StepLogic) -> Checkpoint:
     return on_host
 
 
-def check_finite(module: StepLogic, checkpoint: Checkpoint) -> None:
-    """Refuse weights that the last update has ruined, which no loss has shown yet."""
-    if module.tolerates_nan:
-        return
-    for name, _ in module.named_parameters():
-        value = checkpoint["state_dict"].get(name)
-        if value is not None and not torch.isfinite(value).all():
-            raise NanLossError(f"{name} is NaN or infinite after step {module.global_step}")
-
-
 def load_snapshot(
     module: StepLogic, checkpoint: Checkpoint, source: object, *, optimizers: bool = True
 ) -> None:
     """Load weights, progress and, if asked, optimizers. A misfit leaves the module untouched."""
     module.adapt_checkpoint(checkpoint)
+    if module.dtype == torch.float64:  # or layers built since the cast would round their values
+        module.double()
     weights, saved = module.state_dict(), checkpoint["state_dict"]
     rounding = {*quantizer_keys(weights), *quantizer_keys(saved)}  # loading adds and removes these
     weights, saved = (

@@ -9,9 +9,8 @@ import os
 import pickle
 import signal
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +26,7 @@ from torchport.runtime.distributed.fork_launcher import release_thread_pool
 from torchport.runtime.xla import devices as xla
 from torchport.runtime.xla.plugins import ReplicaStrategy
 from torchport_compat.errors import ConfigError, TorchportError
+from torchport_compat.signals import STOP_SIGNALS, StopRequest, leave
 
 T = TypeVar("T")
 
@@ -47,8 +47,9 @@ def call_in_processes(function: Callable[[], T]) -> T:
         started = multiprocessing.start_processes(
             _run_replica, arguments, processes, join=False, start_method="fork"
         )
+        request = StopRequest()
         try:
-            with _forwarding_sigterm(started.pids()):
+            with request.deferring(lambda: _ask_to_stop(started.pids())):
                 while not started.join():  # which ends the others once one has failed
                     pass
         except multiprocessing.ProcessRaisedException as error:
@@ -58,14 +59,16 @@ def call_in_processes(function: Callable[[], T]) -> T:
                 raise kind.__new__(kind, message) from None  # __init__ may word it again
             raise TorchportError(f"Rank {error.error_index} failed:{error.msg}") from None
         except multiprocessing.ProcessExitedException as error:
-            if error.exit_code == 128 + signal.SIGTERM:  # it has saved
-                raise SystemExit(error.exit_code) from None
+            if request.number or error.exit_code - 128 in STOP_SIGNALS:  # it has saved
+                leave(request.number or error.exit_code - 128)
             raise TorchportError(
                 f"A TPU {error.msg}. Run again to resume from the last checkpoint."
             ) from None
         finally:
             for process in started.processes:
                 process.kill()
+        if request.number:
+            leave(request.number)
         result: T = pickle.loads((folder / "result").read_bytes())
     return result
 
@@ -108,18 +111,8 @@ def _run_replica(
     xla.gather_replicas(None)  # a process that left early would take its chip from the others
 
 
-@contextmanager
-def _forwarding_sigterm(pids: list[int]) -> Iterator[None]:
-    def forward(*_: object) -> None:
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, forward)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def _ask_to_stop(pids: list[int]) -> None:
+    """Always by SIGTERM: a Ctrl-C may have reached them already, and a second would not save."""
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)

@@ -100,7 +100,7 @@ class Reducer:
         """
         loss = _zero_from(self._parameters)
         lightning_internals.prepare_for_backward(self._ddp, loss)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for parameter in self._parameters:
             parameter.grad = None
 
