@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from inspect import signature
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +26,25 @@ def translate_model(source, folder, **options):
 def imported(file):
     """The globals of a generated file."""
     return SimpleNamespace(**runpy.run_path(str(file)))
+
+
+def compare_export(source, folder):
+    """Export a model's translation at its first recorded size, and run the ONNX file at both."""
+    import onnxruntime
+
+    report, recorded = translate_model(source, folder, check=False), np.load(source / "io.npz")
+    net = imported(folder / "model.py").load()
+    places = zip(signature(net.forward).parameters, report.arguments, strict=True)
+    places = {name: report.inputs.index(spec) for name, spec in places}
+    a, b = ({name: recorded[f"{size}_in_{n}"] for name, n in places.items()} for size in "ab")
+    free = {key: np.flatnonzero(np.not_equal(a[key].shape, b[key].shape)).tolist() for key in a}
+    path = torchport.export_onnx(net, folder / "model.onnx", tuple(a.values()), free).path
+    session = onnxruntime.InferenceSession(path)
+    for size, feed in zip("ab", (a, b), strict=True):
+        for index, output in enumerate(session.run(None, feed)):
+            expected = recorded[f"{size}_out_{index}"]
+            limit = 1e-4 * np.abs(expected).max(initial=1) if expected.dtype.kind == "f" else 0
+            np.testing.assert_allclose(output, expected, rtol=0, atol=limit, strict=True)
 
 
 def translate_case(stem, lift=False):

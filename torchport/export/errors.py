@@ -24,7 +24,7 @@ def untraceable(error: BaseException) -> ExportError:
     """What to raise for an error that arose during a trace."""
     return ExportError(
         f"forward cannot be traced{_user_line(error)}. {root_cause(error)}. It must use only "
-        "torch operations, and not branch or loop on the values in a tensor."
+        "torch operations, and branch or loop on a tensor's values only in a layer's own methods."
     )
 
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from torchport.export.axes import DynamicAxes, Size, request_axes, resolve_axes
 from torchport.export.checking import Checker
+from torchport.export.control_flow import has_control_flow
 from torchport.export.errors import ExportError
 from torchport.export.flat_model import FlatModel
 from torchport.export.integer_graph import use_integer_kernels
@@ -152,19 +153,29 @@ def export_onnx(
             dynamic_batch=dynamic_batch,
             transposed=model.transposed,
         )
-        traced = trace(model, requests)
-        axes = resolve_axes(requests, traced.shapes)
-        shapes = readable_shapes(traced.shapes, axes)
-        graph = translate(traced, opset)
-        quantized = use_integer_kernels(graph)
-        lower_opset(graph, opset)
-        label(graph, shapes, step)
-        is_large = _save(graph, staged)
 
-        checker = Checker(staged, model, shapes, tolerance)
-        checker.check_example()
-        for axis in axes:
-            checker.check_axis(axis, axes, traced.guards.failing_sizes(axis.symbols))
+        def write(control_flow: bool) -> tuple[dict[str, list[Size]], int, bool, Checker]:
+            traced = trace(model, requests, control_flow)
+            axes = resolve_axes(requests, traced.shapes)
+            shapes = readable_shapes(traced.shapes, axes)
+            graph = translate(traced, opset)
+            quantized = use_integer_kernels(graph)
+            lower_opset(graph, opset)
+            label(graph, shapes, step)
+            is_large = _save(graph, staged)
+
+            checker = Checker(staged, model, shapes, tolerance)
+            checker.check_example()
+            for axis in axes:
+                checker.check_axis(axis, axes, traced.guards.failing_sizes(axis.symbols))
+            return shapes, quantized, is_large, checker
+
+        try:
+            shapes, quantized, is_large, checker = write(control_flow=False)
+        except ExportError:
+            if not has_control_flow(network):
+                raise
+            shapes, quantized, is_large, checker = write(control_flow=True)
     if is_large:
         warnings.warn(
             f"The model is over 2 GB, so its weights are in {_data_path(target)}. "

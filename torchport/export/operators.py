@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
+from torchport.export.control_flow import follow_control_flow
 from torchport.export.errors import untraceable
 from torchport.export.packed_sequences import pack, pad, run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
@@ -23,10 +24,12 @@ from torchport_compat.torch_utils.torch_internals import pack_kernel, pad_kernel
 
 
 @contextmanager
-def onnx_operators(module: nn.Module) -> Iterator[None]:
+def onnx_operators(module: nn.Module, control_flow: bool = False) -> Iterator[None]:
     """Make the layers of `module` emit ONNX operators, which compute nothing outside a trace."""
     with preserve_state(module, weights=False):
         use_symbolic_len(module)
+        if control_flow:
+            follow_control_flow(module)
         for layer in module.modules():
             if isinstance(layer, Conv) and layer.padding == "same":
                 vars(layer)["_convolve_same"] = partial(_convolve, layer)
@@ -48,6 +51,8 @@ def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
         **{kernel: partial(run_stock_kernel, kernel) for kernel in STOCK_KERNELS},
         torch.squeeze: _squeeze,
         Tensor.squeeze: _squeeze,
+        Tensor.amax: partial(_extreme, Tensor.amax),
+        Tensor.amin: partial(_extreme, Tensor.amin),
         pack_kernel: pack,
         pad_kernel: pad,
     }
@@ -68,6 +73,13 @@ def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Any:
     # An output's rank must not change when a dynamic axis happens to be 1.
     ones = [axis for axis, size in enumerate(input.shape) if type(size) is int and size == 1]
     return input.squeeze(ones) if ones else input
+
+
+def _extreme(
+    method: Callable[..., Tensor], input: Tensor, dim: Any = (), keepdim: bool = False
+) -> Tensor:
+    # The stock exporter needs the axes named.
+    return method(input, list(range(input.dim())) if dim == () else dim, keepdim)
 
 
 def _convolve(

@@ -28,6 +28,11 @@ def use_symbolic_len(module: nn.Module) -> None:
         own.update({name: copier.copy(value) for name, value in own.items()})
 
 
+def is_users(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of a file that is no part of torch or of its layers here."""
+    return not scope.get("__name__", "").startswith(_LIBRARIES)
+
+
 class _Copier:
     """Copies the functions of the files in which `methods` are written."""
 
@@ -37,7 +42,7 @@ class _Copier:
         self._scopes = {
             id(scope): {**scope, "__builtins__": replaced}
             for scope in {id(scope): scope for scope in map(_scope_of, methods)}.values()
-            if scope and not scope.get("__name__", "").startswith(_LIBRARIES)
+            if scope and is_users(scope)
         }
         for scope in self._scopes.values():
             scope.update({name: self.copy(value) for name, value in scope.items()})

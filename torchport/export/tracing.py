@@ -13,6 +13,7 @@ import onnxscript.optimizer
 import torch
 
 from torchport.export.axes import Place, Size, resized
+from torchport.export.control_flow import nest_subgraphs
 from torchport.export.errors import ExportError, root_cause, untraceable
 from torchport.export.flat_model import FlatModel
 from torchport.export.operators import onnx_operators
@@ -34,7 +35,7 @@ class TracedModel:
     guards: ShapeGuards
 
 
-def trace(model: FlatModel, dynamic: Collection[Place]) -> TracedModel:
+def trace(model: FlatModel, dynamic: Collection[Place], control_flow: bool = False) -> TracedModel:
     """Record what the model computes, with symbols for the sizes of the `dynamic` axes."""
     # torch takes a size of 1 for a constant.
     ones = {(name, axis): 2 for name, axis in dynamic if model.examples[name].shape[axis] == 1}
@@ -44,7 +45,12 @@ def trace(model: FlatModel, dynamic: Collection[Place]) -> TracedModel:
         for name in examples
     )
     try:
-        with _quiet(), quantizer_operators(model), onnx_operators(model), sizes_may_be_one():
+        with (
+            _quiet(),
+            quantizer_operators(model),
+            onnx_operators(model, control_flow),
+            sizes_may_be_one(),
+        ):
             program = torch.export.export(
                 model,
                 tuple(tensor.clone() for tensor in examples.values()),
@@ -79,6 +85,7 @@ def translate(traced: TracedModel, opset: int) -> ir.Model:
                 verbose=False,
             )
             assert program is not None
+            nest_subgraphs(program.model)
             _optimize(program.model)
     except Exception as error:
         raise ExportError(
@@ -95,6 +102,12 @@ def _optimize(model: ir.Model) -> None:
         model, should_fold=lambda node: node.op_type == "ConstantOfShape" or None, **limits
     )
     onnxscript.optimizer.optimize(model, **limits)
+    # The optimizer leaves the constants that a branch or a loop no longer reads.
+    read = {value for node in model.graph.all_nodes() for value in node.inputs}
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if value not in read and not value.is_graph_output():
+                del graph.initializers[name]
 
 
 @contextmanager

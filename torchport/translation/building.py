@@ -10,7 +10,7 @@ from torchport.translation.writing.model_file import CLASS_NAME
 
 def run_source(text: str) -> dict[str, Any]:
     """Run the source of a `model.py`, and return its globals."""
-    namespace: dict[str, Any] = {"__name__": "torchport_model"}
+    namespace: dict[str, Any] = {"__name__": "torchport_model", "__source__": text}
     exec(compile(text, "<model.py>", "exec"), namespace)
     return namespace
 

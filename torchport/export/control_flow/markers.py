@@ -1,0 +1,142 @@
+"""The operators that stand for a branch or a loop in a trace."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.onnx.ops import symbolic, symbolic_multi_out
+
+from torchport.export.control_flow.subgraphs import DOMAIN
+
+_NUMBERS = {
+    torch.bool: bool | SymBool,
+    torch.int64: int | SymInt,
+    torch.float64: float | SymFloat,
+}
+_numbering = count()
+
+
+class Unfollowable(RuntimeError):
+    """A branch or a loop does something that ONNX's cannot."""
+
+
+class Spec(NamedTuple):
+    """A tensor's type and sizes. A size of None is known only when the model runs."""
+
+    dtype: torch.dtype
+    shape: Sequence[Any]
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A tensor, or a number as one."""
+    if isinstance(value, Tensor):
+        return value
+    for dtype, kind in _NUMBERS.items():
+        if isinstance(value, kind):
+            return torch.scalar_tensor(value, dtype=dtype)
+    raise Unfollowable(f"a {type(value).__name__} changes in a branch or a loop")
+
+
+def as_condition(value: Any) -> Tensor:
+    return as_tensor(value).bool().reshape(())
+
+
+def settled(condition: Any) -> bool | None:
+    """Whether a condition holds, or None if that depends on the inputs."""
+    if isinstance(condition, SymBool):
+        if statically_known_true(condition):
+            return True
+        return False if statically_known_true(torch.sym_not(condition)) else None
+    return None if isinstance(condition, Tensor | SymInt | SymFloat) else bool(condition)
+
+
+def operator(
+    kind: str, inputs: Sequence[Tensor], results: Sequence[Spec], **attributes: Any
+) -> list[Tensor]:
+    """An ONNX operator whose results may have sizes that the trace cannot know."""
+    shapes, places = [list(spec.shape) for spec in results], []
+    for index, shape in enumerate(shapes):
+        for axis in (axis for axis, size in enumerate(shape) if size is None):
+            number = next(_numbering)
+            stand_in = symbolic(
+                f"{DOMAIN}::Size", inputs[:1], {"number": number}, dtype=torch.int64, shape=[]
+            )
+            shape[axis] = stand_in.item()
+            torch._check(shape[axis] >= 0)
+            places += [number, index, axis]
+    attributes |= {"unknown_sizes": places} if places else {}
+    dtypes = [spec.dtype for spec in results]
+    return list(symbolic_multi_out(kind, inputs, attributes, dtypes=dtypes, shapes=shapes))
+
+
+def branch(
+    condition: Any, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
+) -> list[Any]:
+    """The values that one of two functions gives. They are tensors or numbers."""
+    start = [as_condition(condition)]
+    start = operator(f"{DOMAIN}::IfStart", start, [Spec(torch.bool, [])], number=next(_numbering))
+    values = list(then())
+    first, others = [*map(as_tensor, values)], otherwise()
+    second = [*map(as_tensor, others)]
+    specs = [_common(*pair) for pair in zip(first, second, strict=True)]
+    results = operator(f"{DOMAIN}::IfEnd", [*start, *first, *second], specs) if specs else []
+    return [_like(a, b, result=c) for a, b, c in zip(values, others, results, strict=True)]
+
+
+Turn = Callable[[Any, list[Any]], tuple[Any, list[Any], list[Tensor]]]
+
+
+def loop(turn: Turn, initial: Sequence[Any], going: Any, limit: Any) -> tuple[Any, Any]:
+    """Trace a loop. Return its final states, and what its turns gave, stacked.
+
+    Args:
+        turn: From its number and the states: whether to go on, new states, and tensors to stack.
+        initial: The first states. They are tensors or numbers.
+        going: Whether there is a first turn.
+        limit: The number of turns, or None if only `turn` knows.
+    """
+    tensors = [*map(as_tensor, initial)]
+    inputs = [as_tensor(2**62 if limit is None else limit), as_condition(going), *tensors]
+    specs = [Spec(x.dtype, x.shape) for x in tensors]
+    while True:  # a state whose size changes is traced again, without that size
+        types = [Spec(torch.int64, []), *specs]
+        number, *states = operator(f"{DOMAIN}::LoopStart", inputs, types, number=next(_numbering))
+        index = number.item()
+        torch._check(index >= 0)
+        held = [_like(a, result=b) for a, b in zip(initial, states, strict=True)]
+        going, values, collected = turn(index, held)
+        following = [*map(as_tensor, values)]
+        wider = [_common(*pair) for pair in zip(specs, following, strict=True)]
+        if _unknown(wider) == _unknown(specs):
+            break
+        specs = wider
+    inputs = [number, as_condition(going), *following, *(x[None] for x in collected)]
+    stacks = [Spec(x.dtype, [limit, 1, *x.shape]) for x in collected]
+    results = operator(f"{DOMAIN}::LoopEnd", inputs, [*specs, *stacks]) if specs or stacks else []
+    final = [_like(a, b, result=c) for a, b, c in zip(initial, values, results, strict=False)]
+    # After no turn at all, ONNX Runtime knows none of the items' sizes.
+    pairs = zip(results[len(specs) :], collected, strict=True)
+    return final, [stack.reshape(stack.shape[0], *item.shape) for stack, item in pairs]
+
+
+def is_same_size(one: Any, other: Any) -> bool:
+    return one is not None and other is not None and statically_known_true(one == other)
+
+
+def _common(one: Spec | Tensor, other: Tensor) -> Spec:
+    if one.dtype != other.dtype or len(one.shape) != other.dim():
+        raise Unfollowable("a variable's type or rank depends on a branch or a loop")
+    pairs = zip(one.shape, other.shape, strict=True)
+    return Spec(one.dtype, [a if is_same_size(a, b) else None for a, b in pairs])
+
+
+def _unknown(specs: Sequence[Spec]) -> int:
+    return sum(size is None for spec in specs for size in spec.shape)
+
+
+def _like(*originals: Any, result: Tensor) -> Any:
+    """A number again, if that is what it was."""
+    return result if any(isinstance(x, Tensor) for x in originals) else result.item()
