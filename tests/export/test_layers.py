@@ -126,3 +126,17 @@ def test_stock_attention_exports_with_its_mask(tmp_path):
     x, mask = torch.randn(1, 6, 4), torch.arange(6)[None] > 3
     expected = layer.eval()(x, src_key_padding_mask=mask).detach()
     torch.testing.assert_close(model.run(x, mask), [expected])
+
+
+class AlwaysByTheBatch(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)
+
+    def forward(self, x):
+        return self.norm(self.conv(x), training=True)
+
+
+def test_a_norm_by_the_batchs_statistics_is_not_folded_away(tmp_path):
+    net = AlwaysByTheBatch()
+    export(net, tmp_path, torch.randn(2, 2, 4, 4)).assert_matches(net, torch.randn(3, 2, 4, 4))

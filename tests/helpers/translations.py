@@ -38,7 +38,9 @@ def compare_export(source, folder):
     places = {name: report.inputs.index(spec) for name, spec in places}
     a, b = ({name: recorded[f"{size}_in_{n}"] for name, n in places.items()} for size in "ab")
     free = {key: np.flatnonzero(np.not_equal(a[key].shape, b[key].shape)).tolist() for key in a}
-    path = torchport.export_onnx(net, folder / "model.onnx", tuple(a.values()), free).path
+    path = torchport.export_onnx(
+        net, folder / "model.onnx", tuple(a.values()), free, dynamic_batch=False
+    ).path
     session = onnxruntime.InferenceSession(path)
     for size, feed in zip("ab", (a, b), strict=True):
         for index, output in enumerate(session.run(None, feed)):

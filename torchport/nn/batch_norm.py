@@ -68,7 +68,8 @@ class BatchNorm(BatchNormBase):
         count = input.numel() // input.shape[1]
         joined = self.synchronized and has_peers()
         # XLA's kernel, unlike the others, leaves out Bessel's correction.
-        if joined or count < 2 or input.device.type == "xla":
+        # ONNX's optimizer folds any batch norm into a convolution, by its moving statistics.
+        if joined or torch.compiler.is_exporting() or count < 2 or input.device.type == "xla":
             return normalize_batch(
                 input, mean, variance, self.weight, self.bias, rate, self.eps,
                 bessel=self.fused, joined=joined,
