@@ -19,6 +19,7 @@ from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.torch_internals import has_forward_hooks
 
 Step = tuple[Tensor, list[Tensor]]
+Masks = Sequence[Tensor]  # of dropout, one for each gate
 
 
 class Cell(nn.Module):
@@ -80,8 +81,8 @@ class Cell(nn.Module):
         """The part of a step that needs no state, and so can be done for all steps at once."""
         return nn.functional.linear(inputs, self.kernel.T, self.biases()[0])
 
-    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
-        """The rest of the step."""
+    def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
+        """The rest of the step. With `masks`, each gate sees the state through its own."""
         raise NotImplementedError
 
     def biases(self) -> tuple[Tensor, Tensor]:
@@ -110,8 +111,8 @@ class RNNCell(Cell):
 
     gates = 1
 
-    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
-        hidden = self.activation(torch.addmm(projected, states[0], self.recurrent_kernel))
+    def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
+        hidden = self.activation(add_product(projected, states[0], self.recurrent_kernel, masks))
         return hidden, [hidden]
 
 
@@ -201,10 +202,10 @@ class LSTMCell(Cell):
             bias = bias + nn.functional.pad(forget, (self.units, 2 * self.units))
         return bias, zeros
 
-    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
+    def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
         hidden, memory = states
         gate = self.recurrent_activation
-        i, f, g, o = torch.addmm(projected, hidden, self.recurrent_kernel).chunk(4, dim=1)
+        i, f, g, o = add_product(projected, hidden, self.recurrent_kernel, masks).chunk(4, dim=1)
         if self.peepholes:
             i, f = i + self.input_peephole * memory, f + self.forget_peephole * memory
         memory = gate(f) * memory + gate(i) * self.activation(g)
@@ -237,9 +238,12 @@ class GRUCell(Cell):
         recurrent_activation: The gates' activation. `tf.keras` in TensorFlow 1 had "hard_sigmoid".
         reset_after: Apply the reset gate after the recurrent product, as torch, cuDNN and
             TensorFlow 2 do. `bias` then has two rows: the input's and the state's.
+        gate_recurrent_bias: Whether the state's bias covers z and r too. If not, as in
+            `CudnnCompatibleGRUCell`, `bias` has one row and the state's is `candidate_bias`.
     """
 
     gates = 3
+    gate_recurrent_bias = True
 
     def __init__(
         self,
@@ -249,34 +253,48 @@ class GRUCell(Cell):
         *,
         recurrent_activation: str | Activation = "sigmoid",
         reset_after: bool = False,
+        gate_recurrent_bias: bool = True,
         **options: Any,
     ) -> None:
-        self.reset_after = reset_after
+        if not (gate_recurrent_bias or (reset_after and bias)):
+            raise ConfigError("gate_recurrent_bias=False needs reset_after=True and a bias.")
+        self.reset_after, self.gate_recurrent_bias = reset_after, gate_recurrent_bias
         super().__init__(input_size, units, bias, **options)
         self.recurrent_activation = find_activation(recurrent_activation)
+        if not gate_recurrent_bias:
+            self.candidate_bias = nn.Parameter(torch.empty(units))
+            initialize(self.candidate_bias, self.bias_initializer)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        initialize(getattr(self, "candidate_bias", None), self.bias_initializer)
 
     def biases(self) -> tuple[Tensor, Tensor]:
+        if not self.gate_recurrent_bias:
+            return super().biases()[0], nn.functional.pad(self.candidate_bias, (2 * self.units, 0))
         if self.reset_after and self.bias is not None:
             return self.bias[0], self.bias[1]
         return super().biases()
 
-    def advance(self, projected: Tensor, states: Sequence[Tensor]) -> Step:
+    def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
         (hidden,), sizes = states, [2 * self.units, self.units]
         gates, candidate = projected.split(sizes, dim=1)
         if self.reset_after:
-            recurrent = torch.addmm(self.biases()[1], hidden, self.recurrent_kernel)
+            recurrent = add_product(self.biases()[1], hidden, self.recurrent_kernel, masks)
             recurrent_gates, recurrent_candidate = recurrent.split(sizes, dim=1)
             z, r = self.recurrent_activation(gates + recurrent_gates).chunk(2, dim=1)
             candidate = candidate + r * recurrent_candidate
         else:
             gate_kernel, candidate_kernel = self.recurrent_kernel.split(sizes, dim=1)
-            z, r = self.recurrent_activation(torch.addmm(gates, hidden, gate_kernel)).chunk(2, 1)
-            candidate = torch.addmm(candidate, r * hidden, candidate_kernel)
+            gates = add_product(gates, hidden, gate_kernel, masks[:2])
+            z, r = self.recurrent_activation(gates).chunk(2, dim=1)
+            candidate = add_product(candidate, r * hidden, candidate_kernel, masks[2:])
         hidden = z * hidden + (1 - z) * self.activation(candidate)
         return hidden, [hidden]
 
     def _empty_bias(self) -> Tensor:
-        return torch.empty(2, 3 * self.units) if self.reset_after else super()._empty_bias()
+        has_rows = self.reset_after and self.gate_recurrent_bias
+        return torch.empty(2, 3 * self.units) if has_rows else super()._empty_bias()
 
 
 class StackedRNNCells(nn.Module):
@@ -300,6 +318,14 @@ class StackedRNNCells(nn.Module):
         """Deal a flat list of states out to the cells."""
         remaining = iter(states)
         return [list(islice(remaining, len(state_shapes(cell)))) for cell in self.cells]
+
+
+def add_product(base: Tensor, x: Tensor, kernel: Tensor, masks: Masks) -> Tensor:
+    """`base + x @ kernel`. With masks, each equal block of columns sees `x` through its own."""
+    if not masks:
+        return torch.addmm(base, x, kernel)
+    pairs = zip(masks, kernel.chunk(len(masks), dim=1), strict=True)
+    return base + torch.cat([(x * mask) @ block for mask, block in pairs], dim=-1)
 
 
 def state_shapes(cell: nn.Module) -> list[tuple[int, ...]]:

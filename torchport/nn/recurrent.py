@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchport.nn.cells import Cell, StackedRNNCells, Step, is_built_in, is_unmodified, state_shapes
-from torchport.nn.sequences import reverse, run_cell, take_steps
+from torchport.nn.sequences import compact, reverse, run_cell, run_with_dropout, spread, take_steps
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 
 States = Tensor | Sequence[Tensor]
@@ -34,12 +35,19 @@ class RNN(nn.Module):
             No gradient flows between batches. The states are part of the `state_dict`.
         unroll: Step through the cell in Python, and never use a fused kernel.
         return_sequence: Another spelling of `return_sequences`.
+        dropout: The share of the input that a built-in cell drops in training. As in Keras, each
+            gate has its own mask, which lasts for the whole sequence.
+        recurrent_dropout: The same for the state.
+        shared_dropout: Give all gates one mask, as Keras's `implementation=2` does.
 
     Example:
         >>> from torchport.nn import LSTMCell
         >>> RNN(LSTMCell(3, 8), return_sequences=True)(torch.zeros(2, 5, 3)).shape
         torch.Size([2, 5, 8])
     """
+
+    dropout = recurrent_dropout = 0.0
+    shared_dropout = False
 
     def __init__(
         self,
@@ -51,6 +59,9 @@ class RNN(nn.Module):
         unroll: bool = False,
         *,
         return_sequence: bool = False,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        shared_dropout: bool = False,
     ) -> None:
         super().__init__()
         self.cell = StackedRNNCells(cell) if isinstance(cell, Sequence | nn.ModuleList) else cell
@@ -60,6 +71,11 @@ class RNN(nn.Module):
         self.go_backwards = go_backwards
         self.stateful = stateful
         self.unroll = unroll
+        self.dropout = checks.number("dropout", dropout, least=0, most=1)
+        self.recurrent_dropout = checks.number(
+            "recurrent_dropout", recurrent_dropout, least=0, most=1
+        )
+        self.shared_dropout = shared_dropout
         # Not buffers: DDP would overwrite each process's states with the first one's.
         self.states: list[Tensor] | None = None
 
@@ -68,6 +84,7 @@ class RNN(nn.Module):
         inputs: Tensor | Sequence[Tensor],
         initial_state: States | None = None,
         lengths: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> Any:
         """Run the cell.
 
@@ -76,6 +93,8 @@ class RNN(nn.Module):
             initial_state: One `[batch, size]` tensor for each state. Zeros by default.
             lengths: Each sequence's length, as `sequence_length` in `tf.nn.dynamic_rnn`. Past
                 it the outputs are zero and the states stay as they are.
+            mask: `[batch, time]` booleans, in place of `lengths`, as in Keras. Where one is False
+                the states stay as they are, and the output before it is repeated.
         """
         inputs, states = _separate(inputs, initial_state)
         lengths = _checked_lengths(inputs, lengths)
@@ -85,7 +104,13 @@ class RNN(nn.Module):
             states = self._carried_states(inputs)
         if self.go_backwards:
             inputs = reverse(inputs, lengths)
+        if mask is not None:
+            _check_mask(inputs, mask, lengths)
+            mask = mask.flip(1) if self.go_backwards else mask
+            inputs, lengths = compact(inputs, mask), mask.sum(dim=1)
         output, states = self._run(self.cell, inputs, states, lengths, self.return_sequences)
+        if mask is not None and self.return_sequences:
+            output = spread(output, mask)
         if self.stateful:
             self.states = [state.detach().clone() for state in states]
         return [output, *states] if self.return_state else output
@@ -133,7 +158,12 @@ class RNN(nn.Module):
     def _run_cell(
         self, cell: nn.Module, inputs: Tensor, states: list[Tensor] | None, lengths: Tensor | None
     ) -> Step:
-        return run_cell(cell, inputs, states, lengths, unroll=self.unroll)
+        rates = self.dropout, self.recurrent_dropout
+        if not (self.training and any(rates)):
+            return run_cell(cell, inputs, states, lengths, unroll=self.unroll)
+        if not is_built_in(cell):
+            raise ConfigError(f"Only built-in cells take dropout. Drop out inside {cell} instead.")
+        return run_with_dropout(cell, inputs, states, lengths, rates, self.shared_dropout)
 
     def _carried_states(self, inputs: Tensor) -> list[Tensor] | None:
         if not self.states:
@@ -206,7 +236,7 @@ class Bidirectional(nn.Module):
         initial_state: States | None = None,
         lengths: Tensor | None = None,
     ) -> Any:
-        """Take the arguments of `RNN.forward`."""
+        """Take the arguments of `RNN.forward`, but for `mask`."""
         inputs, states = _separate(inputs, initial_state)
         lengths = _checked_lengths(inputs, lengths)
         split = len(self.forward_layer.state_shapes)
@@ -252,6 +282,16 @@ def _separate(
             f"An RNN takes [batch, time, features] with a step or more, not {[*sequences.shape]}."
         )
     return sequences, (states or None) if initial_state is None else _as_list(initial_state)
+
+
+def _check_mask(inputs: Tensor, mask: Tensor, lengths: Tensor | None) -> None:
+    if lengths is not None:
+        raise ConfigError("Give either lengths or a mask, not both.")
+    if mask.shape != inputs.shape[:2] or mask.dtype != torch.bool:
+        raise ConfigError(
+            f"mask must be booleans of the shape {list(inputs.shape[:2])}, but is {mask.dtype} of "
+            f"the shape {list(mask.shape)}."
+        )
 
 
 def _checked_lengths(inputs: Tensor, lengths: Tensor | None) -> Tensor | None:

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchport.nn.cells import Cell, GRUCell, LSTMCell, Step, call_cell, is_built_in, state_shapes
+from torchport.nn.cells import (
+    Cell,
+    GRUCell,
+    LSTMCell,
+    Step,
+    add_product,
+    call_cell,
+    is_built_in,
+    state_shapes,
+)
 
 
 def run_cell(
@@ -41,6 +50,39 @@ def run_cell(
         batch_first=True,
     )
     return outputs, [state.squeeze(0) for state in hidden]
+
+
+def run_with_dropout(
+    cell: Cell,
+    inputs: Tensor,
+    states: list[Tensor] | None,
+    lengths: Tensor | None,
+    rates: tuple[float, float],
+    shared: bool,
+) -> Step:
+    """`run_cell`, with masks on the input and on the state that last for the whole sequence."""
+
+    def masks(like: Tensor, rate: float) -> list[Tensor]:
+        count = 1 if shared or not rate else cell.gates
+        drawn = [nn.functional.dropout(torch.ones_like(like), rate) for _ in range(count)]
+        return drawn * (cell.gates // count)
+
+    states = states or zero_states(cell, inputs)
+    projected = add_product(cell.biases()[0], inputs, cell.kernel, masks(inputs[:, :1], rates[0]))
+    advance = partial(cell.advance, masks=masks(states[0], rates[1]) if rates[1] else ())
+    return _loop(advance, projected, states, lengths)
+
+
+def compact(sequences: Tensor, mask: Tensor) -> Tensor:
+    """Move the steps that a `[batch, time]` mask keeps to the front, in their order."""
+    times = torch.arange(mask.shape[1], device=mask.device)
+    return take_steps(sequences, torch.where(mask, times, times + mask.shape[1]).argsort(dim=1))
+
+
+def spread(outputs: Tensor, mask: Tensor) -> Tensor:
+    """Undo `compact`. A step that is masked repeats the output before it, which starts as zeros."""
+    padded = torch.cat([torch.zeros_like(outputs[:, :1]), outputs], dim=1)
+    return take_steps(padded, mask.long().cumsum(dim=1))
 
 
 def zero_states(cell: nn.Module, inputs: Tensor) -> list[Tensor]:

@@ -223,3 +223,112 @@ def rnn_static_layer_norm(x):
 def rnn_static_all_options(x):
     cells = [rnn.LSTMCell(5, True, 0.4, num_proj=2, proj_clip=0.1), rnn.BasicRNNCell(3)]
     return static(rnn.MultiRNNCell(cells), x)
+
+
+@model(SEQUENCES, resource=True)
+def rnn_keras_reset_after(x):
+    x = keras.GRU(3, reset_after=True, recurrent_activation="sigmoid", return_sequences=True)(x)
+    return keras.Bidirectional(keras.GRU(2, reset_after=True, implementation=2), "sum")(x)
+
+
+@model(ids("words", 4, "B", "T"), resource=True)
+def rnn_keras_masked_gru(words):
+    return keras.GRU(4)(keras.Embedding(4, 3, mask_zero=True)(words))
+
+
+@model(FIVE_STEPS, ids("lengths", 6, "B"))
+def rnn_static_bidirectional_lengths(x, lengths):
+    cells = rnn.LSTMCell(4, True), rnn.GRUCell(3)
+    steps = tf.unstack(x, axis=1)
+    outputs = tf.nn.static_bidirectional_rnn(*cells, steps, None, None, tf.float32, lengths)[0]
+    return tf.stack(outputs, 1)
+
+
+@model(FIVE_STEPS)
+def rnn_static_block_cells(x):
+    return static(rnn.MultiRNNCell([rnn.LSTMBlockCell(4), rnn.GRUBlockCellV2(2)]), x)
+
+
+@model(SEQUENCES, lengths())
+def rnn_bidirectional_fused(x, lengths):
+    x = tf.transpose(x, [1, 0, 2])
+    backward = rnn.TimeReversedFusedRNN(rnn.LSTMBlockFusedCell(4, name="backward"))
+    cells = rnn.LSTMBlockFusedCell(4, name="forward"), backward
+    return tf.concat([cell(x, dtype=tf.float32, sequence_length=lengths)[0] for cell in cells], 2)
+
+
+@model(ids("words", 9, "B", "T", 1))
+def rnn_embedding_and_variational_dropout(words):
+    keep = fixed("keep_prob", 1.0)
+    cell = rnn.DropoutWrapper(rnn.LSTMCell(4), 1.0, keep, keep, True, dtype=tf.float32)
+    return dynamic(rnn.EmbeddingWrapper(cell, 9, 3), words)
+
+
+@model(SEQUENCES)
+def rnn_contrib_cells(x):
+    cells = [rnn.UGRNNCell(3), rnn.IndRNNCell(3), rnn.SRUCell(3), rnn.IndyGRUCell(3)]
+    cells += [rnn.CoupledInputForgetGateLSTMCell(3), rnn.HighwayWrapper(rnn.GRUCell(3))]
+    cells += [rnn.AttentionCellWrapper(rnn.GRUCell(3), 2)]
+    return dynamic(rnn.MultiRNNCell(cells), x)[0]
+
+
+@model(floats("x", "B", "T", 4, 4, 2))
+def rnn_convolutional(x):
+    return dynamic(
+        rnn.Conv2DLSTMCell(input_shape=[4, 4, 2], output_channels=3, kernel_shape=[3, 3]), x
+    )
+
+
+@model(SEQUENCES, lengths())
+def rnn_crf(x, lengths):
+    scores = tf.layers.dense(dynamic(rnn.GRUCell(4), x, lengths)[0], 5)
+    return tf.contrib.crf.crf_decode(scores, tf.get_variable("transitions", [5, 5]), lengths)
+
+
+@model(SEQUENCES, lengths())
+def rnn_ctc(x, lengths):
+    logits = tf.transpose(
+        tf.layers.dense(dynamic(rnn.LSTMCell(4), x, lengths)[0] * 9, 4), [1, 0, 2]
+    )
+    (labels,), scores = tf.nn.ctc_greedy_decoder(logits, lengths)
+    return tf.sparse.to_dense(labels, -1), scores
+
+
+@model(SEQUENCES)
+def rnn_beam_search(x):
+    state = seq2seq.tile_batch(dynamic(rnn.GRUCell(4), x)[1], 3)
+    table, start = tf.get_variable("embedding", [9, 3]), tf.fill([tf.shape(x)[0]], 1)
+    decoder = seq2seq.BeamSearchDecoder(
+        rnn.GRUCell(4), table, start, 0, state, 3, tf.layers.Dense(9)
+    )
+    found = seq2seq.dynamic_decode(decoder, maximum_iterations=5)[0]
+    return found.predicted_ids, found.beam_search_decoder_output.scores
+
+
+@model(SEQUENCES, lengths())
+def rnn_raw(x, lengths):
+    cell = rnn.LSTMCell(3)
+
+    def advance(time, output, state, _):
+        if output is None:
+            return time >= lengths, x[:, 0], cell.zero_state(tf.shape(x)[0], tf.float32), None, None
+        return time >= lengths, tf.tanh(output), state, output, None
+
+    outputs, state, _ = tf.nn.raw_rnn(cell, advance)
+    return outputs.stack(), state
+
+
+@model(SEQUENCES, resource=True)
+def rnn_keras_dropout(x):
+    rates = {"dropout": 0.25, "recurrent_dropout": 0.5}
+    x = keras.Bidirectional(keras.GRU(2, return_sequences=True, **rates))(x)
+    x = keras.LSTM(3, dropout=0.25, implementation=2, return_sequences=True)(x)
+    return keras.SimpleRNN(2, **rates)(x)
+
+
+@model(ids("words", 3, "B", "T"), resource=True)
+def rnn_keras_masked_sequences(words):
+    x = keras.Embedding(3, 3, mask_zero=True)(words)
+    x, *states = keras.LSTM(4, return_sequences=True, return_state=True)(x)
+    y = keras.LSTM(4, return_sequences=True)(x, initial_state=states)
+    return y, keras.Bidirectional(keras.GRU(2, return_sequences=True))(x)

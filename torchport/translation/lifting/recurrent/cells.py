@@ -12,6 +12,7 @@ from torchport.translation.lifting.recurrent.gates import (
     Gate,
     Rows,
     clipped,
+    dropout_options,
     gate,
     matrix_sources,
     orders,
@@ -20,7 +21,14 @@ from torchport.translation.lifting.recurrent.gates import (
     row_count,
     vector_sources,
 )
-from torchport.translation.lifting.recurrent.sums import Block, Term, block, is_product, width
+from torchport.translation.lifting.recurrent.sums import (
+    Block,
+    Term,
+    block,
+    is_product,
+    unmasked,
+    width,
+)
 from torchport.translation.lowering.arguments import only_set, setting
 
 Weights = dict[str, tuple[Source, ...]]
@@ -37,6 +45,8 @@ class Cell:
     weights: Weights = field(hash=False)
     sizes: tuple[int, ...]  # of its states
     first_weight: Value  # which tells most cells apart
+    dropout: tuple[tuple[str, Any], ...] = ()  # settings of the layer that runs it
+    masks: frozenset[Value] = field(default=frozenset(), compare=False)
 
 
 class Step(NamedTuple):
@@ -56,7 +66,8 @@ def steps_to(output: Value) -> list[Step]:
         return [*block_lstm(output.op)] if output.index == 6 else []
     if output.kind == "GRUBlockCell":
         return [*_block_gru(output.op)] if output.index == 3 else []
-    return [*_lstm(output), *_gru(output), *_plain(output)]
+    steps = (*_lstm(output), *_gru(output), *_plain(output))
+    return [step for step in steps if step.cell.dropout or not step.cell.masks]
 
 
 def block_lstm(op: Op) -> Iterator[Step]:
@@ -160,7 +171,8 @@ def _gru(output: Value) -> Iterator[Step]:
 def _reset_before(z: Gate, candidate: Gate, old: Value) -> Iterator[tuple[Cell, tuple[Value, ...]]]:
     units = _units(z)
     for x, state in readings(candidate.of_kind("product"), units):
-        for reset, hidden in orders(state.parts[0], "Mul"):
+        for reset, masked in orders(state.parts[0], "Mul"):
+            hidden, mask = (masked, state.mask) if state.mask else unmasked(masked)
             if hidden is not old or not (r := gate(reset)) or r.activation != z.activation:
                 continue
             gates = [z, r, candidate]
@@ -169,7 +181,8 @@ def _reset_before(z: Gate, candidate: Gate, old: Value) -> Iterator[tuple[Cell, 
                 for rows in _shared_readings([z, r], units):
                     if (rows[0][0].parts, rows[0][1].parts) == (x.parts, (old,)):
                         options = _activations(candidate, z)
-                        yield _cell("gru", [*rows, (x, state)], weights, options), x.parts
+                        last = x, state._replace(mask=mask)
+                        yield _cell("gru", [*rows, last], weights, options), x.parts
 
 
 def _reset_after(z: Gate, candidate: Gate, old: Value) -> Iterator[tuple[Cell, tuple[Value, ...]]]:
@@ -178,19 +191,29 @@ def _reset_after(z: Gate, candidate: Gate, old: Value) -> Iterator[tuple[Cell, t
         return
     outer = tuple(term for term in candidate.terms if term is not gated)
     gates = [z, r, candidate._replace(terms=outer + gated.inner)]
-    biases = [[term.block for term in each.of_kind("bias") if term.block] for each in gates]
-    weights: Weights = {}
-    if any(biases):
-        for pair in biases[:2]:  # the order of a sum says nothing
-            pair.sort(key=lambda bias: bias.row or 0)
-        is_paired = all(len(pair) == 2 for pair in biases) and len(gated.inner) == 2
-        weights = {"bias": paired_bias_sources(*zip(*biases, strict=True)) if is_paired else ()}
-    if all(weights.values()) and all(each.has_only("product", "bias") for each in gates):
+    weights = _reset_after_biases(gates, [term for term in gated.inner if term.kind == "bias"])
+    if weights is not None and all(each.has_only("product", "bias") for each in gates):
         inner = [term.value for term in gated.inner if term.kind == "product"]
         for rows in _shared_readings(gates, _units(z)):
             if [*rows[0][1].parts] == inner == [old]:
                 options = _activations(candidate, z) | {"reset_after": True}
+                options |= {"gate_recurrent_bias": False} if "candidate_bias" in weights else {}
                 yield _cell("gru", rows, weights, options), rows[0][0].parts
+
+
+def _reset_after_biases(gates: Sequence[Gate], gated: Sequence[Term]) -> Weights | None:
+    """`gated` are the biases that the reset gate multiplies, which come last in the candidate."""
+    z, r, candidate = ([x.block for x in each.of_kind("bias") if x.block] for each in gates)
+    if not (z or r or candidate):
+        return {}
+    if (len(candidate), len(gated)) != (2, 1) or len(z) != len(r) or len(z) not in (1, 2):
+        return None
+    if len(z) == 1:
+        return _vectors({"bias": [*z, *r, candidate[0]], "candidate_bias": [candidate[1]]})
+    for pair in (z, r):  # the order of a sum says nothing
+        pair.sort(key=lambda x: (x.weight, x.row) != (candidate[0].weight, candidate[0].row))
+    sources = paired_bias_sources(*zip(z, r, candidate, strict=True))
+    return {"bias": sources} if sources else None
 
 
 def _shared_readings(gates: Sequence[Gate], size: int) -> Iterator[Sequence[tuple[Rows, Rows]]]:
@@ -220,7 +243,9 @@ def _cell(name: str, rows: Sequence[tuple[Rows, Rows]], extra: Weights, options:
     constructor = call(f"nn.{name.upper()}Cell", last - first, right - left, **options)
     hidden = options.get("proj_size", right - left)
     sizes = (hidden, right - left) if name == "lstm" else (hidden,)
-    return Cell(name, constructor, weights, sizes, states[0].block.weight)
+    dropout = tuple((dropout_options(rows) or {}).items())
+    masks = frozenset(each.mask for each in (*inputs, *states) if each.mask)
+    return Cell(name, constructor, weights, sizes, states[0].block.weight, dropout, masks)
 
 
 def _biases(gates: Sequence[Gate]) -> Weights | None:

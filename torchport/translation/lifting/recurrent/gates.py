@@ -50,6 +50,7 @@ class Rows(NamedTuple):
     parts: tuple[Value, ...]
     block: Block
     span: Span
+    mask: Value | None = None
 
 
 def gate(value: Value) -> Gate | None:
@@ -88,15 +89,15 @@ def clipped(value: Value) -> tuple[Value, Any, Any] | None:
 def readings(products: Sequence[Term], size: int) -> Iterator[tuple[Rows, Rows]]:
     """The ways to take a gate's products as one of the input and one of a state of this size."""
     rows = [
-        Rows((term.value,), term.block, (0, row_count(term.block)))
+        Rows((term.value,), term.block, (0, row_count(term.block)), term.mask)
         for term in products
         if term.value and term.block
     ]
     if len(rows) == 2:
         yield from (pair for pair in (rows, rows[::-1]) if pair[1].span[1] == size)
     elif len(rows) == 1:
-        (joined,), block, (_, count) = rows[0]
-        if joined.kind != "ConcatV2" or count <= size:
+        (joined,), block, (_, count), mask = rows[0]
+        if joined.kind != "ConcatV2" or count <= size or mask:
             return
         *parts, axis = joined.op.inputs
         if not is_last_axis(axis, joined) or len(parts) < 2:
@@ -106,6 +107,22 @@ def readings(products: Sequence[Term], size: int) -> Iterator[tuple[Rows, Rows]]
             yield Rows((*parts[:-1],), block, (0, cut)), Rows((parts[-1],), block, (cut, count))
         if width(parts[0]) == size:
             yield Rows((*parts[1:],), block, (size, count)), Rows((parts[0],), block, (0, size))
+
+
+def dropout_options(rows: Sequence[tuple[Rows, Rows]]) -> dict[str, Any] | None:
+    """The settings with which `nn.RNN` draws these gates' masks, or None if it cannot."""
+    options, counts = {}, set()
+    for name, side in zip(("dropout", "recurrent_dropout"), zip(*rows, strict=True), strict=True):
+        masks = {each.mask for each in side}
+        rates = {mask and uniform(mask.op.inputs[1]) for mask in masks}
+        if len(rates) > 1:
+            return None
+        if None not in masks:
+            options[name] = rates.pop()
+            counts.add(len(masks))
+    if counts <= {len(rows)}:
+        return options
+    return options | {"shared_dropout": True} if counts == {1} else None
 
 
 def row_count(block: Block) -> int:
@@ -127,7 +144,12 @@ def vector_sources(blocks: Sequence[Block]) -> tuple[Source, ...]:
 
 
 def paired_bias_sources(first: Sequence[Block], second: Sequence[Block]) -> tuple[Source, ...]:
-    """What fills a bias of two rows, if one weight holds them both. Or else nothing."""
+    """What fills a bias of two rows, if one weight holds both or one holds each. Else nothing."""
+    if all(block.row is None for block in (*first, *second)):  # as in a frozen graph
+        found = [vector_sources(blocks) for blocks in (first, second)]
+        shaped = {"reshape": [1, -1]}
+        pairs = enumerate(found) if all(len(sources) == 1 for sources in found) else ()
+        return tuple(Source(x.value, (*x.steps, shaped), (0, n, n + 1)) for n, (x,) in pairs)
     rows = {(0, block.row) for block in first} | {(1, block.row) for block in second}
     whole = [[block._replace(row=None) for block in blocks] for blocks in (first, second)]
     if rows != {(0, 0), (1, 1)} or whole[0] != whole[1]:

@@ -12,7 +12,7 @@ from torchport.translation.ir import Op, Program, Value, uniform
 from torchport.translation.layers import Layer
 from torchport.translation.lifting.context import Context, expression
 from torchport.translation.lifting.recurrent.cells import Cell, Step, steps_to
-from torchport.translation.lifting.recurrent.sequences import RECURRENCE, joined, uncast
+from torchport.translation.lifting.recurrent.sequences import RECURRENCE, is_mask, joined, uncast
 from torchport.translation.lifting.recurrent.sums import is_last_axis, width
 from torchport.translation.lowering.arguments import only_set
 
@@ -81,7 +81,8 @@ def _lone_steps(program: Program) -> list[Step]:
     found: dict[Value, Step] = {}
     for value in (value for op in program.ops for value in op.outputs):
         for step in steps_to(value):
-            if step.cell.name != "rnn" and width(step.old[0]) == step.cell.sizes[0]:
+            is_gated = step.cell.name != "rnn" and not step.cell.masks
+            if is_gated and width(step.old[0]) == step.cell.sizes[0]:
                 found.setdefault(step.new[-1], step)
     return list(found.values())
 
@@ -162,20 +163,24 @@ def _flags(calls: Sequence[_Call], read: set[Value], program: Program) -> dict[s
 
 
 def _constructor(each: _Call, flags: Mapping[str, bool]) -> Code:
-    cells = [run.attrs["cell"].constructor for run in each.runs]
-    layer = call("nn.RNN", cells[0], **flags, **only_set(go_backwards=each.backwards))
-    if len(cells) == 1:
+    def running(run: Op, backwards: bool = False) -> Code:
+        cell, direction = run.attrs["cell"], only_set(go_backwards=backwards)
+        return call("nn.RNN", cell.constructor, **flags, **direction, **dict(cell.dropout))
+
+    layer = running(each.runs[0], each.backwards)
+    if len(each.runs) == 1:
         return layer
-    backward = cells[0] != cells[1] and call("nn.RNN", cells[1], **flags, go_backwards=True)
+    backward = layer != running(each.runs[1]) and running(each.runs[1], backwards=True)
     options = only_set(merge_mode=each.output.kind == "Add" and "sum", backward_layer=backward)
     return call("nn.Bidirectional", layer, **options)
 
 
 def _results(each: _Call, layer: Layer, flags: Mapping[str, bool]) -> Iterator[tuple[Value, Value]]:
     initial = [state for run in each.runs for state in _initial(run)]
-    lengths = only_set(lengths=_lengths(each.runs[0]))
-    text = "{}({}" + ", {}" * bool(initial) + ", lengths={}" * bool(lengths) + ")"
-    called = code(text, layer, each.x, *[initial] * bool(initial), *lengths.values())
+    limits = [lengths] if (lengths := _lengths(each.runs[0])) else []
+    keyword = "".join(", mask={}" if is_mask(x) else ", lengths={}" for x in limits)
+    text = "{}({}" + ", {}" * bool(initial) + keyword + ")"
+    called = code(text, layer, each.x, *[initial] * bool(initial), *limits)
     is_last = len(each.runs) == 1 and "return_sequences" not in flags
     old = [each.states[0] if is_last else each.output]
     old += each.states if "return_state" in flags else []

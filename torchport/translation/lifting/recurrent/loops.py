@@ -10,12 +10,16 @@ from torchport.translation.lifting.recurrent.gates import orders
 from torchport.translation.lifting.recurrent.sequences import (
     RECURRENCE,
     across,
+    batch_major_mask,
     first_steps,
     held,
+    is_mask,
     is_reduction,
     is_zero,
     joined,
+    last_step,
     recurrence,
+    skipped,
     swapped,
 )
 from torchport.translation.lifting.recurrent.sums import is_last_axis
@@ -56,8 +60,11 @@ class _Loop:
             if (op := pending.pop()) not in self.body:
                 self.body.add(op)
                 pending += readers[op]
-        choices = [held(value) for value in self.parts.next]
+        choices = [held(value) or skipped(value) for value in self.parts.next]
         self.lengths = next((choice.lengths for choice in choices if choice), None)
+        self.mask = (
+            batch_major_mask(self.lengths) if self.lengths and is_mask(self.lengths) else None
+        )
         self.counter = self.count = self.parts.current[0]
         self.sequences: dict[Value, Value | None] = {}
         self.finals: dict[Value, Value] = {}
@@ -102,7 +109,7 @@ class _Loop:
         """What a value is within the sequences. Past them it must be `old`, or zero."""
         if self.lengths is None:
             return value
-        choice = held(value)
+        choice = held(value) or skipped(value)
         if not choice or (choice.lengths, choice.time) != (self.lengths, self.counter):
             return None
         return choice.new if (choice.old is old if old else is_zero(choice.old)) else None
@@ -111,11 +118,32 @@ class _Loop:
         if initial.kind != "ListNew" or following.kind != "ListSet":
             return None
         items, index, item = following.op.inputs
-        new = self._new(item, None)
         if (items, index) != (current, self.counter) or not same(initial.op.inputs[0], self.count):
             return None
+        if self.mask:
+            return self._collected_under(self.mask, item)
+        new = self._new(item, None)
         whole = new and self._sequence(new)
         return _masked(whole, self.lengths) if whole and self.lengths else whole
+
+    def _collected_under(self, mask: Value, item: Value) -> Value | None:
+        """A masked step gives zeros, or else the output before it, which starts as zeros."""
+        before = item.op.inputs[2] if item.kind == "Select" else item
+        if before not in self.parts.current:
+            whole = (new := self._new(item, None)) and self._sequence(new)
+            kept, zero = build("ExpandDims", mask, -1), build("Cast", 0, dtype=item.dtype)
+            return whole and build(
+                "SelectV2", kept, whole, zero, name=item.op.name, dtype=item.dtype
+            )
+        new = self._new(item, before)
+        repeats = new is self._new(self.parts.next[before.index], before)
+        whole = (
+            new and repeats and is_zero(self.parts.initial[before.index]) and self._sequence(new)
+        )
+        if not whole or whole.kind != RECURRENCE:
+            return None
+        self.finals.setdefault(before, last_step(whole))
+        return whole
 
     def _final(self, current: Value, following: Value) -> Value | None:
         if current in self.finals:
@@ -170,10 +198,12 @@ class _Loop:
 
     def _run(self, step: Step, initial: Sequence[Value], depth: int) -> Value | None:
         parts = [self._sequence(part, depth) for part in step.parts]
-        if not all(parts):
+        if not all(parts) or any(mask.op in self.body for mask in step.cell.masks):
             return None
         x = joined([part for part in parts if part])
-        outputs, *states = recurrence(step.cell, x, self.lengths, initial, self.end.name)
+        outputs, *states = recurrence(
+            step.cell, x, self.mask or self.lengths, initial, self.end.name
+        )
         for old, new, state in zip(step.old, step.new, states, strict=True):
             self.finals[old if old in self.parts.current else new] = state
         return outputs

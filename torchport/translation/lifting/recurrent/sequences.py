@@ -6,10 +6,15 @@ from typing import NamedTuple
 from torchport.translation.inference import make
 from torchport.translation.ir import Op, Value, constant, same, uniform
 from torchport.translation.lifting.recurrent.cells import Cell
-from torchport.translation.lifting.recurrent.sums import column_part, is_last_axis, is_product
+from torchport.translation.lifting.recurrent.sums import (
+    column_part,
+    is_last_axis,
+    is_product,
+    width,
+)
 from torchport.translation.normalize.builder import build, like
 from torchport.translation.normalize.sizes import pack
-from torchport.translation.shapes import BROADCASTING, UNARY
+from torchport.translation.shapes import BROADCASTING, UNARY, hints
 
 RECURRENCE = "Recurrence"  # a cell over a sequence, until it becomes a layer
 _KEEP_ZEROS = frozenset({"ExpandDims", "Reshape", "Sum", "Tile", "Unpack", "Cast"})
@@ -27,7 +32,10 @@ class Held(NamedTuple):
 def recurrence(
     cell: Cell, x: Value, lengths: Value | None, initial: Sequence[Value], name: str
 ) -> tuple[Value, ...]:
-    """A cell's outputs, which are zero past `lengths`, and then its final states."""
+    """A cell's outputs, which are zero past `lengths`, and then its final states.
+
+    `lengths` may be a mask instead, under which the outputs repeat.
+    """
     batch, time, _ = x.shape or (None,) * 3
     types = [(x.dtype, (batch, size)) for size in cell.sizes]
     given = () if all(map(is_zero, initial)) else initial
@@ -52,6 +60,34 @@ def held(value: Value) -> Held | None:
     ended, old, new = value.op.inputs
     sides = _sides(ended, "LessEqual")
     return Held(new, old, uncast(sides[0]), sides[1]) if sides and sides[1].rank == 0 else None
+
+
+def skipped(value: Value) -> Held | None:
+    """Read the choice by which Keras skips a masked step. `lengths` is `[time, batch, 1]`."""
+    if value.kind != "Select" or value.op.inputs[0].kind != "Tile":
+        return None
+    tiled, new, old = value.op.inputs
+    step, counts = tiled.op.inputs
+    if step.kind != "ListGet" or step.op.inputs[0].kind != "ListUnstack":
+        return None
+    items, time = step.op.inputs
+    mask = items.op.inputs[0]
+    is_column = mask.rank == 3 and width(mask) == 1 and (hints(counts) or [0])[0] == 1
+    return Held(new, old, mask, time) if is_column else None
+
+
+def is_mask(lengths: Value) -> bool:
+    return lengths.dtype == "bool"
+
+
+def batch_major_mask(mask: Value) -> Value:
+    """`[batch, time]`, from the `[time, batch, 1]` that `skipped` finds."""
+    if mask.kind == "ReverseV2" and uniform(mask.op.inputs[1]) == 0:
+        return build("ReverseV2", batch_major_mask(mask.op.inputs[0]), [1], name=mask.op.name)
+    whole = swapped(mask)
+    if whole.kind == "ExpandDims" and uniform(whole.op.inputs[1]) in (-1, 2):
+        return whole.op.inputs[0]
+    return build("Squeeze", whole, name=mask.op.name, squeeze_dims=(2,))
 
 
 def is_reduction(value: Value, kind: str, lengths: Value) -> bool:
@@ -94,6 +130,14 @@ def first_steps(x: Value, count: Value | int) -> Value:
     end = [0, count] if isinstance(count, int) else pack([constant(0), count])
     return build(
         "StridedSlice", x, [0, 0], end, [1, 1], name=x.op.name, shrink_axis_mask=0, **masks
+    )
+
+
+def last_step(x: Value) -> Value:
+    """`x[:, -1]`."""
+    masks = {"begin_mask": 1, "end_mask": 1, "ellipsis_mask": 0, "new_axis_mask": 0}
+    return build(
+        "StridedSlice", x, [0, -1], [0, 0], [1, 1], name=x.op.name, shrink_axis_mask=2, **masks
     )
 
 

@@ -27,6 +27,7 @@ class Term(NamedTuple):
     Attributes:
         kind: "product" (`value @ block`), "bias", "peephole" (`value * block`), "number", or
             "gated" (`value * inner`).
+        mask: The dropout of ones by which Keras multiplies a product's value.
     """
 
     kind: str
@@ -34,6 +35,7 @@ class Term(NamedTuple):
     block: Block | None = None
     number: float = 0.0
     inner: tuple["Term", ...] = ()
+    mask: Value | None = None
 
 
 def width(value: Value) -> int | None:
@@ -57,7 +59,8 @@ def terms(value: Value, span: Span, depth: int = _MOST_TERMS) -> list[Term] | No
         return first and second and first + second
     if is_product(value):
         found = block(right, span, rank=2)
-        return found and [Term("product", unscaled(left), found)]
+        factor, mask = unmasked(left)
+        return found and [Term("product", factor, found, mask=mask)]
     if value.kind == "Mul" and span == (0, width(value)):
         for factor, other in ((left, right), (right, left)):
             if found := block(other, span, rank=1):
@@ -134,14 +137,23 @@ def is_last_axis(axis: Value, of: Value) -> bool:
     return axis.const is not None and uniform(axis) in (-1, (of.rank or 0) - 1)
 
 
-def unscaled(value: Value) -> Value:
-    """Keras multiplies by masks of ones where there is no dropout."""
-    if value.kind == "Mul":
+def unmasked(value: Value) -> tuple[Value, Value | None]:
+    """A value before Keras multiplied it by ones, and those ones if they have dropout."""
+    if value.kind == "Mul" and value.op.inputs[0].shape == value.shape:
         left, right = value.op.inputs
-        filler = right.op.inputs[1] if right.kind == "Fill" else right
-        if (right.kind == "OnesLike" or uniform(filler) == 1) and left.shape == value.shape:
-            return left
-    return value
+        if _is_ones(right):
+            return left, None
+        if right.kind == "Dropout" and len(right.op.inputs) == 2 and not right.op.attrs["always"]:
+            ones, rate = right.op.inputs
+            if _is_ones(ones) and ones.rank == 2 and rate.const is not None:
+                return (left, right) if width(ones) in (None, width(left)) else (value, None)
+    return value, None
+
+
+def _is_ones(value: Value) -> bool:
+    while value.kind in ("Fill", "Tile", "Reshape", "ExpandDims"):
+        value = value.op.inputs[value.kind == "Fill"]
+    return value.kind == "OnesLike" or uniform(value) == 1
 
 
 def _unless_one(step: int) -> int | None:

@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from torchport.translation.ir import Op, Value, uniform
-from torchport.translation.lifting.recurrent.sequences import RECURRENCE, is_swapped, swapped
+from torchport.translation.lifting.recurrent.sequences import (
+    RECURRENCE,
+    is_mask,
+    is_swapped,
+    swapped,
+)
 from torchport.translation.lifting.recurrent.sums import constant_index, is_last_axis
 from torchport.translation.normalize.builder import like, simplified, simplifies
 from torchport.translation.normalize.sizes import dim, is_size_of
@@ -44,8 +49,10 @@ def _last_output(op: Op) -> Value | None:
     else:
         return None
     run = (whole.op.inputs[0] if is_swapped(whole) else whole).op
-    is_output = run.kind == RECURRENCE and whole.rank == 3 and not run.attrs["has_lengths"]
-    return run.outputs[1] if is_output else None
+    if run.kind != RECURRENCE or whole.rank != 3:
+        return None
+    is_masked_from_zero = len(run.inputs) == 2 and is_mask(run.inputs[1])
+    return run.outputs[1] if is_masked_from_zero or not run.attrs["has_lengths"] else None
 
 
 def _swapped_later(op: Op) -> Value | None:

@@ -107,7 +107,7 @@ def _chains(steps: Sequence[Step]) -> Iterator[list[Step]]:
         while id(step) not in taken and (following := after.get((step.cell, chain[-1].new))):
             chain.append(following)
         taken.update(map(id, chain))
-        if len(chain) > 1 and len({len(each.parts) for each in chain}) == 1:
+        if len(chain) > 1 and len({(len(x.parts), x.cell.masks) for x in chain}) == 1:
             yield chain
 
 
