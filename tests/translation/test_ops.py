@@ -1,5 +1,8 @@
 """Each op against TensorFlow's outputs and gradients, from tools/record/graph_ops.py."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -47,3 +50,23 @@ def test_an_index_out_of_range_is_an_error_as_in_tensorflow(cases, name, index):
 
 def test_truncated_noise_stays_within_two_deviations():
     assert 1.9 < ops.truncated_normal([10_000]).abs().max() <= 2
+
+
+@pytest.fixture(scope="module")
+def manual():
+    return runpy.run_path(str(Path(__file__).parents[2] / "tools/list_ops.py"))
+
+
+def test_the_manuals_list_is_current(manual):
+    assert manual["PAGE"].read_text(encoding="utf-8") == manual["page"](), "run tools/list_ops.py"
+
+
+def test_each_op_in_the_table_has_a_recorded_case(manual):
+    families = manual["families"]()
+    listed = {op for key in families.keys() - {"lists", "flow", "other"} for op in families[key]}
+    unrecordable = {
+        "BatchNormWithGlobalNormalization",
+        "TopK",
+    }  # TensorFlow 1.15 no longer runs them
+    assert listed - {name.partition("-")[0] for name in CASES} == unrecordable
+    assert len(listed) >= 200

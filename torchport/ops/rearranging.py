@@ -40,7 +40,12 @@ def mirror_pad(x: Tensor, paddings: Pairs, repeat_edge: bool = False) -> Tensor:
 def slice_by_size(x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tensor:
     """Take `size` elements from `begin` along each axis. A size of -1 takes the rest."""
     for axis, (start, length) in enumerate(zip(begin, size, strict=True)):
-        x = x.narrow(axis, start, x.shape[axis] - start if length == -1 else length)
+        rest = x.shape[axis] - start
+        if isinstance(length, torch.SymInt):  # an export cannot ask whether it is -1
+            length = torch.sym_max(length, 0) - torch.sym_min(length, 0) * rest
+            x = x.index_select(axis, start + torch.arange(length, device=x.device))
+        else:
+            x = x.narrow(axis, start, rest if length == -1 else length)
     return x
 
 

@@ -189,7 +189,9 @@ def same(first: Value, second: Value) -> bool:
 def python_data(array: NDArray[Any]) -> Any:
     """An array as numbers and lists. A float32 gets its shortest spelling, such as 0.1."""
     if array.dtype == np.float32:
-        return array.astype(str).astype(np.float64).tolist()
+        short = array.astype(str).astype(np.float64)
+        # That of the largest is larger still, and torch refuses it.
+        return np.where(np.abs(short) > float(np.finfo(np.float32).max), array, short).tolist()
     return (array.astype(np.float64) if "float" in array.dtype.name else array).tolist()
 
 

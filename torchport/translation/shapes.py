@@ -116,6 +116,12 @@ _rule("OneHot")(lambda op, x, depth, *_: _inserted(x.shape, op.attrs["axis"], hi
 _rule("Where")(lambda op, x: (None, x.rank))
 _rule("GatherNd")(lambda op, x, at: (*at.shape[:-1], *x.shape[at.shape[-1] :]))
 _rule("TopKV2")(lambda op, x, k: _with(x.shape, -1, hint(k)))
+_rule("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")(lambda *_: (None,))
+_rule("Unique", "UniqueWithCounts", "ListDiff")(lambda *_: (None,))
+_rule("CropAndResize")(lambda op, x, boxes, _, size: (None, *hints(size), x.shape and x.shape[3]))
+_rule("SparseTensorDenseMatMul")(lambda *_: (None, None))
+_rule("AudioSpectrogram", "GatherTree")(lambda *_: (None,) * 3)
+_rule("Mfcc")(lambda op, *_: (None, None, op.attrs["dct_coefficient_count"]))
 _rule("Multinomial")(lambda op, x, count: (x.shape and x.shape[0], hint(count)))
 _rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")(
     lambda op, x, _: [(x.shape and x.shape[0],), x.shape]
@@ -126,6 +132,7 @@ _rule("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea")(
 )
 # A list has the shape of its elements when they are stacked.
 _rule("ListUnstack", "ListStack")(lambda op, x: x.shape)
+_rule("ListConcat")(lambda op, items: (None, *items.shape[2:]))
 _rule("ListGet")(lambda op, items, _: items.shape[1:])
 _rule("ListSet")(lambda op, items, _, x: (None, *x.shape))
 

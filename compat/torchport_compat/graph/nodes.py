@@ -30,7 +30,9 @@ def read_nodes(graph_def: Any, registry: Registry, path: Path) -> dict[str, Node
             raise GraphDamage(f"its {op} {message.name!r} has {len(inputs)} inputs, not {count}")
         attrs: Any = Attributes(message, defaults, kinds, path)
         if is_old and op == "Placeholder" and attrs["shape"] == ():
-            attrs = ChainMap({"shape": None, "_output_shapes": ()}, attrs)
+            # They had no way to declare a shape that is partly known, but the note may hold it.
+            noted = attrs.get("_output_shapes") or ()
+            attrs = ChainMap({"shape": None, "_output_shapes": noted * all(noted)}, attrs)
         nodes.append(Node(message.name, op, tuple(inputs), tuple(controls), attrs))
     ordered = _in_order(_by_name(nodes))
     for ref in {ref for node in nodes for ref in node.inputs if ref.output}:

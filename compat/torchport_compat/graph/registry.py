@@ -25,6 +25,11 @@ def input_names(op: str) -> tuple[str, ...]:
     return tuple(argument.name for argument in definition.input_arg) if definition else ()
 
 
+def stock_op_names() -> set[str]:
+    """The ops that TensorFlow 1.15 or 2 has."""
+    return set(_stock_ops())
+
+
 def is_stateful(op: str) -> bool:
     """Whether a stock op has effects or draws random numbers, so that it cannot be folded."""
     definition = _stock_ops().get(op)

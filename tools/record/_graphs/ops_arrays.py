@@ -182,3 +182,27 @@ for op in ("RandomUniform", "RandomStandardNormal", "TruncatedNormal"):
 case("RandomUniformInt", MANY, minval=-2, maxval=3, seed=1)
 case("Multinomial", f32([0, 1, -1], [0, 0, 2]), num_samples=1000, seed=1)
 case("RandomShuffle", np.arange(2000, dtype=np.int32) // 500, seed=1)
+
+PLACES, SHAPE = np.int64([[0, 1], [2, 0], [2, 2]]), np.int64([4, 3])
+SPARSE = PLACES, noise(3), SHAPE
+case("SparseFillEmptyRows", *SPARSE, np.float32(7))
+case("SparseFillEmptyRows", PLACES[::-1], *SPARSE[1:], np.float32(7))
+case("SparseFillEmptyRows", PLACES[:0], noise(0), SHAPE, np.float32(7))
+for shape in ([-1], [2, -1, 2], [3, 4]):
+    case("SparseReshape", PLACES, SHAPE, np.int64(shape))
+case("SparseTensorDenseAdd", *SPARSE, noise(4, 3))
+for op in ("SparseDenseCwiseMul", "SparseDenseCwiseDiv"):
+    case(op, *SPARSE, noise(4, 3))
+    case(op, *SPARSE, noise(4, 1))
+case("SparseReduceSum", *SPARSE, reduction_axes=[1])
+case("SparseReduceSum", *SPARSE, reduction_axes=-2, keep_dims=True)
+built("Where", lambda x: tf.boolean_mask(x, x[:, 0] > x[0, 0]), noise(5, 3))
+built("Where", lambda x: tf.boolean_mask(x, x[..., 0] > 0), CUBE)
+built("Where", lambda x: tf.boolean_mask(x, x[0] > 0, axis=1), X)
+built(
+    "SparseFillEmptyRows",
+    lambda table, *ids: tf.nn.safe_embedding_lookup_sparse(table, tf.SparseTensor(*ids)),
+    *(noise(5, 2), PLACES, np.int64([4, -1, 1]), SHAPE),
+)
+built("Fill", lambda x: tf.where(x > 0, x, tf.fill(tf.shape(x) + 0, tf.float32.min)), X)
+built("Maximum", lambda x: tf.maximum(tf.minimum(x, tf.float32.max), tf.float32.min), X)

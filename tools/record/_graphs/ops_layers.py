@@ -2,7 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.contrib import rnn  # noqa: F401 (it defines the block cells' gradients)
+from tensorflow.contrib import rnn, seq2seq  # noqa: F401 (rnn defines the block cells' gradients)
 
 from _graphs.ops import built, case, f32, i32, noise
 
@@ -207,3 +207,18 @@ built(
     lambda x, h, *w: raw.GRUBlockCell(x=x, h_prev=h, w_ru=w[0], w_c=w[1], b_ru=w[2], b_c=w[3]).h,
     *(noise(2, 3), STATE, noise(5, 4), noise(5, 2), noise(4), noise(2)),
 )
+
+# Over time: a repeat, a blank between equal labels, a tie, and a sequence of no steps.
+STEPS = np.float32(np.eye(3)[i32([0, 2, 1], [0, 2, 1], [2, 1, 0], [0, 1, 0])]) + noise(4, 3, 1)
+STEPS[3, 1] = 0
+for merge in (True, False):
+    case("CTCGreedyDecoder", STEPS, i32(4, 4, 0), merge_repeated=merge, gradients=False)
+BEAMS = np.random.RandomState(0).randint(3, size=(2, 5, 3, 3)).astype(np.int32)
+for end in (2, 7):
+    built("GatherTree", lambda *xs, end=end: seq2seq.gather_tree(*xs, end), *BEAMS, i32(9, 3, 0))
+for squared in (True, False):
+    case("AudioSpectrogram", noise(40, 1), window_size=12, stride=5, magnitude_squared=squared)
+case("AudioSpectrogram", noise(16, 1), window_size=16, stride=3)
+case("Mfcc", noise(1, 3, 257) ** 2, sample_rate=16000)
+mel = {"lower_frequency_limit": 300.0, "filterbank_channel_count": 8, "dct_coefficient_count": 5}
+case("Mfcc", noise(2, 2, 65) ** 2 * f32([[0]], [[1]]), np.int32(11025), **mel)

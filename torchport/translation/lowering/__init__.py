@@ -12,7 +12,9 @@ from torchport.translation.lowering import (  # noqa: F401
     matrices,
     noise,
     reductions,
+    sequences,
     shapes,
+    sparse,
     structural,
 )
 from torchport.translation.lowering.table import TABLE, Unsupported

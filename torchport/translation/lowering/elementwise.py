@@ -119,6 +119,8 @@ def bound(op: Op, x: Value, y: Value) -> Code:
     """At a tie all of the gradient goes to `x`, as in `clamp`. `torch.maximum` would share it."""
     if op.kind == "Maximum" and is_constant(x, 0):
         return call("F.relu", y)
+    if x.host and x.rank == 0 and not y.host and is_integer(x):
+        x, y = y, x
     if op.kind == "Maximum" and x.kind == "Minimum" and _ordered(y, x.op.inputs[1]):
         return method(x.op.inputs[0], "clamp", operand(y), operand(x.op.inputs[1]))
     if op.kind == "Minimum" and x.kind == "Maximum" and _ordered(x.op.inputs[1], y):

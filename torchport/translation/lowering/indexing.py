@@ -71,6 +71,8 @@ def slice_by_size(op: Op, x: Value, begin: Value, size: Value) -> Code:
 def gather(op: Op, x: Value, indices: Value, axis: Value) -> Code:
     """torch's `x[indices]` would wrap a negative index around, where TensorFlow refuses it."""
     dim, batch_dims = number(axis), op.attrs.get("batch_dims", 0)
+    if (mask := _mask_of(op, indices)) and dim == 0:
+        return code("{}[{}]", x, mask)
     if not batch_dims:
         if indices.const is not None and indices.rank == 0 and axis.const is not None:
             item = number(indices)
@@ -144,6 +146,17 @@ def search_sorted(op: Op, rows: Value, values: Value) -> Code:
 def unravel_index(op: Op, indices: Value, shape: Value) -> Code:
     coordinates = code("torch.stack(torch.unravel_index({}, {}))", indices, integers(shape))
     return cast(coordinates, indices.dtype)
+
+
+def _mask_of(op: Op, indices: Value) -> Value | None:
+    """The mask of `tf.boolean_mask`, which has checked that it is as long as the axis."""
+    if "boolean_mask" not in op.name or indices.kind != "Squeeze":
+        return None
+    found = indices.op.inputs[0]
+    mask = found.op.inputs[0] if found.kind == "Where" else found
+    if mask.kind == "Reshape" and mask.op.inputs[0].rank == mask.rank:
+        mask = mask.op.inputs[0]
+    return mask if (mask.dtype, mask.rank) == ("bool", 1) else None
 
 
 def _index_type(op: Op) -> dict[str, Code]:

@@ -1,5 +1,6 @@
 """The table from ops to expressions."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 # Each takes the op and its inputs, and gives one expression, or one for each output.
 TABLE: dict[str, Callable[..., Any]] = {}
+FAMILIES: dict[str, str] = {}  # the file of each entry, by which the manual groups them
 
 
 class Unsupported(Exception):
@@ -21,9 +23,17 @@ def lowers(*kinds: str) -> Callable[[Entry], Entry]:
     def register(entry: Entry) -> Entry:
         assert TABLE.keys().isdisjoint(kinds), f"{kinds} has two entries"
         TABLE.update(dict.fromkeys(kinds, entry))
+        FAMILIES.update(dict.fromkeys(kinds, _family()))
         return entry
 
     return register
+
+
+def _family() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals["__name__"] == __name__:
+        frame = frame.f_back
+    return str(frame.f_globals["__name__"]).rpartition(".")[2]
 
 
 def template(kind: str, text: str) -> None:

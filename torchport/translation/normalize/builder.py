@@ -12,7 +12,7 @@ from torchport_compat.graph import Shape
 # Given an op and its inputs, a rule gives what replaces its results, or None.
 Rule = Callable[..., Value | Sequence[Value] | None]
 
-_RULES: dict[str, list[Rule]] = defaultdict(list)
+RULES: dict[str, list[Rule]] = defaultdict(list)
 
 
 def simplifies(*kinds: str) -> Callable[[Rule], Rule]:
@@ -20,7 +20,7 @@ def simplifies(*kinds: str) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         for kind in kinds:
-            _RULES[kind].append(rule)
+            RULES[kind].append(rule)
         return rule
 
     return register
@@ -28,7 +28,7 @@ def simplifies(*kinds: str) -> Callable[[Rule], Rule]:
 
 def simplified(op: Op) -> Sequence[Value]:
     """The results of `op`, or simpler values that equal them."""
-    for rule in _RULES.get(op.kind, ()):
+    for rule in RULES.get(op.kind, ()):
         try:
             found = rule(op, *op.inputs)
         except (TypeError, ValueError, LookupError, ArithmeticError):

@@ -15,7 +15,7 @@ from torchport_compat.graph import Graph, Node, Ref
 from torchport_compat.graph.limits import MAX_NODES
 from torchport_compat.graph.registry import is_stateful
 
-_PASSING = frozenset(
+PASSING = frozenset(
     """CheckNumerics DebugGradientIdentity DeepCopy EnsureShape Enter GuaranteeConst Identity
     LoopCond NextIteration PreventGradient Print ReadVariableOp Snapshot Switch""".split()  # noqa: SIM905
 )
@@ -98,7 +98,7 @@ class Importer:
         node, op = self._nodes[item], plain_op(self._nodes[item])
         if item in self._frames.variables:
             return [(self._frames.variables[item][0], op == "Exit")]
-        refs = list(node.inputs[:1] if op in _PASSING else node.inputs)
+        refs = list(node.inputs[:1] if op in PASSING else node.inputs)
         if op == "Merge":
             refs += [ref for guards, _ in self._frames.choices(node) for ref, _ in guards]
         elif array := self._old_array(node):
@@ -138,9 +138,9 @@ class Importer:
             return [leaves.stored(node, name, was_variable=node.name in self._frozen)]
         if not self._depth and node.name in self._graph.variables:
             return [leaves.variable(self._graph, node)]
-        inputs = [self._value(ref) for ref in (node.inputs[:1] if op in _PASSING else node.inputs)]
+        inputs = [self._value(ref) for ref in (node.inputs[:1] if op in PASSING else node.inputs)]
         inputs = self._following(self._awaited(node), inputs, name)
-        if op in _PASSING and inputs:
+        if op in PASSING and inputs:
             return inputs * (2 if op == "Switch" else 1)
         if op == "IdentityN":
             return inputs

@@ -1,0 +1,71 @@
+"""Write docs/ops.md from the op table: python tools/list_ops.py."""
+
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+from torchport.translation.lowering.table import FAMILIES
+from torchport.translation.normalize import builder, importer
+from torchport_compat.graph.registry import stock_op_names
+
+PAGE = Path(__file__).parents[1] / "docs/ops.md"
+CONTROL_FLOW = """Enter Exit If LoopCond Merge NextIteration PartitionedCall StatefulPartitionedCall
+    StatelessIf StatelessWhile Switch While""".split()  # noqa: SIM905
+TITLES = {
+    "elementwise": "Element by element",
+    "reductions": "Reductions and segments",
+    "shapes": "Shapes",
+    "indexing": "Indexing",
+    "matrices": "Linear algebra and Fourier transforms",
+    "layers": "Convolutions, pools, norms, losses and cells",
+    "images": "Images and boxes",
+    "sequences": "Decoding and sound",
+    "sparse": "Sparse tensors",
+    "noise": "Random numbers",
+    "lists": "Tensor arrays and lists",
+    "flow": "Branches, loops and calls",
+    "other": "Rewritten as other ops, or passed over",
+}
+TEXT = """# Translated ops
+
+`torchport translate` knows the {count} ops below. `tools/list_ops.py` writes this page from
+its table.
+
+The tests hold each op on tensors of numbers to outputs and gradients recorded from TensorFlow
+1.15, and the lists, branches and loops to whole recorded models. The exceptions are `TopK` and
+`BatchNormWithGlobalNormalization`, which 1.15 no longer runs. `tools/fuzz/translations.py`
+compares random graphs.
+
+## Where they differ
+
+- Random ops draw from torch's generator, so only their distributions agree.
+- `Dequantize` works on stored weights only. Graphs that compute in eight bits are refused.
+- Ops on strings, `CTCBeamSearchDecoder` and the GPU-only `CudnnRNN` have no translation.
+- torch has little arithmetic for `uint16`, `uint32` and `uint64`, so cast those first.
+- An op with a setting that cannot be translated is refused, and the message names the setting.
+"""
+
+
+def families() -> dict[str, list[str]]:
+    """The ops that TensorFlow has and the translator knows, by the file that holds their entry."""
+    homes = dict.fromkeys([*importer.PASSING, "IdentityN", *builder.RULES], "other")
+    homes |= {op: "lists" for op in homes if op.startswith(("TensorArray", "TensorList"))}
+    homes |= {op: family.replace("structural", "shapes") for op, family in FAMILIES.items()}
+    homes |= dict.fromkeys(CONTROL_FLOW, "flow")
+    found = defaultdict(list)
+    for op in sorted(homes.keys() & stock_op_names()):
+        found[homes[op]].append(op)
+    return found
+
+
+def page() -> str:
+    found = families()
+    text = TEXT.format(count=sum(map(len, found.values())))
+    for family in sorted(found, key=list(TITLES).index):
+        names = textwrap.fill(", ".join(f"`{op}`" for op in found[family]), 110)
+        text += f"\n## {TITLES[family]}\n\n{names}\n"
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,71 @@
+"""Decoding sequences, and the features of sound."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_SMALLEST_ENERGY = 1e-12
+
+
+def ctc_greedy_decode(
+    logits: Tensor, lengths: Tensor, merge_repeated: bool = True
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The best class at each step of `[time, batch, classes]`, without blanks: the last class.
+
+    Returns:
+        The labels' `[n, 2]` indices, their values and their dense shape, as a sparse tensor has
+        them. Then `[batch, 1]`: the negative sum of the chosen logits.
+    """
+    best, labels = logits.detach().transpose(0, 1).max(-1)
+    running = torch.arange(logits.shape[0], device=logits.device) < lengths[:, None]
+    kept = running & (labels != logits.shape[2] - 1)
+    if merge_repeated:
+        kept = kept & (labels != torch.cat([torch.full_like(labels[:, :1], -1), labels[:, :-1]], 1))
+    indices = torch.stack([kept.nonzero()[:, 0], kept.cumsum(1)[kept] - 1], 1)
+    shape = torch.stack([labels.new_full((), labels.shape[0]), kept.sum(1).max()])
+    return indices, labels[kept], shape, -torch.where(running, best, 0).sum(1, keepdim=True)
+
+
+def gather_tree(steps: Tensor, parents: Tensor, lengths: Tensor, end: Tensor | int) -> Tensor:
+    """Follow each beam of `[time, batch, beams]` back through its parents. `end` pads it."""
+    beams = torch.arange(steps.shape[2], device=steps.device).expand(steps.shape[1:])
+    tokens = []
+    for time in reversed(range(steps.shape[0])):
+        running = time < lengths[:, None]
+        tokens.append(torch.where(running, steps[time].gather(1, beams), end))
+        beams = torch.where(running, parents[time].gather(1, beams), beams)
+    paths = torch.stack(tokens[::-1])
+    return torch.where((paths == end).cumsum(0) > 0, end, paths)
+
+
+def spectrogram(audio: Tensor, window: int, stride: int, squared: bool = False) -> Tensor:
+    """`[channels, frames, bins]` from `[samples, channels]`, under a periodic Hann window."""
+    size, signal = 1 << (window - 1).bit_length(), audio.detach().T.double()
+    if signal.shape[1] < window:
+        return audio.new_zeros(signal.shape[0], 0, size // 2 + 1)
+    taper = torch.hann_window(window, dtype=signal.dtype, device=audio.device)
+    magnitudes = torch.fft.rfft(signal.unfold(1, window, stride) * taper, size).abs()
+    return (magnitudes**2 if squared else magnitudes).float()
+
+
+def mfcc(
+    power: Tensor,
+    sample_rate: int,
+    coefficients: int = 13,
+    filters: int = 40,
+    band: tuple[float, float] = (20, 4000),
+) -> Tensor:
+    """The mel-frequency cepstral coefficients of a squared `spectrogram`."""
+
+    def count(size: int) -> Tensor:
+        return torch.arange(size, dtype=torch.float64, device=power.device)
+
+    bins, hertz = count(power.shape[-1]), 0.5 * sample_rate / (power.shape[-1] - 1)
+    low, high = (math.log1p(edge / 700) for edge in band)
+    places = ((bins * hertz / 700).log1p() - low) / (high - low) * (filters + 1)
+    inside = (bins >= int(1.5 + band[0] / hertz)) & (bins <= int(band[1] / hertz))
+    triangles = (1 - (places[:, None] - count(filters) - 1).abs()).clamp(min=0) * inside[:, None]
+    energies = (power.detach().double().sqrt() @ triangles).clamp(min=_SMALLEST_ENERGY)
+    cosines = (math.pi / filters * (count(filters)[:, None] + 0.5) * count(coefficients)).cos()
+    return (math.sqrt(2 / filters) * energies.log() @ cosines).float()
