@@ -10,7 +10,7 @@ from tests.recipes import compression
 from tests.recipes.compression import Losses, StepLosses, Student, front, loader, options
 from tests.recipes.helpers import trainer
 from tools.record._compression_cases import (
-    DISTILLATION,
+    CASES,
     QUANTIZATION,
     STEPS_PER_EPOCH,
     batches,
@@ -18,11 +18,18 @@ from tools.record._compression_cases import (
 )
 from torchport.recipes import RecipeCallback, load_recipe
 
-CASES = QUANTIZATION | DISTILLATION
-ONE_OF_EACH = ["legacy", "scheme_channels", "distillation_span"]
+ONE_OF_EACH = [
+    "legacy",
+    "scheme_channels",
+    "distillation_span",
+    "two_of_four",
+    "acdc",
+    "obs",
+    "mfac",
+]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"magnitude"}))
 def test_the_native_form_follows_sparsemls_losses_to_its_masks(name):
     original = load_recipe(CASES[name].recipe)
     native = load_recipe(original.to_yaml())

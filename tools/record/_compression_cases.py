@@ -229,4 +229,7 @@ PRUNING = {
     ),
 }
 
-CASES = {**QUANTIZATION, **DISTILLATION, **PRUNING}
+# torchport's magnitude pruning follows this one only with `timing: after_backward`.
+MAGNITUDE = Case(Dense, [f"GMPruningModifier {{{ALL}, {GRADUAL}, update_frequency: 0.5}}"])
+
+CASES = {**QUANTIZATION, **DISTILLATION, **PRUNING, "magnitude": MAGNITUDE}

@@ -11,9 +11,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.data.sharding import InputFn
 from torchport.quantization import restore_quantizers
 from torchport.recipes import module_adapter, run_warnings
 from torchport.recipes.distilling import Distiller
+from torchport.recipes.late_pruning import LatePruners
 from torchport.recipes.module_adapter import RecipeClock
 from torchport.recipes.optimizer_control import OptimizerSettings
 from torchport.recipes.pruning import Pruners
@@ -45,6 +47,7 @@ class _Fit:
     state: MaskState
     clock: RecipeClock
     pruners: Pruners
+    late_pruners: LatePruners
     quantizers: Quantizers
     distiller: Distiller | None
     settings: OptimizerSettings
@@ -67,6 +70,7 @@ class RecipeCallback(MaskKeeper):
         recipe: A SparseML or native recipe, as a path, text or Recipe. None only holds masks.
         teacher: For a recipe that distills: a module, or a checkpoint of the student's own kind.
             "disable" trains without one. It is neither trained nor saved.
+        gradient_data: The batches on which OBS and M-FAC take gradients, if not the training data.
         steps_per_epoch: By default, the steps in one epoch of the training data.
         start_from: The report of `load_tf_checkpoint`, to carry on with that run's step, masks and
             variable names. torchport's own modules know these already.
@@ -85,6 +89,7 @@ class RecipeCallback(MaskKeeper):
         recipe: RecipeSource | None = None,
         *,
         teacher: TeacherSource | None = None,
+        gradient_data: InputFn | None = None,
         steps_per_epoch: int | None = None,
         start_from: "LoadReport | None" = None,
         keep_learning_rate: bool = False,
@@ -105,7 +110,7 @@ class RecipeCallback(MaskKeeper):
                 quantization_form=quantization_form,
             )
         check_teacher(teacher, self.recipe)
-        self.teacher = teacher
+        self.teacher, self.gradient_data = teacher, gradient_data
         self.steps_per_epoch = steps_per_epoch
         if steps_per_epoch is not None:
             self.steps_per_epoch = check_steps_per_epoch(steps_per_epoch)
@@ -211,6 +216,14 @@ class RecipeCallback(MaskKeeper):
         assert self._fit is not None
         self._fit.settings.prepare_update(optimizer, self._fit.step)
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        self._fit.quantizers.stop_observing()  # a pruner may run batches of its own
+        self._fit.late_pruners.update(self._fit.step)
+
+    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._fit is not None and trainer.is_global_zero:
+            for pruner in self._fit.late_pruners.unfinished(self._fit.step):
+                run_warnings.warn_of_last_update(pruner)
+        super().on_train_end()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_fit": None, "_loading": ExitStack()}
@@ -241,6 +254,8 @@ class RecipeCallback(MaskKeeper):
         )
         step, pruners = clock.at(state.step), self._start_pruning(trainer, schedule, names, state)
         pruners.catch_up(step, is_imported=is_imported)
+        late = LatePruners(schedule, trainer, module, names, state, self.gradient_data)
+        late.catch_up(step)
         quantizers = Quantizers(schedule, network_of(module), module)
         self._undo.callback(quantizers.stop_observing)
         distiller = None
@@ -248,7 +263,9 @@ class RecipeCallback(MaskKeeper):
             teacher = Teacher(self.teacher, module)
             self._undo.callback(teacher.release)
             distiller = Distiller(schedule, module, teacher)
-        self._fit = _Fit(state, clock, pruners, quantizers, distiller, settings, schedule.last_step)
+        self._fit = _Fit(
+            state, clock, pruners, late, quantizers, distiller, settings, schedule.last_step
+        )
         self._undo.push(self._fit.batch)
         is_over = schedule.last_step is not None and step >= schedule.last_step
         trainer.should_stop |= is_over
@@ -273,9 +290,12 @@ class RecipeCallback(MaskKeeper):
         self._fit.quantizers.join_ranks(
             trainer.global_rank, trainer.world_size, partial(all_sum, trainer)
         )
+        self._fit.late_pruners.update(self._fit.clock.at(before))  # in case the step was idle
+        self._fit.late_pruners.finish_step()
         for passed in range(self._fit.clock.at(before) + 1, self._fit.step + 1):
             self._fit.pruners.update(passed)
         if self._fit.last_step is not None and self._fit.step >= self._fit.last_step:
+            self._fit.late_pruners.update(self._fit.step, only_last=True)
             trainer.should_stop = True
 
     def _start_batch(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchport.recipes.schedule import count_zeros
 from torchport.sparsity.layouts import Layout, three_axes
 from torchport.sparsity.ranking import group_scores, lowest, spread
-from torchport_compat.recipes.modifiers import Group, MagnitudePruning
+from torchport_compat.recipes.modifiers import Group, RankedPruning
 
 
 class MagnitudeRanker:
@@ -27,7 +27,7 @@ class MagnitudeRanker:
 
     def __init__(
         self,
-        pruner: MagnitudePruning,
+        pruner: RankedPruning,
         layouts: Mapping[str, Layout],
         variables: Iterable[list[str]] = (),
     ) -> None:
@@ -39,14 +39,19 @@ class MagnitudeRanker:
         leaders = {name: parts[0] for parts in variables for name in parts}
         pools: dict[str, list[str]] = {}
         for name in sorted(layouts, key=lambda name: layouts[name].offset):
-            key = "" if pruner.global_sparsity else leaders.get(name, name)
+            key = (
+                "" if pruner.global_sparsity and not pruner.group.keep else leaders.get(name, name)
+            )
             pools.setdefault(key, []).append(name)
         self.pools = list(pools.values())
 
     def choose(
         self, pool: list[str], weights: Callable[[str], Tensor], sparsity: float
     ) -> Iterator[tuple[str, Tensor]]:
-        """For each parameter in `pool`, True where it is to be pruned."""
+        """For each parameter in `pool`, True where it is to be pruned.
+
+        `weights` gives each one's values, or any other scores that are not negative.
+        """
         pruner = self._pruner
         scores = [self._scores(name, weights(name)) for name in pool]
         joined = scores[0] if len(scores) == 1 else torch.cat(scores)

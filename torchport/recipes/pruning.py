@@ -11,11 +11,11 @@ from torchport.recipes.schedule import Schedule
 from torchport.sparsity.layouts import Layout
 from torchport.sparsity.masks import Masks
 from torchport.sparsity.names import ParameterNames
-from torchport_compat.recipes.modifiers import ConstantPruning, MagnitudePruning, Pruning
+from torchport_compat.recipes.modifiers import ConstantPruning, MagnitudePruning, Pruning, is_late
 
 
 class Pruners:
-    """Changes `masks` as the schedule says. The schedule's recipe must hold exact names.
+    """Changes `masks` between steps, as the schedule says. Its recipe must hold exact names.
 
     Args:
         transforms: For each parameter that came from TensorFlow, how it was rearranged.
@@ -37,21 +37,21 @@ class Pruners:
     def drifting(self) -> list[str]:
         """The parameters whose pruned weights may come back."""
         pruners = self._schedule.recipe.of_type(MagnitudePruning)
-        return [name for pruner in pruners if pruner.regrow for name in _names(pruner)]
+        return [name for pruner in pruners if pruner.regrow for name in parameter_names(pruner)]
 
     def update(self, step: int) -> None:
         """Make the changes that follow the completion of `step` steps."""
         for pruner, begin, end, ranker in self._pruners:
-            if not begin <= step <= end:
+            if is_late(pruner) or not begin <= step <= end:
                 continue
             if isinstance(pruner, ConstantPruning):
                 if step == begin:
-                    self._masks.hold_zeros(_names(pruner))
+                    self._masks.hold_zeros(parameter_names(pruner))
             elif ranker and (due := self._schedule.last_update(pruner, step)) and due.step == step:
                 for pool in ranker.pools:
                     self._prune(ranker, pool, due.sparsity)
             if step == end and _lets_go(pruner):
-                self._masks.lift(_names(pruner))
+                self._masks.lift(parameter_names(pruner))
 
     def catch_up(self, step: int, *, is_imported: bool) -> None:
         """Bring masks from a checkpoint, from an earlier recipe or from nowhere up to `step`.
@@ -63,11 +63,11 @@ class Pruners:
             name: index
             for index, (pruner, begin, *_) in enumerate(self._pruners)
             if begin < step
-            for name in _names(pruner)
+            for name in parameter_names(pruner)
         }
         for index, (pruner, begin, end, ranker) in enumerate(self._pruners):
-            own = [name for name in _names(pruner) if takeovers.get(name, index) <= index]
-            if step < begin:
+            own = [name for name in parameter_names(pruner) if takeovers.get(name, index) <= index]
+            if is_late(pruner) or step < begin:
                 continue
             if step >= end and _lets_go(pruner):
                 self._masks.lift(own)
@@ -84,7 +84,7 @@ class Pruners:
             self._masks.replace(name, pruned)
 
 
-def _names(pruner: Pruning) -> list[str]:
+def parameter_names(pruner: Pruning) -> list[str]:
     return [pattern.text for pattern in pruner.params]
 
 
@@ -95,7 +95,7 @@ def _without_needless_holds(pruners: Iterable[Pruning]) -> Iterator[Pruning]:
         if isinstance(pruner, ConstantPruning):
             yield replace(pruner, params=tuple(p for p in pruner.params if not is_kept.get(p.text)))
         else:
-            is_kept |= dict.fromkeys(_names(pruner), pruner.leave_enabled)
+            is_kept |= dict.fromkeys(parameter_names(pruner), pruner.leave_enabled)
             yield pruner
 
 
@@ -111,7 +111,7 @@ def make_ranker(
         return None
     layouts = {
         name: Layout.of(name, names.layers[name], pruner.layout, transforms.get(name))
-        for name in _names(pruner)
+        for name in parameter_names(pruner)
     }
     variables = names.tf_names.values() if pruner.layout == "tensorflow" else ()
     sources = Counter(name for parts in variables for name in parts)

@@ -13,6 +13,7 @@ from torchport_compat.recipes.modifiers import (
     ALL_PRUNABLE,
     Distillation,
     MagnitudePruning,
+    RankedPruning,
     Rate,
 )
 from torchport_compat.recipes.quantization import Quantization
@@ -41,7 +42,7 @@ def warn_of_leaving_tensorflow(schedule: Schedule, step: int, old_rate: float | 
         )
 
 
-def warn_of_joined_variables(pruner: MagnitudePruning, names: list[str]) -> None:
+def warn_of_joined_variables(pruner: RankedPruning, names: list[str]) -> None:
     _warn(
         f"{pruner.where}: {', '.join(names)} hold several TensorFlow variables each. These are "
         "ranked together here, so their masks will differ from the original's."
@@ -74,6 +75,20 @@ def warn_of_probabilities(modifier: Distillation, pairs: Mapping[str, Pair]) -> 
                 f"{modifier.where}: the output {name!r} looks like probabilities, and distillation "
                 "takes it for logits, which teaches little. Give it from before the softmax."
             )
+
+
+def warn_of_few_gradients(pruner: RankedPruning, taken: int, wanted: int) -> None:
+    _warn(
+        f"{pruner.where}: the data gave only {taken} of the {wanted} gradients that this pruner "
+        "asks for. Lower num_grads, or its batch_size."
+    )
+
+
+def warn_of_last_update(pruner: RankedPruning) -> None:
+    _warn(
+        f"{pruner.where}: training stopped one step before this pruner's last update, short of "
+        f"{pruner.final_sparsity:g} sparsity. Train on, or end the run with an EpochRangeModifier."
+    )
 
 
 def warn_of_scheduler() -> None:

@@ -1,6 +1,7 @@
 """A recipe as pure functions of the step, so that resuming needs no replay."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple, TypeVar
@@ -12,22 +13,31 @@ from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import (
     ONE_EXTRA_ZERO,
+    RATIO_SLACK,
+    AlternatingPruning,
     Distillation,
+    GradualPruning,
     MagnitudePruning,
     Modifier,
+    RankedPruning,
     Rate,
     WeightDecay,
+    is_late,
 )
 from torchport_compat.recipes.quantization import Quantization
 
 _EXPONENTS = {"linear": 1.0, "cubic": 3.0, "inverse_cubic": 1 / 3}
+MAX_UPDATES = 1_000_000
 _SLACK = 1e-9  # 0.3 / 0.1 is three updates, though floating point makes it 2.9999999999999996
 
 Setting = TypeVar("Setting", Rate, WeightDecay)
 
 
 class Update(NamedTuple):
-    """A mask update: it follows `step` completed steps, and aims at `sparsity`."""
+    """A mask update: it follows `step` completed steps, and aims at `sparsity`.
+
+    A late pruner makes it in the course of the next step.
+    """
 
     step: int
     sparsity: float
@@ -47,6 +57,7 @@ class Schedule:
         self.steps_per_epoch = check_steps_per_epoch(steps_per_epoch)
         self._rates = recipe.of_type(Rate)
         self._decays = recipe.of_type(WeightDecay)
+        self._late_updates: dict[tuple[float, ...], Sequence[int]] = {}
 
     @property
     def last_step(self) -> int | None:
@@ -67,13 +78,15 @@ class Schedule:
         decay = self._latest(self._decays, step, group)
         return None if decay is None else decay.weight_decay
 
-    def sparsity(self, pruner: MagnitudePruning, step: int) -> float:
+    def sparsity(self, pruner: RankedPruning, step: int) -> float:
         """The sparsity at which the latest of `pruner`'s updates aimed."""
         update = self.last_update(pruner, step)
         return 0.0 if update is None else update.sparsity
 
     def span(self, modifier: Modifier) -> tuple[int, float]:
         """The steps at which `modifier` begins and ends. An open end is infinite."""
+        if is_late(modifier):
+            return self._reach(modifier.start), self._reach(modifier.end_epoch)
         begin = self._step(modifier.start)
         if isinstance(modifier, MagnitudePruning) and modifier.first_update == "after_one_step":
             begin += 1
@@ -100,7 +113,7 @@ class Schedule:
             first(modifier.freeze_norms_epoch),
         )
 
-    def last_update(self, pruner: MagnitudePruning, step: int) -> Update | None:
+    def last_update(self, pruner: RankedPruning, step: int) -> Update | None:
         """The latest mask update that is due by `step`, if there has been one.
 
         Sparsity is `init + (final - init) * (1 - (1 - progress) ** k)`, where k is 1, 3 or 1/3.
@@ -110,6 +123,10 @@ class Schedule:
             return None
         if step >= end:
             return Update(int(end), pruner.final_sparsity)
+        if not isinstance(pruner, MagnitudePruning) or is_late(pruner):
+            steps = self._update_steps(pruner)
+            step = steps[bisect_right(steps, step) - 1]
+            return Update(step, _sparsity_at(pruner, self._epoch(step)))
         if pruner.first_update == "after_one_step":
             step -= (step - begin) % max(1, self._step(pruner.update_frequency))
             return Update(step, _single_precision_sparsity(pruner, step - begin, end - begin))
@@ -120,10 +137,27 @@ class Schedule:
             return Update(begin, pruner.init_sparsity)
         elapsed = updates * interval
         step = min(step, math.ceil((pruner.start + elapsed) * self.steps_per_epoch - 1e-6))
-        remaining = max(0.0, 1 - elapsed / (pruner.end_epoch - pruner.start))
-        done = 1 - math.pow(remaining, _EXPONENTS[pruner.inter_func])
-        rise = pruner.final_sparsity - pruner.init_sparsity
-        return Update(step, done * rise + pruner.init_sparsity)
+        return Update(step, _sparsity_after(pruner, elapsed))
+
+    def next_update(self, pruner: RankedPruning, step: int) -> int:
+        """The step of a late pruner's first update from `step` on, or else of its last."""
+        steps = self._update_steps(pruner)
+        return steps[min(bisect_left(steps, step), len(steps) - 1)]
+
+    def _update_steps(self, pruner: RankedPruning) -> Sequence[int]:
+        """As in SparseML, each update waits `update_frequency` from when the last was made."""
+        begin, end = self._reach(pruner.start), self._reach(pruner.end_epoch)
+        if pruner.update_frequency * self.steps_per_epoch < 1 - _SLACK:
+            return range(begin, end + 1)
+        if (pruner.end_epoch - pruner.start) / pruner.update_frequency > MAX_UPDATES:
+            pruner.refuse(f"this makes over {MAX_UPDATES:,} updates", "Raise update_frequency.")
+        key = (begin, end, pruner.update_frequency)
+        if key not in self._late_updates:
+            self._late_updates[key] = steps = [begin]
+            while steps[-1] < end:
+                following = self._reach(self._epoch(steps[-1]) + pruner.update_frequency)
+                steps.append(min(end, max(steps[-1] + 1, following)))
+        return self._late_updates[key]
 
     def _step(self, epoch: float) -> int:
         return round(epoch * self.steps_per_epoch)
@@ -144,8 +178,10 @@ class Schedule:
         return None
 
 
-def count_zeros(pruner: MagnitudePruning, groups: int, sparsity: float) -> int:
+def count_zeros(pruner: RankedPruning, groups: int, sparsity: float) -> int:
     """How many of `groups` become zero at `sparsity`."""
+    if (ratio := pruner.group.ratio) is not None and sparsity > ratio - RATIO_SLACK:
+        return round(groups * ratio)
     if pruner.zeros != ONE_EXTRA_ZERO or sparsity == 0:
         return round(groups * sparsity)
     return min(groups, round(float(np.float32(groups) * np.float32(sparsity))) + 1)
@@ -158,6 +194,20 @@ def check_steps_per_epoch(value: object) -> int:
         if steps >= 1 and steps.is_integer():
             return int(steps)
     raise ConfigError(f"steps_per_epoch must be a whole number, 1 or more, not {value!r}.")
+
+
+def _sparsity_at(pruner: RankedPruning, epoch: float) -> float:
+    if not isinstance(pruner, AlternatingPruning):
+        return _sparsity_after(pruner, epoch - pruner.start)
+    is_dense = (epoch - pruner.start) // pruner.update_frequency % 2 == 0
+    is_last = epoch >= pruner.end_epoch - pruner.update_frequency
+    return 0.0 if is_dense and not is_last else pruner.final_sparsity
+
+
+def _sparsity_after(pruner: GradualPruning, elapsed: float) -> float:
+    remaining = max(0.0, 1 - elapsed / (pruner.end_epoch - pruner.start))
+    done = 1 - math.pow(remaining, _EXPONENTS[pruner.inter_func])
+    return done * (pruner.final_sparsity - pruner.init_sparsity) + pruner.init_sparsity
 
 
 def _covers(setting: Rate | WeightDecay, group: int) -> bool:

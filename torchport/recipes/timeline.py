@@ -8,11 +8,12 @@ from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import StrPath, atomic_path
 from torchport_compat.paths import as_path
+from torchport_compat.printing import byte_size
 from torchport_compat.recipes.modifiers import (
     ConstantPruning,
     Distillation,
-    MagnitudePruning,
     Rate,
+    SecondOrderPruning,
     WeightDecay,
 )
 from torchport_compat.recipes.quantization import Quantization
@@ -49,6 +50,7 @@ def format_table(schedule: Schedule) -> str:
         until = "" if pruner.end_epoch is None else f" to {pruner.end_epoch:g}"
         names = _abridged(pattern.text for pattern in pruner.params)
         legend.append(f"zeros held from epoch {pruner.start:g}{until}: {names}")
+    legend += dict.fromkeys(map(_describe_memory, schedule.recipe.of_type(SecondOrderPruning)))
     return "\n".join([*lines, "", *legend]).rstrip()
 
 
@@ -118,6 +120,14 @@ def _phases(schedule: Schedule) -> dict[str, list[Span]]:
     return phases
 
 
+def _describe_memory(pruner: SecondOrderPruning) -> str:
+    size = pruner.bytes_per_weight()
+    return (
+        f"{pruner.type}: an update takes {pruner.most_grads:,} gradients, and {size:,} bytes a "
+        f"weight ({byte_size(size * 1e6)} a million)"
+    )
+
+
 def _holds(spans: Iterable[Span], step: int) -> bool:
     return any(begin <= step < end for begin, end in spans)
 
@@ -143,7 +153,9 @@ def _settings(schedule: Schedule, steps: Sequence[int]) -> Curves:
 def _sparsities(schedule: Schedule, steps: Sequence[int]) -> tuple[Curves, list[str]]:
     """One curve for all pruners that share it, and a line that names the parameters of each."""
     members: dict[tuple[float | None, ...], list[str]] = defaultdict(list)
-    for pruner in schedule.recipe.of_type(MagnitudePruning):
+    for pruner in schedule.recipe.pruners:
+        if isinstance(pruner, ConstantPruning):
+            continue
         end = math.inf if pruner.leave_enabled else schedule.span(pruner)[1]
         curve = tuple(None if step > end else schedule.sparsity(pruner, step) for step in steps)
         members[curve] += [pattern.text for pattern in pruner.params]

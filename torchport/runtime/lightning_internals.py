@@ -21,6 +21,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -204,6 +205,22 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     """The training loaders, flattened. Empty until Lightning has opened them."""
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened
+
+
+def combined_batches(trainer: Trainer, loaders: list[Any]) -> Iterator[Any]:
+    """Batches of other `loaders`, put together as those of `train_loaders` are."""
+    running = trainer.fit_loop._combined_loader
+    assert running is not None
+    combined = CombinedLoader(running.iterables, running._mode)
+    combined.flattened = loaders
+    return (batch for batch, *_ in iter(combined))
+
+
+def run_training_step(module: LightningModule, batch: Any, index: int) -> Any:
+    """Call the class's `training_step`, with the batch's index if it takes one."""
+    step = type(module).training_step
+    takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
+    return step(module, batch, index) if takes_index else step(module, batch)
 
 
 def seek_train_loader(trainer: Trainer, epoch: int, batches: int, *, reopen: bool) -> None:

@@ -1,6 +1,7 @@
 """Keeping pruned weights at zero, in place, so that parameters keep their names."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -82,9 +83,16 @@ class Masks:
                 grads.append(grad)
                 masks.append(pruned)
         _zero(grads, masks)
-        if self.drift and not self._is_updating:
-            torch._foreach_add_(self._select(self.drift), list(self.drift.values()))
-        self._is_updating = True
+        self._show_drift()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Have the weights masked within the block, though an update may have begun."""
+        was_updating = self._is_updating
+        self.finish_update()
+        yield
+        if was_updating:
+            self._show_drift()
 
     @torch.no_grad()
     def apply(self) -> None:
@@ -175,6 +183,12 @@ class Masks:
         self.held = set(state["held"])
         self._parameters = {}
         self._is_updating = False
+
+    @torch.no_grad()
+    def _show_drift(self) -> None:
+        if self.drift and not self._is_updating:
+            torch._foreach_add_(self._select(self.drift), list(self.drift.values()))
+        self._is_updating = True
 
     def _select(self, names: Collection[str]) -> list[Tensor]:
         return [self._parameters[name] for name in names]

@@ -11,8 +11,15 @@ from torchport_compat.recipes.modifiers import Group, Side
 
 
 def group_scores(weight: Tensor, group: Group, layout: Side) -> Tensor:
-    """The mean magnitude of each group, flat, in the order in which ties are lost."""
+    """The mean magnitude of each group, flat, in the order in which ties are lost.
+
+    An N:M mask has a score for each weight instead, which is infinite for those that it keeps.
+    """
     scores = weight.abs().to(torch.promote_types(weight.dtype, torch.float32))
+    if group.keep is not None:
+        runs = scores.unflatten(1, (-1, _sizes(weight.shape, group)[1]))
+        largest = runs.sort(dim=2, stable=True).indices[:, :, -group.keep :]
+        scores, group = runs.scatter(2, largest, torch.inf).flatten(1, 2), Group()
     if group != Group():
         sizes = _sizes(weight.shape, group)
         members = _sum_groups(torch.ones_like(scores), sizes) if group.partial else math.prod(sizes)
@@ -22,6 +29,7 @@ def group_scores(weight: Tensor, group: Group, layout: Side) -> Tensor:
 
 def spread(chosen: Tensor, shape: torch.Size, group: Group, layout: Side) -> Tensor:
     """Give each weight its group's entry in `chosen`, which is ordered as by `group_scores`."""
+    group = group if group.keep is None else Group()
     sizes, order = _sizes(shape, group), _order(group, layout)
     counts = _counts(shape, sizes)
     grid = chosen.reshape([counts[axis] for axis in order]).permute(np.argsort(order).tolist())

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from torch import Tensor
+
 from torchport.sparsity.masks import Masks
 from torchport.sparsity.names import ParameterNames
 from torchport_compat.errors import CheckpointError, ConfigError
@@ -14,12 +16,17 @@ STATE_KEY = "RecipeCallback"  # of the masks, among a checkpoint's callbacks
 
 @dataclass
 class MaskState:
-    """The step and the masks, and for a run that began in TensorFlow its names and layouts."""
+    """The step and the masks, and for a run that began in TensorFlow its names and layouts.
+
+    Attributes:
+        gradients: What each M-FAC pruner has gathered for its next update.
+    """
 
     step: int = 0
     masks: Masks = field(default_factory=Masks)
     tf_names: Mapping[str, Any] = field(default_factory=dict)
     transforms: Mapping[str, Any] = field(default_factory=dict)
+    gradients: dict[str, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def from_tensorflow(cls, carried: Mapping[str, Any], names: ParameterNames, step: int) -> Self:
@@ -48,11 +55,14 @@ class MaskState:
         origin = stored["origin"]
         state = cls(stored["step"], tf_names=origin["names"], transforms=origin["transforms"])
         state.masks.load_state_dict(stored)
+        state.gradients = {key: list(rows) for key, rows in stored.get("gradients", {}).items()}
         return state
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values and tensors, which `torch.load` reads with `weights_only`."""
+        gradients = {key: list(rows) for key, rows in self.gradients.items() if rows}
         return {
+            **({"gradients": gradients} if gradients else {}),
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "origin": {"names": self.tf_names, "transforms": self.transforms},

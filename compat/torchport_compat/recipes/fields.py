@@ -9,8 +9,10 @@ from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.patterns import TimedRegex
 from torchport_compat.recipes.document import Entry, abridged
 from torchport_compat.recipes.modifiers import (
+    AFTER_BACKWARD,
     ALL,
     ALL_PRUNABLE,
+    BEFORE_FORWARD,
     EXACT_ZEROS,
     ONE_EXTRA_ZERO,
     REGEX_PREFIX,
@@ -199,6 +201,15 @@ def _override(value: Any) -> Override:
     return Override(**read_fields(mapping(value), "an override", ("name", "scheme")))
 
 
+def _gradient_counts(value: Any) -> int | tuple[tuple[float, int], ...]:
+    if not isinstance(value, dict | list):
+        return whole(1)(value)
+    pairs = list(value.items()) if isinstance(value, dict) else value
+    if not pairs or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise ExpectedError("a number, or a table from sparsities to numbers")
+    return tuple(sorted((fraction(sparsity), whole(1)(count)) for sparsity, count in pairs))
+
+
 def _keys(value: Any) -> tuple[str, ...] | None:
     return None if is_null(value) else words(value) or None
 
@@ -254,6 +265,16 @@ READERS: dict[str, Reader] = {
     "update_frequency": lambda value: max(0.0, round(_frequency(value), 12)),
     "weight_decay": number("0 or more", lambda x: 0 <= x <= 1e9),
     "zeros": choice(EXACT_ZEROS, ONE_EXTRA_ZERO),
+    # Pruners of format 2
+    "batch_size": whole(1),
+    "damp": number("above 0", lambda x: 1e-30 <= x <= 1e9),
+    "fisher_block_size": extent,
+    "keep": whole(1),
+    "num_grads": _gradient_counts,
+    "num_recomputations": whole(1),
+    "resets_momentum": flag,
+    "reuses_gradients": flag,
+    "timing": choice(BEFORE_FORWARD, AFTER_BACKWARD),
     # Distillation
     "hardness": fraction,
     "output_keys": _keys,

@@ -20,6 +20,8 @@ from torchport_compat.recipes.fields import (
     read_fields,
 )
 from torchport_compat.recipes.modifiers import (
+    BEFORE_FORWARD,
+    AlternatingPruning,
     ConstantPruning,
     ConstantRate,
     CosineRestartsRate,
@@ -27,14 +29,18 @@ from torchport_compat.recipes.modifiers import (
     Distillation,
     EpochRange,
     MagnitudePruning,
+    MfacPruning,
     MilestoneRate,
     Modifier,
+    ObsPruning,
     Pattern,
     Pruning,
+    RankedPruning,
     Side,
     StepRate,
     Trainable,
     WeightDecay,
+    is_late,
 )
 from torchport_compat.recipes.quantization import LegacyQuantization, SchemeQuantization
 
@@ -53,7 +59,14 @@ _FIRST_TYPES = (
     ConstantPruning,
     MagnitudePruning,
 )
-_LATER_TYPES = (Distillation, LegacyQuantization, SchemeQuantization)
+_LATER_TYPES = (
+    AlternatingPruning,
+    ObsPruning,
+    MfacPruning,
+    Distillation,
+    LegacyQuantization,
+    SchemeQuantization,
+)
 MODIFIERS: dict[str, type[Modifier]] = {kind.type: kind for kind in (*_FIRST_TYPES, *_LATER_TYPES)}
 
 M = TypeVar("M", bound=Modifier)
@@ -142,7 +155,7 @@ def refuse_overlaps(selections: Iterable[tuple[Pruning, Iterable[str]]]) -> None
         for name in dict.fromkeys(names):
             for other in earlier[name][-1:]:
                 end = math.inf if other.end_epoch is None else other.end_epoch
-                both_rank = isinstance(other, MagnitudePruning) and type(pruner) is type(other)
+                both_rank = isinstance(other, RankedPruning) and isinstance(pruner, RankedPruning)
                 if pruner.start < end or (both_rank and pruner.start == other.start):
                     pruner.refuse(
                         f"this pruner overlaps the one at {other.where}: both prune {name!r} "
@@ -176,13 +189,16 @@ def _read_modifier(entry: Entry) -> Modifier:
 
 
 def _format_of(modifier: Modifier) -> int:
-    return 1 if isinstance(modifier, _FIRST_TYPES) else 2
+    has_ratio = isinstance(modifier, MagnitudePruning) and modifier.group.keep is not None
+    return 1 if isinstance(modifier, _FIRST_TYPES) and not (has_ratio or is_late(modifier)) else 2
 
 
 def _describe(modifier: Modifier) -> dict[str, Any]:
     values = {key.name: getattr(modifier, key.name) for key in fields(modifier) if key.compare}
     if values.get("covers_earlier_steps") is False:
         del values["covers_earlier_steps"]
+    if values.get("timing") == BEFORE_FORWARD:
+        del values["timing"]
     if isinstance(modifier, CurveRate) and modifier.lr_func != "cyclic_linear":
         del values["cycle_epochs"]
     plain = {key: _plain(value) for key, value in values.items() if value is not None}

@@ -76,6 +76,8 @@ def read_mask_type(value: Any, side: Side) -> Group:
     named = _NAMED_GROUPS[side]
     if isinstance(value, str) and value in named:
         return named[value]
+    if ratio := _ratio(value):
+        return Group(inputs=int(ratio[2]), keep=int(ratio[1]))
     if isinstance(value, str) and value.startswith(("[", "(")):
         value = [-1 if size.strip() == "-1" else size for size in value.strip("[]()").split(",")]
     if isinstance(value, list | tuple) and len(value) == 2:
@@ -83,7 +85,13 @@ def read_mask_type(value: Any, side: Side) -> Group:
             rows, columns = map(extent, value)
             # TensorFlow's kernels are [..., in, out]; PyTorch's weights are [out, in, ...].
             return Group(rows, columns) if side == "tensorflow" else Group(columns, rows)
-    raise ExpectedError(f"{', '.join(named)} or a block such as [1, 4] (on the {side} side)")
+    raise ExpectedError(f"{', '.join(named)}, 2:4 or a block such as [1, 4] (on the {side} side)")
+
+
+def _ratio(mask_type: Any) -> re.Match[str] | None:
+    """The N and the M of an N:M mask."""
+    text = "2:4" if mask_type == "tensorrt" else mask_type
+    return re.fullmatch(r"([1-9]\d{0,3}):([1-9]\d{0,3})", text) if isinstance(text, str) else None
 
 
 def _names(entry: Entry) -> list[str]:
@@ -101,6 +109,8 @@ def _pytorch_features(entries: Iterable[Entry], names: list[str]) -> Iterator[st
         yield from (key for key in _PYTORCH_KEYS if key in entry)
         if entry.get("mask_type") == "block4":
             yield "block4"
+        if _ratio(entry.get("mask_type")):
+            yield "N:M masks"
         if entry.get("lr_class") == "CosineAnnealingWarmRestarts":
             yield "cosine schedules"
         if isinstance(entry.get("final_sparsity"), dict):

@@ -8,7 +8,7 @@ from typing import Any
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 from torchport_compat.recipes.document import Document, Entry
 from torchport_compat.recipes.expressions import Scope
-from torchport_compat.recipes.modifiers import MagnitudePruning, Rate, Side
+from torchport_compat.recipes.modifiers import GradualPruning, Rate, Side
 from torchport_compat.recipes.quantization import Form
 from torchport_compat.recipes.reading import Dialect
 from torchport_compat.recipes.recipe import Recipe
@@ -52,7 +52,7 @@ def read_sparseml(
         source=source,
         skipped=tuple(sorted({modifier_name(entry) for entry in others})),
     )
-    for pruner in recipe.of_type(MagnitudePruning):
+    for pruner in recipe.of_type(GradualPruning):
         if recipe.end_epoch is not None and pruner.end_epoch > recipe.end_epoch:
             warnings.warn(
                 f"{pruner.where}: pruning ends at epoch {pruner.end_epoch:g}, but training stops "

@@ -171,8 +171,6 @@ def test_public_recipes_convert(shared):
     index = json.loads((shared / "recipes/index.json").read_text())["recipes"]
     for name, facts in index.items():
         path = shared / "recipes" / name
-        if set(facts["others"]) - {"QuantizationModifier", "DistillationModifier"}:
-            continue
         if name == "mobilenet-pruned_quant.md":  # published with this fault
             with pytest.raises(ConfigError, match=r"quant.md:\d+: the alias .* has no anchor"):
                 load_recipe(path)
