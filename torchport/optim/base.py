@@ -1,6 +1,6 @@
 """What TensorFlow's optimizers share: slots, the global step and the rule for sparse gradients."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -40,6 +40,7 @@ class TFOptimizer(Optimizer):
     _positive_settings: ClassVar[tuple[str, ...]] = ()
     _has_decaying_slots: ClassVar[bool] = False
     _updates_absent_rows: ClassVar[bool] = False
+    _tables: Collection[tuple[int, int]] = ()  # by place, since XLA replaces parameters
 
     def __init__(
         self, params: ParamsT, learning_rate: LearningRate, name: str, **settings: Any
@@ -47,7 +48,6 @@ class TFOptimizer(Optimizer):
         self.tf_name = name
         self._learning_rate = learning_rate
         self._clock = Clock()
-        self._tables: set[tuple[int, int]] = set()  # by place, since XLA replaces parameters
         super().__init__(params, {"lr": rate_at(learning_rate, 0), **self._checked(settings)})
 
     @property
