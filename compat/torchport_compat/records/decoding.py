@@ -61,11 +61,11 @@ def decode_image(contents: Any, channels: int = 0) -> NDArray[np.uint8]:
 
 
 def _pixels(data: bytes, channels: int) -> NDArray[Any]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG"])
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ValueError(f"it starts with {data[:12]!r}") from error
     except Image.DecompressionBombError as error:
         raise ValueError(str(error)) from error

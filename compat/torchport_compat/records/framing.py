@@ -74,7 +74,7 @@ def at_any_byte(buffer: bytes, dtype: str) -> NDArray[Any]:
 
 def _match(parts: Iterable[bytes], buffer: bytes, checksums_at: Offsets) -> NDArray[np.bool_]:
     checksums: Any = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(checksums_at))
-    matches: NDArray[np.bool_] = masked(checksums) == at_any_byte(buffer, "<u4")[checksums_at]
+    matches: NDArray[np.bool_] = at_any_byte(buffer, "<u4")[checksums_at] == masked(checksums)
     return matches
 
 
