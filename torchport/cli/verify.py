@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--outputs", nargs="+", metavar="NAME[=KEY]", help="those that it returns, in order")
     add("--layers", nargs="+", metavar="NAME=SUBMODULE", help="pairs of intermediate tensors")
     add("--channels", choices=["first", "last"], help="of the module's maps (default: try both)")
+    add("--batch-statistics", action="store_true", help="for a graph that was built for training")
     add_mapping_options(parser)
     add(
         "--recorder",
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
         outputs=outputs,
         layers=layers,
         channels_first=channels_first,
+        batch_statistics=args.batch_statistics,
     )
     print(report)
     if first := report.first_divergence:

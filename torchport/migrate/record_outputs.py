@@ -70,6 +70,27 @@ def load_checkpoint(tf: Any, path: str, meta: str) -> Model:
     return Model(session, {}, {})
 
 
+def load_graph(tf: Any, path: str) -> Model:
+    """A frozen graph, or an Estimator's `graph.pbtxt` with the checkpoint beside it."""
+    from google.protobuf import text_format
+
+    with open(path, "rb") as file:
+        content = file.read()
+    is_text = path.endswith("txt")
+    graph_def = (
+        text_format.Parse(content, tf.GraphDef()) if is_text else tf.GraphDef.FromString(content)
+    )
+    for node in graph_def.node:
+        node.device = ""
+    session = tf.Session(graph=tf.Graph())
+    with session.graph.as_default():
+        tf.import_graph_def(graph_def, name="")
+    prefix = tf.train.latest_checkpoint(os.path.dirname(path) or ".")
+    if prefix and any(node.name == "save/restore_all" for node in graph_def.node):
+        session.run("save/restore_all", {"save/Const:0": prefix})
+    return Model(session, {}, {})
+
+
 def load_saved_model(tf: Any, path: str, key: str) -> Model:
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
@@ -334,7 +355,8 @@ def check_inference(again: Dict[str, Any], first: Dict[str, Any], needed: List[A
         if not op.type.startswith("FusedBatchNorm") or op.inputs[0].op.type == "Reshape":
             continue  # Keras's layer norm reshapes, and then borrows that operation
         if op.get_attr("is_training"):
-            warn(f"{op.name} normalizes by the batch's own statistics. {remedy}")
+            other = "Or give --batch-statistics to `torchport verify`."
+            warn(f"{op.name} normalizes by the batch's own statistics. {remedy} {other}")
             return
 
 
@@ -342,7 +364,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", help="a SavedModel, a model directory or a checkpoint prefix")
+    parser.add_argument("model", help="a SavedModel, a model directory, a checkpoint or a graph")
     parser.add_argument("-o", "--output", default="recording.npz", help="the .npz file to write")
     for option, text in [
         ("--outputs", "in the order that your module returns them (default: the signature's)"),
@@ -380,6 +402,8 @@ def main() -> None:
     try:
         if tf.saved_model.contains_saved_model(folder):
             arrays = record(load_saved_model(tf, folder, args.signature), args)
+        elif args.model.endswith((".pb", ".pbtxt")):
+            arrays = record(load_graph(tf, args.model), args)
         else:
             arrays = record(load_checkpoint(tf, args.model, args.meta), args)
         os.makedirs(os.path.dirname(partial) or ".", exist_ok=True)

@@ -1,6 +1,7 @@
 """From a module and a recording to a report."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ def verify(
     outputs: Sequence[str] | Mapping[str, str | int] | None = None,
     layers: Mapping[str, str] | None = None,
     channels_first: bool | None = None,
+    batch_statistics: bool = False,
 ) -> VerifyReport:
     """Run `module` on recorded inputs, and compare it with what TensorFlow computed from them.
 
@@ -47,6 +49,7 @@ def verify(
             are paired by name or found by their values.
         channels_first: Whether the module takes its maps with channels on axis 1. By default both
             layouts are tried.
+        batch_statistics: Have batch norms use the batch's own, as a graph built for training does.
 
     Raises:
         ConfigError: If the recording cannot be read or does not fit `forward`.
@@ -65,12 +68,13 @@ def verify(
     sizes = {tensor.value.size for tensor in inner + results}
 
     reports = []
-    for run in running.runs_that_work(module, fed, channels_first, sizes):
-        pairs = pair_layers(inner, run, paths, tolerance)
-        pairs += pair_outputs(results, run, keys, run.channels_first or not has_maps)
-        reports.append(_report(pairs, len(inner), run, tolerance, rest))
-        if reports[-1].passed:
-            return reports[-1]
+    with running.using_batch_statistics(module) if batch_statistics else nullcontext():
+        for run in running.runs_that_work(module, fed, channels_first, sizes):
+            pairs = pair_layers(inner, run, paths, tolerance)
+            pairs += pair_outputs(results, run, keys, run.channels_first or not has_maps)
+            reports.append(_report(pairs, len(inner), run, tolerance, rest))
+            if reports[-1].passed:
+                return reports[-1]
     return max(reports, key=_progress)
 
 

@@ -4,6 +4,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +102,20 @@ def run_module(
             return Run(channels_first, values, outputs, activations)
     # A KeyError shows that a dictionary was the right form, and names the feature that it lacks.
     raise next((error for error in errors if isinstance(error, KeyError)), errors[0])
+
+
+@contextmanager
+def using_batch_statistics(module: nn.Module) -> Iterator[None]:
+    """Put each batch norm in training mode as it is called. `run_module` undoes what it learns."""
+
+    def train(norm: nn.Module, _: object) -> None:
+        norm.train()
+
+    with ExitStack() as hooks:
+        for layer in module.modules():
+            if hasattr(layer, "running_mean"):
+                hooks.enter_context(layer.register_forward_pre_hook(train))
+        yield
 
 
 def runs_that_work(
