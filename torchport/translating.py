@@ -111,10 +111,11 @@ def translate(
 
         def write() -> TranslationReport:
             translation = _translate(graph, choice, allow_missing, check, begin)
-            if (first := choice.training) is not None:
-                choice.training = revised(first, translation, prunes_on=pruning is not None)
-                if choice.training is not first:
-                    translation = _translate(graph, choice, allow_missing, check, begin)
+            while (tried := choice.training) is not None:
+                choice.training = revised(tried, translation, prunes_on=pruning is not None)
+                if choice.training is tried:
+                    break
+                translation = _translate(graph, choice, allow_missing, check, begin)
             begin("Writing")
             report = TranslationReport.of(translation, folder, choice.reasons)
             report.training = choice.training

@@ -27,6 +27,7 @@ def test_a_pruned_run_is_translated_moved_and_trained_to_its_end(cli, tmp_path, 
         "nn.BatchNorm2d(8",
         "momentum=0.9",
         "Only `torchport verify`",
+        "--model port/model.py:load --batch-statistics",
     ]:
         assert text in out
     shutil.rmtree("tf_run")
@@ -45,6 +46,27 @@ def test_a_pruned_run_is_translated_moved_and_trained_to_its_end(cli, tmp_path, 
     network = runpy.run_path(port / "model.py")["load"]()
     logits = network(torch.from_numpy(images[1500:, ..., None])).detach()
     np.testing.assert_allclose(logits, np.load(DATA / "tensorflow.npz")["logits"], atol=1e-4)
+
+
+def test_a_graph_in_training_mode_is_verified_with_batch_statistics(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = cli("translate", folder_of("batch_norm"), "-o", "port")[1]
+    command = shlex.split(next(line for line in out.splitlines() if "recording.npz" in line))[1:]
+    recorded = np.load(folder_of("batch_norm") / "train.npz")
+    np.savez("recording.npz", x=recorded["step0_in_0"], y=recorded["first_output"])
+    assert (cli(*command, "--batch-statistics")[0], cli(*command)[0]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("dropout", "--feed keep_prob=1"),
+        ("batch_norm", "--feed is_training=false"),
+        ("sparse_adam", "--data your_batch.npz"),
+    ],
+)
+def test_the_recorder_is_told_of_switches_and_integers(cli, tmp_path, name, words):
+    assert words in cli("translate", folder_of(name), "-o", tmp_path)[1]
 
 
 def test_without_its_recipe_a_pruned_run_keeps_its_masks(cli, tmp_path):

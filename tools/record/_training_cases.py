@@ -134,21 +134,19 @@ for name, make in SCHEDULES.items():
 for name, make in CLIPPINGS.items():
     CASES["clip_" + name] = partial(clipped, Parts.dense, make)
 CASES["clip_lookups"] = partial(clipped, Parts.embedded, CLIPPINGS["global_norm"])
+CASES["clip_lookups_by_value"] = partial(clipped, Parts.embedded, CLIPPINGS["value"])
 CASES["clip_tied"] = partial(clipped, partial(Parts.embedded, tied=True), CLIPPINGS["global_norm"])
 CASES["clip_recurrent"] = partial(clipped, Parts.recurrent, CLIPPINGS["norm"])
 CASES["summed"] = partial(minimized, partial(Parts.dense, reduce=tf.reduce_sum), OPTIMIZERS["adam"])
 CASES["unreduced"] = partial(minimized, partial(Parts.dense, reduce=tf.abs), OPTIMIZERS["adam"])
 
 
-def with_dropout(reduce, p):
+@case
+def dropout(p):
     keep_prob = tf.placeholder(tf.float32, [], "keep_prob")
     p.switches[keep_prob] = 1.0
-    loss = p.dense(reduce, lambda x: tf.nn.dropout(x, keep_prob))
+    loss = p.dense(middle=lambda x: tf.nn.dropout(x, keep_prob))
     return p.apply(train.AdamOptimizer(0.01), loss, lambda gs: tf.clip_by_global_norm(gs, 1.0)[0])
-
-
-CASES["dropout"] = partial(with_dropout, tf.reduce_mean)
-CASES["dropout_summed"] = partial(with_dropout, tf.reduce_sum)
 
 
 @case

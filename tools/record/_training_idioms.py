@@ -176,6 +176,111 @@ def centre_loss(p):
     return tf.group(momentum().minimize(p.loss), moved)
 
 
+@case
+def summed_with_penalty(p):
+    """For the contract test: a penalty must count once, however many processes add their sums."""
+    keep_prob = tf.placeholder(tf.float32, [], "keep_prob")
+    p.switches[keep_prob] = 1.0
+    penalty = contrib.layers.l1_l2_regularizer(0.01, 0.5)
+    loss = p.dense(tf.reduce_sum, lambda x: tf.nn.dropout(x, keep_prob), kernel_regularizer=penalty)
+    p.loss = loss + tf.losses.get_regularization_loss()
+    return train.AdamOptimizer(0.01).minimize(p.loss)
+
+
+@case
+def weighted_losses(p):
+    """Several of `tf.losses`, with weights, and an auxiliary head."""
+    hidden = tf.layers.dense(p.input("x", [None, 6]), 8, tf.nn.elu, name="hidden")
+    p.output, side = (tf.layers.dense(hidden, 3, name=name) for name in ("logits", "side"))
+    labels, targets = p.input("labels", [None], tf.int32), p.input("targets", [None, 3])
+    hot = tf.one_hot(labels, 3)
+    tf.losses.sparse_softmax_cross_entropy(labels, p.output, tf.to_float(labels))
+    tf.losses.sigmoid_cross_entropy(hot, side, 0.4, 0.1)
+    tf.losses.log_loss(hot, tf.nn.softmax(side))
+    tf.losses.hinge_loss(hot, p.output)
+    tf.losses.absolute_difference(targets, side, reduction="weighted_mean")
+    tf.losses.cosine_distance(targets, tf.nn.l2_normalize(side, 1), 1)
+    tf.losses.mean_pairwise_squared_error(targets, side)
+    tf.losses.mean_squared_error(*(tf.boolean_mask(x, labels > 2) for x in (targets, side)))
+    tf.losses.add_loss(tf.reduce_mean(tf.nn.weighted_cross_entropy_with_logits(hot, side, 2.0)))
+    p.loss = tf.losses.get_total_loss()
+    return momentum(0.01).minimize(p.loss)
+
+
+@case
+def dead_branch(p):
+    """A trained layer is switched off by a fed flag, and a penalty still reaches it."""
+    switch = tf.placeholder(tf.float32, [], "share")
+    p.switches[switch] = 0.0
+    decay = contrib.layers.l2_regularizer(0.1)
+
+    def middle(x):
+        extra = tf.layers.dense(x, 8, kernel_regularizer=decay, name="extra")
+        return tf.cond(switch > 0, lambda: extra, lambda: x)
+
+    p.loss = p.dense(middle=middle) + tf.losses.get_regularization_loss()
+    return train.AdamOptimizer(0.05).minimize(p.loss)
+
+
+@case
+def baseline(p):
+    """REINFORCE, with a moving average of the rewards."""
+    loss, rewards = p.dense(reduce=tf.identity), p.input("rewards", [None])
+    mean = tf.Variable(0.5, False, name="baseline")
+    p.loss = tf.reduce_mean(loss * (rewards - mean))
+    with tf.control_dependencies([momentum().minimize(p.loss)]):
+        return tf.group(mean.assign(0.8 * mean + 0.2 * tf.reduce_mean(rewards)))
+
+
+@case
+def keras_model(p):
+    """A compiled Keras model, with its sample weights, regularizers, norms and metrics."""
+    layers, x = tf.keras.layers, p.input("x", [None, 6])
+    hidden = layers.Dense(8, kernel_regularizer=tf.keras.regularizers.l2(0.01), use_bias=False)
+    start = layers.Input(tensor=x)
+    end = layers.Dense(3, "softmax")(layers.BatchNormalization()(hidden(start)))
+    model, labels = tf.keras.Model(start, end), p.input("labels", [None, 1], tf.int64)
+    optimizer = tf.keras.optimizers.Adam(0.03, amsgrad=True)
+    model.compile(optimizer, "sparse_categorical_crossentropy", target_tensors=[labels])
+    p.switches[tf.keras.backend.learning_phase()] = True
+    p.output, p.loss = end, model.total_loss
+    return tf.group(optimizer.get_updates(p.loss, model.trainable_weights), model.updates)
+
+
+@case
+def decaying_variable(p):
+    """The rate is a variable, which the training op multiplies down."""
+    rate = tf.Variable(0.4, False, name="rate")
+    with tf.control_dependencies([momentum(rate).minimize(p.dense())]):
+        return tf.group(rate.assign(rate * 0.9))
+
+
+@case
+def descent_by_hand(p):
+    gradients, weights = p.gradients(p.dense())
+    return tf.group([w.assign_sub(0.3 * g) for g, w in zip(gradients, weights)])
+
+
+@case
+def skips_bad_steps(p):
+    p.refused = "ApplyGradientDescent"
+    manager = contrib.mixed_precision.FixedLossScaleManager(128)
+    inner = train.GradientDescentOptimizer(0.3)
+    return contrib.mixed_precision.LossScaleOptimizer(inner, manager).minimize(p.dense())
+
+
+@case
+def sampled_softmax(p):
+    """With every class sampled, so that it is not random."""
+    table, weights = tf.get_variable("table", [12, 4]), tf.get_variable("weights", [12, 4])
+    p.output = tf.nn.embedding_lookup(table, p.input("words", [None], tf.int32))
+    labels = p.input("next_words", [None, 1], tf.int64)
+    sampled = tf.range(12, dtype=tf.int64), tf.ones_like(labels, tf.float32), tf.ones([12])
+    biases = tf.get_variable("biases", [12])
+    p.loss = tf.reduce_mean(tf.nn.nce_loss(weights, biases, labels, p.output, 12, 12, 1, sampled))
+    return train.AdagradOptimizer(0.3).minimize(p.loss)
+
+
 # Estimators and contrib
 
 

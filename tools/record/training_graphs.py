@@ -1,8 +1,8 @@
 """Train small graphs in many ways, save each in mid-run, and record how TensorFlow goes on.
 
 Each folder of the archive has a checkpoint with its graph, `case.json`, `train.npz` with the next
-batches and their losses, and in `last/` the checkpoint after them. A case with "refused" cannot be
-carried on, and names the node that is to blame.
+batches, their losses and the first output, and in `last/` the checkpoint after them. A case with
+"refused" cannot be carried on, and names the node that is to blame.
 """
 
 import json
@@ -32,14 +32,14 @@ def draw(placeholder, random):
     return random.normal(size=shape).astype(placeholder.dtype.as_numpy_dtype)
 
 
-def loss_before_step(session, loss, feed):
-    """Fetched beside the update, it would race it. What computing it assigns is taken back."""
+def fetched_apart(session, tensors, feed):
+    """Beside the update they would race it. What computing them assigns is taken back."""
     variables = tf.global_variables()
     values = session.run(variables)
-    total = np.sum(session.run(loss, feed))
+    results = session.run(tensors, feed)
     for variable, value in zip(variables, values):
         variable.load(value, session)
-    return total
+    return results
 
 
 def record(name, build, folder):
@@ -54,7 +54,7 @@ def record(name, build, folder):
     os.chdir(folder)  # relative paths keep this machine out of the files
     with tf.Session(config=config) as session:
         session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
-        losses = []
+        losses, outputs = [], []
         for step, batch in enumerate(batches):
             feed = {**dict(zip(parts.inputs, batch)), **parts.switches}
             if step == BEFORE:
@@ -62,7 +62,9 @@ def record(name, build, folder):
             if step < BEFORE:
                 session.run(parts.other_ops, feed)
 
-            losses.append(loss_before_step(session, parts.loss, feed))
+            loss, output = fetched_apart(session, [parts.loss, parts.output], feed)
+            losses.append(np.sum(loss))
+            outputs.append(output)
             session.run(train_op, feed)
         saver.save(session, "./last/model.ckpt", write_meta_graph=False)
     assert np.isfinite(losses).all(), name
@@ -71,7 +73,7 @@ def record(name, build, folder):
         for step, batch in enumerate(batches[BEFORE:])
         for index, value in enumerate(batch)
     }
-    np.savez("train.npz", losses=losses[BEFORE:], **arrays)
+    np.savez("train.npz", losses=losses[BEFORE:], first_output=outputs[BEFORE], **arrays)
     case = {
         "inputs": [x.name for x in parts.inputs],
         "outputs": [parts.output.name],

@@ -59,6 +59,7 @@ class Translation:
         input_names: What the source calls each input.
         masks: The mask of each pruned variable. The weights have it applied.
         check: What the self-check showed, or None if it was not asked for.
+        is_saved_in_training: Whether the graph has its batch norms in training mode only.
     """
 
     graph: Graph
@@ -71,6 +72,7 @@ class Translation:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     check: Check | None = None
+    is_saved_in_training: bool = False
 
     @property
     def specs(self) -> dict[Ref, TensorSpec]:
@@ -224,6 +226,7 @@ def translate_graph(
         notes,
         warnings,
         outcome,
+        any(context.saved_modes.values()),
     )
 
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any, Self
 
+from torchport.translation.comparison import comparison_commands
 from torchport.translation.ir import FORWARD
 from torchport.translation.pipeline import LayerRow, Translation
 from torchport.translation.training.plan import Training
 from torchport.translation.training.summary import summarize
-from torchport.translation.writing.model_file import WEIGHTS_FILE, global_names
+from torchport.translation.writing.model_file import global_names
 from torchport_compat.errors import printable
 from torchport_compat.graph import TensorSpec
 from torchport_compat.printing import counted, first_lines, listed, table
@@ -34,6 +35,7 @@ class TranslationReport:
         weights: How many numbers all variables hold, in layers or not.
         check: What the self-check showed, or None if it was switched off.
         missing: The functions of `model.py` that are left to write.
+        comparison: The commands that compare the network with TensorFlow, each as its words.
         training: What `training.py` does, if there is one.
     """
 
@@ -47,6 +49,7 @@ class TranslationReport:
     weights: int
     check: Any
     missing: list[str]
+    comparison: list[list[Any]]
     training: Training | None = None
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -67,6 +70,7 @@ class TranslationReport:
             translation.weight_count,
             translation.check,
             [names[op] for op, _ in translation.missing],
+            comparison_commands(translation, folder),
             notes=list(translation.notes),
             warnings=list(translation.warnings),
         )
@@ -100,18 +104,9 @@ class TranslationReport:
         return "\n".join([*lines, *map(printable, self.notes)])
 
     def _next_steps(self) -> str:
-        source = self.path.parent if self.path.name.startswith("saved_model.") else self.path
-        source = source.with_suffix("") if source.suffix == ".meta" else source
-        tensors = ["--inputs", *(spec.ref for spec in self.arguments)] if self.arguments else []
-        tensors += ["--outputs", *(spec.ref for spec in self.outputs)]
-        weights, model = self.folder / WEIGHTS_FILE, f"{self.folder / 'model.py'}:load"
-        steps: dict[str, list[list[Any]]] = {
-            "To compare, run the second of these where TensorFlow is:": [
-                ["torchport", "verify", "--recorder"],
-                ["python", "record_outputs.py", source, "--no-layers", *tensors],
-                ["torchport", "verify", weights, "recording.npz", "--model", model],
-            ]
-        }
+        steps: dict[str, list[list[Any]]] = {}
+        if self.comparison:
+            steps["To compare, run the second of these where TensorFlow is:"] = self.comparison
         if self.training:
             advice = (
                 "To train on, fit `training.load()` with any Trainer, or name your data and run:"

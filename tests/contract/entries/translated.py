@@ -18,5 +18,5 @@ def make(run, dropout):
 
 ENTRIES = [
     Entry("translated", partial(make, "dropout")),
-    Entry("translated_summed", partial(make, "dropout_summed")),
+    Entry("translated_summed", partial(make, "summed_with_penalty")),
 ]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torchport
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights
 from tests.translation.training.cases import CARRIED, case_of, folder_of, translated
+from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport.translated import import_training
 
 PUBLIC = [
@@ -25,7 +27,8 @@ class Losses(Callback):
         self.values = []
 
     def on_train_batch_end(self, trainer, module, *_):
-        self.values.append(module.last_loss.item())
+        if module.last_loss is not None:  # a step may take several batches
+            self.values.append(module.last_loss.item())
 
 
 def batches_of(recorded, inputs):
@@ -63,16 +66,67 @@ def test_it_trains_on_as_tensorflow_did(name, tmp_path):
             torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["clip_lookups", "bert", "two_kinds"])
-def test_accumulating_half_batches_gives_the_same_weights(name, tmp_path):
+def run_of(name, tmp_path):
     training = translated(name, tmp_path / "port")
-    batches = batches_of(np.load(folder_of(name) / "train.npz"), case_of(name)["inputs"])
-    halves = [half for batch in batches for half in zip(*(x.chunk(2) for x in batch), strict=True)]
+    return training, batches_of(np.load(folder_of(name) / "train.npz"), case_of(name)["inputs"])
+
+
+def halved(batches):
+    return [half for batch in batches for half in zip(*(x.chunk(2) for x in batch), strict=True)]
+
+
+@pytest.mark.parametrize("name", ["clip_lookups", "clip_lookups_by_value", "bert", "two_kinds"])
+def test_accumulating_half_batches_gives_the_same_weights(name, tmp_path):
+    training, batches = run_of(name, tmp_path)
     whole, accumulated = training.load(), training.load()
     fit(whole, batches)
-    config = torchport.RunConfig(accumulate_grad_batches=2)
-    torchport.Estimator(accumulated, None, config).train(lambda: halves, steps=len(batches))
+    fit(accumulated, halved(batches), accumulate_grad_batches=2)
     assert_same_weights(accumulated, whole, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("clip_lookups", "clip_lookups_by_value", "sparse_momentum", "factorization"),
+        *("bert", "two_losses", "averaged", "deep_q", "reports_less"),
+    ],
+)
+def test_two_processes_give_the_weights_and_the_losses_of_one(name, tmp_path):
+    training, batches = run_of(name, tmp_path)
+    alone, together = training.load(), training.load()
+    losses = fit(alone, batches)
+    with forked_ranks(2, threads=1):
+        own = halved(batches)[int(os.environ["LOCAL_RANK"]) :: 2]
+        shared = fit(together, own, strategy="ddp", devices=2, use_distributed_sampler=False)
+    assert_same_weights(together, alone, atol=1e-5)
+    np.testing.assert_allclose(shared, losses, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["bert", "averaged", "kept_state", "two_kinds", "scheduled_momentum", "pruned"]
+)
+def test_resuming_is_exact(name, tmp_path):
+    training, batches = run_of(name, tmp_path)
+    unbroken = training.load()
+    fit(unbroken, batches)
+    for steps in (3, 5):
+        resumed = torchport.Estimator(training.load(), tmp_path / "run")
+        resumed.train(lambda: batches, steps=steps)
+    assert_same_weights(resumed.module, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("slim_clones", "from only some of the layer's calls"),
+        ("with_metrics", "also writes accuracy/total, accuracy/count and 1 more"),
+        ("stored_rate", "does not change the variable rate, so it stays at 0.15"),
+        ("pruned_decayed", "A penalty reads the weights under the pruning masks"),
+        ("kept_state", "Each step sets state from its last batch"),
+    ],
+)
+def test_what_differs_is_reported_by_name(name, note, tmp_path):
+    assert note in str(torchport.translate(folder_of(name), tmp_path))
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -101,10 +102,12 @@ class LossWriter:
     def _evaluate_batch(self) -> ast.stmt:
         training = self._training
         objectives = [training.reported] if training.reported else training.objectives
+        is_summed = training.reports_sum and bool(self._for_loss)
+        if is_summed:  # the mean of an example, of which a penalty is no part
+            objectives = [replace(objective, penalties=()) for objective in objectives]
         loss = _added([self._value(objective, is_training=False) for objective in objectives])
-        if training.reports_sum and self._for_loss:
-            first = list(self.inputs).index(self._for_loss[0])
-            loss = code("{} / len(batch[{}])", loss, first)
+        if is_summed:
+            loss = code("{} / len(batch[{}])", loss, list(self.inputs).index(self._for_loss[0]))
         parts = [part for objective in objectives for part in objective.parts]
         body = self._compute([ref for part in parts for ref in part[1:] if ref])
         return self._method(

@@ -57,7 +57,7 @@ _STOCK = {
     "ProximalGradientDescent": _Stock("ProximalGradientDescent", {}, _PENALTIES),
     "ProximalAdagrad": _Stock("ProximalAdagrad", {"accum": "accumulator"}, _PENALTIES),
 }
-_SLOT_OPERANDS = ("m", "v", "accum")  # of the ops in `_RULES`
+_SLOT_OPERANDS = ("m", "v", "vhat", "accum")  # of the ops in `_RULES`
 
 
 class Applied(NamedTuple):
@@ -194,6 +194,14 @@ def _nadam(x: Mapping[str, Term], _: bool) -> Rule:
     return ("m", m), ("v", v), ("weight", WEIGHT - change)
 
 
+def _amsgrad(x: Mapping[str, Term], _: bool) -> Rule:
+    m, v = _mix(x["m"], GRAD, x["beta1"]), _mix(x["v"], GRAD**2, x["beta2"])
+    vhat = make("max", x["vhat"], v)
+    rate = RATE * make("sqrt", 1 - x["beta2_power"]) / (1 - x["beta1_power"])
+    change = rate * m / (make("sqrt", vhat) + x["epsilon"])
+    return ("m", m), ("v", v), ("vhat", vhat), ("weight", WEIGHT - change)
+
+
 def _adamax(x: Mapping[str, Term], _: bool) -> Rule:
     m, v = _mix(x["m"], GRAD, x["beta1"]), make("max", x["beta2"] * x["v"], make("abs", GRAD))
     change = RATE / (1 - x["beta1_power"]) * m / (v + x["epsilon"])
@@ -224,6 +232,7 @@ def _power_sign(x: Mapping[str, Term], _: bool) -> Rule:
 _RULES: dict[str, Callable[[Mapping[str, Term], bool], Rule]] = {
     "Nadam": _nadam,
     "AdaMax": _adamax,
+    "AdamWithAmsgrad": _amsgrad,
     "AddSign": _add_sign,
     "PowerSign": _power_sign,
     "KerasMomentum": _keras_momentum,

@@ -1,24 +1,29 @@
 """What a first translation shows about training, and what a second one must do otherwise."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
 
 from torchport.translation.pipeline import Translation
 from torchport.translation.training.objectives import Objective
 from torchport.translation.training.plan import Training
 from torchport_compat.graph import Graph
+from torchport_compat.printing import listed
 
 
 def revised(training: Training, translation: Translation, *, prunes_on: bool) -> Training:
-    """`training` itself, unless the network that was found cannot carry it as it is."""
-    homes, masks = translation.homes, translation.masks
+    """`training` itself, unless the network that was found cannot carry it as it is.
+
+    Translate again with what comes back, until that is the same.
+    """
+    first, homes, masks = training, translation.homes, translation.masks
     changes = {
         name: change
         for name, change in training.possible_changes.items()
         if name in homes and name not in translation.updated and name not in masks.values()
     }
-    if changes:
-        training = replace(training, changes=changes)
+    if changes.keys() - training.changes.keys():
+        training = replace(training, changes={**training.changes, **changes})
     if not _penalties_fit(training, translation):
         training = replace(
             training,
@@ -30,7 +35,17 @@ def revised(training: Training, translation: Translation, *, prunes_on: bool) ->
         )
     if not prunes_on and reads_pruned_values(training, translation):
         training = replace(training, keeps_masks=True)
-    return training
+    return _without_unread(training, homes) if training is first else training
+
+
+def _without_unread(training: Training, held: Container[str]) -> Training:
+    """Leave out the variables of a branch that is never taken. Their gradients are zero."""
+    unread = [u.variable for u in training.updates if u.variable not in held and not u.stages]
+    if not unread or len(unread) == len(training.updates):
+        return training
+    note = f"The training op also trains {listed(unread, 2)}, which the loss never reads."
+    updates = tuple(update for update in training.updates if update.variable not in unread)
+    return replace(training, updates=updates, notes=(*training.notes, note))
 
 
 def reads_pruned_values(training: Training, translation: Translation) -> bool:

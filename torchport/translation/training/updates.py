@@ -90,7 +90,7 @@ class UpdateReader:
 
     @staticmethod
     def _is_slot_operand(key: str) -> bool:
-        return key in ("m", "v", "ms", "mg", "mom", "linear") or "accum" in key
+        return key in ("m", "v", "vhat", "ms", "mg", "mom", "linear") or "accum" in key
 
     def _custom(self, name: str, node: Node, value: Term) -> Update:
         stages, gradient = self._clips(name, node, value)

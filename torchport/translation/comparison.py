@@ -1,0 +1,53 @@
+"""The commands with which a user compares a translation with TensorFlow itself."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchport.translation.ir import FORWARD
+from torchport.translation.normalize.modes import mode_placeholders
+from torchport.translation.pipeline import Translation
+from torchport.translation.writing.model_file import WEIGHTS_FILE
+
+# What each kind of switch is fed, for the graph to do what the network does after `eval()`.
+_IN_EVALUATION = {"training": False, "evaluation": True, "keep_prob": 1, "rate": 0}
+
+
+def comparison_commands(translation: Translation, folder: Path) -> list[list[Any]]:
+    """The words of each command: to get the recorder, to record, and to verify."""
+    source, arguments = translation.graph.path, translation.arguments[FORWARD]
+    source = source.parent if source.name.startswith("saved_model.") else source
+    record: list[Any] = ["python", "record_outputs.py"]
+    record += [source.with_suffix("") if source.suffix == ".meta" else source, "--no-layers"]
+    record += ["--inputs", *arguments] if arguments else []
+    record += ["--outputs", *translation.request.outputs]
+    if feeds := dict(_feeds(translation)):
+        record += ["--feed", *(f"{name}={json.dumps(value)}" for name, value in feeds.items())]
+    specs = [translation.specs[ref] for ref in arguments]
+    if any("float" not in (s.dtype or "") or s.shape is None or None in s.shape[1:] for s in specs):
+        record += ["--data", "your_batch.npz"]
+    verify = ["torchport", "verify", folder / WEIGHTS_FILE, "recording.npz"]
+    verify += ["--model", f"{folder / 'model.py'}:load"]
+    verify += ["--batch-statistics"] if translation.is_saved_in_training else []
+    return [["torchport", "verify", "--recorder"], record, verify]
+
+
+def _feeds(translation: Translation) -> Iterator[tuple[str, Any]]:
+    graph, request = translation.graph, translation.request
+    given = [*request.inputs, *request.fixed]
+    needed = graph.needed([ref.node for ref in request.outputs], given)
+    read = {ref for name in needed for ref in graph.nodes[name].inputs}
+    for ref, value in request.fixed.items():
+        if ref in read:
+            yield str(ref), np.asarray(value).tolist()
+    for name, role in mode_placeholders(graph).items():
+        if name in needed:
+            yield name, _IN_EVALUATION[role]
+    for name, node in graph.nodes.items():  # a graph that was built for training has constants
+        scope, _, role = name.rpartition("/")
+        is_dropout = "dropout" in scope.lower() and role in ("keep_prob", "rate")
+        if is_dropout and node.op == "Const" and name in needed:
+            yield name, _IN_EVALUATION[role]
