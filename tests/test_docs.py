@@ -1,6 +1,7 @@
 """The code in the README and the manual runs, and their links lead somewhere."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,13 @@ def python_blocks(page):
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in python_blocks(page):
-        exec(compile(block, page, "exec"), namespace)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    try:
+        for block in python_blocks(page):
+            exec(compile(block, page, "exec"), namespace)
+    finally:
+        for name in ("model", "training"):  # of a translated folder
+            sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
