@@ -1,6 +1,7 @@
 """Plain text tables and counts. They need no library, so commands start quickly."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
 
 from torchport_compat.errors import printable
 
@@ -29,9 +30,12 @@ def listed(
     return separator.join(map(str, items[-most:] if from_end else items[:most])) + more
 
 
-def first_lines(lines: Sequence[str], most: int, more: str = "... and {} more") -> list[str]:
-    """The first few lines, and then `more` with the number left out, if any are."""
-    return [*lines[:most], more.format(len(lines) - most)] if len(lines) > most else list(lines)
+def first_lines(
+    items: Sequence[Any], most: int, more: str = "... and {} more", line: Callable[[Any], str] = str
+) -> list[str]:
+    """A line for each of the first few items, and then `more` with the number left out, if any."""
+    lines = [line(item) for item in items[:most]]
+    return [*lines, more.format(len(items) - most)] if len(items) > most else lines
 
 
 def counted(count: int, noun: str) -> str:

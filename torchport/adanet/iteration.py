@@ -25,9 +25,9 @@ from torchport.adanet.subnetwork import Subnetwork
 from torchport.adanet.summaries import candidate_summaries
 from torchport.data.batches import count_examples
 from torchport.runtime import NanLossError, lightning_internals
-from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport.runtime.front_end import FrontEnd
+from torchport.runtime.logic import Scalars
 from torchport.runtime.predictions import PredictionPath
 from torchport.sparsity.state import STATE_KEY
 from torchport_compat.checkpoint import open_checkpoint

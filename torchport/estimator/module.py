@@ -16,9 +16,9 @@ from torchport.estimator.training_metrics import TrainingMetrics
 from torchport.estimator.warm_start import warm_start
 from torchport.recipes import RecipeCallback
 from torchport.runtime import lightning_internals
-from torchport.runtime.callbacks.base import Scalars
 from torchport.runtime.callbacks.metric_state import on_device
 from torchport.runtime.front_end import FrontEnd
+from torchport.runtime.logic import Scalars
 from torchport.runtime.predictions import PredictionPath
 from torchport_compat.checks import count
 from torchport_compat.errors import ConfigError

@@ -7,7 +7,6 @@ built-ins. The functions themselves, their classes and their files' globals are 
 
 import builtins
 import inspect
-import sys
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -71,7 +70,8 @@ class _Copier:
 
     def _super(self, *args: Any) -> Any:
         if not args:  # what Python's own takes from the calling frame
-            frame = sys._getframe(1)
+            frame = inspect.currentframe().f_back  # type: ignore[union-attr]
+            assert frame is not None
             args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
         parent, copy = super(*args), self.copy
 

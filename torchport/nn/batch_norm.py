@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torchport.nn.batch_statistics import has_peers, normalize_batch
 from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat import checks
-from torchport_compat.torch_utils.torch_internals import BatchNormBase
+from torchport_compat.torch_utils.torch_internals import BatchNormBase, check_input_axes
 
 # TensorFlow raises a smaller epsilon to this one for its fused kernel, as cuDNN once required.
 _MIN_FUSED_EPSILON = 1.001e-5
@@ -57,7 +57,7 @@ class BatchNorm(BatchNormBase):
 
     def forward(self, input: Tensor, training: bool | Tensor | None = None) -> Tensor:
         """Normalize. `training` says whether by the batch's statistics, if not the layer's mode."""
-        self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        check_input_axes(self, input)
         mean, variance, rate = self.running_mean, self.running_var, self.momentum
         if not (self.training if training is None else training):
             return F.batch_norm(input, mean, variance, self.weight, self.bias, False, 0, self.eps)

@@ -20,7 +20,7 @@ from torchport.recipes.module_adapter import RecipeClock
 from torchport.recipes.optimizer_control import OptimizerSettings
 from torchport.recipes.pruning import Pruners
 from torchport.recipes.quantizing import Quantizers
-from torchport.recipes.schedule import Schedule, check_steps_per_epoch
+from torchport.recipes.schedule import Schedule
 from torchport.recipes.teacher import DISABLE, Call, Teacher, TeacherSource, check_teacher
 from torchport.recipes.timeline import describe_form
 from torchport.runtime.callbacks.base import ComputeLosses
@@ -29,6 +29,7 @@ from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.logic import StepLogic, network_of
 from torchport.sparsity.names import NameMap, ParameterNames
 from torchport.sparsity.state import MaskState
+from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes import Recipe, RecipeSource, load_recipe
 from torchport_compat.recipes.modifiers import Distillation, Side, Trainable
@@ -80,8 +81,10 @@ class RecipeCallback(MaskKeeper):
         variables: As for `load_recipe`, like `side`, `skip_unsupported` and `quantization_form`.
 
     Example:
-        >>> report = torchport.load_tf_checkpoint(module.net, "tf_run", example_inputs=(x,))
-        >>> Trainer(callbacks=[RecipeCallback("recipe.yaml", start_from=report)]).fit(module, data)
+        >>> from torchport.demo import DigitsNet, copy_run
+        >>> run, net, x = copy_run("tf_run"), DigitsNet(), torch.ones(2, 1, 8, 8)
+        >>> report = torchport.load_tf_checkpoint(net, run, example_inputs=(x,))
+        >>> trainer = Trainer(callbacks=[RecipeCallback(run / "recipe.yaml", start_from=report)])
     """
 
     def __init__(
@@ -113,7 +116,7 @@ class RecipeCallback(MaskKeeper):
         self.teacher, self.gradient_data = teacher, gradient_data
         self.steps_per_epoch = steps_per_epoch
         if steps_per_epoch is not None:
-            self.steps_per_epoch = check_steps_per_epoch(steps_per_epoch)
+            self.steps_per_epoch = checks.count("steps_per_epoch", steps_per_epoch)
         if start_from is not None and not hasattr(start_from, "carried"):
             raise ConfigError("start_from takes the report that load_tf_checkpoint returns.")
         self.keep_learning_rate = keep_learning_rate

@@ -3,13 +3,12 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from numbers import Real
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from torchport.recipes.rates import rate_at
-from torchport_compat.errors import ConfigError
+from torchport_compat import checks
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import (
     ONE_EXTRA_ZERO,
@@ -47,14 +46,15 @@ class Schedule:
     """What a recipe asks for at each step. A step is the number of updates completed so far.
 
     Example:
-        >>> schedule = Schedule(load_recipe("recipe.yaml"), steps_per_epoch=30)
-        >>> schedule.learning_rate(90)
-        0.05
+        >>> text = "- !SetLearningRateModifier\\n  {start_epoch: 3, learning_rate: 0.05}"
+        >>> schedule = Schedule(torchport.recipes.load_recipe(text), steps_per_epoch=30)
+        >>> schedule.learning_rate(89), schedule.learning_rate(90)
+        (None, 0.05)
     """
 
     def __init__(self, recipe: Recipe, steps_per_epoch: int) -> None:
         self.recipe = recipe
-        self.steps_per_epoch = check_steps_per_epoch(steps_per_epoch)
+        self.steps_per_epoch = checks.count("steps_per_epoch", steps_per_epoch)
         self._rates = recipe.of_type(Rate)
         self._decays = recipe.of_type(WeightDecay)
         self._late_updates: dict[tuple[float, ...], Sequence[int]] = {}
@@ -185,15 +185,6 @@ def count_zeros(pruner: RankedPruning, groups: int, sparsity: float) -> int:
     if pruner.zeros != ONE_EXTRA_ZERO or sparsity == 0:
         return round(groups * sparsity)
     return min(groups, round(float(np.float32(groups) * np.float32(sparsity))) + 1)
-
-
-def check_steps_per_epoch(value: object) -> int:
-    """Return `value` as an int, or raise if it is not a count of steps."""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        steps = float(value)
-        if steps >= 1 and steps.is_integer():
-            return int(steps)
-    raise ConfigError(f"steps_per_epoch must be a whole number, 1 or more, not {value!r}.")
 
 
 def _sparsity_at(pruner: RankedPruning, epoch: float) -> float:

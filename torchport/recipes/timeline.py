@@ -8,7 +8,7 @@ from torchport.recipes.schedule import Schedule
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.files import StrPath, atomic_path
 from torchport_compat.paths import as_path
-from torchport_compat.printing import byte_size
+from torchport_compat.printing import byte_size, listed, table
 from torchport_compat.recipes.modifiers import (
     ConstantPruning,
     Distillation,
@@ -43,15 +43,13 @@ def format_table(schedule: Schedule) -> str:
     for name, spans in _phases(schedule).items():
         columns[name] = ["yes" if _holds(spans, step) else "-" for step in steps]
         legend += [f"{name}: {_describe_span(*span)}" for span in spans]
-    widths = [max(map(len, [name, *cells])) for name, cells in columns.items()]
     rows = [list(columns), *map(list, zip(*columns.values(), strict=True))]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     for pruner in schedule.recipe.of_type(ConstantPruning):
         until = "" if pruner.end_epoch is None else f" to {pruner.end_epoch:g}"
-        names = _abridged(pattern.text for pattern in pruner.params)
+        names = printable(listed((pattern.text for pattern in pruner.params), 3))
         legend.append(f"zeros held from epoch {pruner.start:g}{until}: {names}")
     legend += dict.fromkeys(map(_describe_memory, schedule.recipe.of_type(SecondOrderPruning)))
-    return "\n".join([*lines, "", *legend]).rstrip()
+    return "\n".join([table(rows, right=range(len(columns))), "", *legend]).rstrip()
 
 
 def describe_form(modifier: Quantization) -> str:
@@ -160,11 +158,8 @@ def _sparsities(schedule: Schedule, steps: Sequence[int]) -> tuple[Curves, list[
         curve = tuple(None if step > end else schedule.sparsity(pruner, step) for step in steps)
         members[curve] += [pattern.text for pattern in pruner.params]
     titles = [f"sparsity {n + 1}" if len(members) > 1 else "sparsity" for n in range(len(members))]
-    legend = [f"{t}: {_abridged(names)}" for t, names in zip(titles, members.values(), strict=True)]
+    legend = [
+        f"{t}: {printable(listed(names, 3))}"
+        for t, names in zip(titles, members.values(), strict=True)
+    ]
     return dict(zip(titles, map(list, members), strict=True)), legend
-
-
-def _abridged(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
-    return printable(", ".join(listed[:3])) + more

@@ -18,7 +18,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
-from torchport.runtime.callbacks.base import Scalars
+from torchport.runtime.logic import Scalars
 from torchport_compat.files import StrPath, atomic_path, writing
 from torchport_compat.paths import as_path, is_local
 from torchport_compat.records import frame

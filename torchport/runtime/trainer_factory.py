@@ -33,6 +33,7 @@ from torchport.runtime.xla.plugins import needs_processes, wants_xla, xla_option
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.signals import handlers_restorer
 from torchport_compat.torch_utils.rng import preserve_rng
+from torchport_compat.torch_utils.torch_internals import undo_compile
 
 # These follow from how the runtime drives Lightning, so a user could do nothing about them.
 _NOISE = [
@@ -143,7 +144,7 @@ def compiled(network: nn.Module, owner: nn.Module, config: RunConfig) -> Iterato
         yield
     finally:
         for layer in layers:
-            layer._compiled_call_impl = None
+            undo_compile(layer)
 
 
 def _callable_parts(module: nn.Module, owner: nn.Module) -> Iterator[nn.Module]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from torchport.sparsity.matching import match_patterns
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.printing import first_lines
 from torchport_compat.recipes import Recipe
 from torchport_compat.recipes.modifiers import (
     ALL,
@@ -17,12 +18,12 @@ from torchport_compat.recipes.modifiers import (
     Selection,
     Trainable,
 )
-from torchport_compat.torch_utils.torch_internals import ConvBase
+from torchport_compat.torch_utils.torch_internals import ConvBase, all_children
+from torchport_compat.torch_utils.wrappers import uncompiled_name, unwrap
 
 NameMap = Mapping[str, str | Sequence[str]]
 Spellings = dict[str, list[str]]  # a name that a recipe may use -> the parameters that it means
 
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _WRAPPER_PREFIX = re.compile(r"^(module\.)+")
 _MATMUL_WEIGHT = re.compile(r"(recurrent_)?kernel$|weight_[ih]h|(in|[qkv])_proj_weight$")
 
@@ -56,7 +57,7 @@ class ParameterNames:
 
     def locate(self, names: Collection[str]) -> dict[str, str]:
         """Our names for `names`, which may be those of any one module inside the network."""
-        plain = {name: _uncompiled(name) for name in names}
+        plain = {name: uncompiled_name(name) for name in names}
         best: dict[str, str] = {}
         for spellings in self._spellings_by_depth():
             found = {name: spellings[plain[name]][0] for name in names if plain[name] in spellings}
@@ -68,7 +69,7 @@ class ParameterNames:
     def resolve(self, recipe: Recipe) -> Recipe:
         """`recipe`, with every pattern replaced by the exact names of its parameters."""
         patterns = [p for m in recipe.of_type(Selection) for p in m.params]
-        inner = [self._spellings(child) for child in _unwrap(self._network).children()]
+        inner = [self._spellings(child) for child in unwrap(self._network).children()]
         tf_names = self.tf_names | {f"{name}:0": ours for name, ours in self.tf_names.items()}
         tiers = [tf_names, self._torch] if recipe.side == "tensorflow" else [self._torch, tf_names]
         matches = match_patterns(patterns, {name for tier in tiers + inner for name in tier})
@@ -76,7 +77,7 @@ class ParameterNames:
         def find(modifier: Selection, pattern: Pattern) -> list[str]:
             if pattern.text in (ALL, ALL_PRUNABLE):
                 return self._select_all(modifier, pattern)
-            plain = _WRAPPER_PREFIX.sub("", _uncompiled(pattern.text))
+            plain = _WRAPPER_PREFIX.sub("", uncompiled_name(pattern.text))
             written = matches.get(pattern.text, [pattern.text])
             return _find(pattern, written, tiers, inner) or _find(pattern, [plain], tiers, inner)
 
@@ -93,8 +94,8 @@ class ParameterNames:
             if params := tuple(exact[name] for name in sorted(exact, key=order.__getitem__)):
                 modifiers.append(replace(modifier, params=params))
         if unmatched:
-            more = [f"... and {len(unmatched) - 10} more."] if len(unmatched) > 10 else []
-            raise ConfigError("\n".join([*map(self._describe_unmatched, unmatched[:10]), *more]))
+            lines = first_lines(unmatched, 10, "... and {} more.", self._describe_unmatched)
+            raise ConfigError("\n".join(lines))
         return replace(recipe, modifiers=tuple(modifiers))
 
     def prunable(self, *, transposed: bool = True) -> list[str]:
@@ -108,9 +109,10 @@ class ParameterNames:
     def computed_weights(self) -> list[str]:
         """The dense and convolution layers whose weight is computed, as by a spectral norm."""
         return [
-            _uncompiled(name)
+            uncompiled_name(name)
             for name, layer in self._network.named_modules()
-            if _is_prunable(layer, "weight") and "weight" not in layer._parameters
+            if _is_prunable(layer, "weight")
+            and "weight" not in dict(layer.named_parameters(recurse=False, remove_duplicate=False))
         ]
 
     def _select_all(self, modifier: Selection, pattern: Pattern) -> list[str]:
@@ -181,18 +183,8 @@ def _is_prunable(layer: nn.Module, attribute: str) -> bool:
 
 
 def _walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
-    module = _unwrap(module)
+    module = unwrap(module)
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         yield prefix + name, module, parameter
-    for name, child in module._modules.items():  # named_children() would hide a second name
-        if child is not None:
-            yield from _walk(child, f"{prefix}{name}.")
-
-
-def _unwrap(module: nn.Module) -> nn.Module:
-    inner = module.module if isinstance(module, _WRAPPERS) else module._modules.get("_orig_mod")
-    return module if inner is None else _unwrap(inner)
-
-
-def _uncompiled(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    for name, child in all_children(module).items():
+        yield from _walk(child, f"{prefix}{name}.")

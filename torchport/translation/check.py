@@ -17,6 +17,7 @@ from torchport.translation.ir import Program, Value
 from torchport.translation.layers import Source
 from torchport.translation.weights import laid_out
 from torchport_compat.mapping.trace import module_tensors
+from torchport_compat.torch_utils.torch_internals import BatchNormBase
 
 OUTPUT_TOLERANCE = 1e-4  # of the largest output, or of 1
 GRADIENT_TOLERANCE = 1e-2  # of the gradient's norm: rounding can switch a ReLU on or off
@@ -156,7 +157,7 @@ def _run(subject: Subject, inputs: list[Tensor], training: bool, calls: int) -> 
     for path, mode in subject.modes.items():
         module.get_submodule(path).train(mode)
     for layer in module.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if isinstance(layer, BatchNormBase):
             layer.momentum = 0.0  # the plain program leaves its moving statistics alone
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)

@@ -82,6 +82,16 @@ def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
     return view
 
 
+def undo_compile(module: nn.Module) -> None:
+    """Undo `module.compile()`, which has no inverse."""
+    module._compiled_call_impl = None
+
+
+def check_input_axes(layer: BatchNormBase, input: Tensor) -> None:
+    """Refuse an input of the wrong rank, as the `forward` that ours replaces does."""
+    layer._check_input_dim(input)  # type: ignore[no-untyped-call]
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this is a view of. Storages can be compared, but lead to no tensor."""
     return tensor._base

@@ -21,7 +21,6 @@ class ForwardCall:
         self._names = [each.name for each in inputs]
         self._takes_any_name = any(each.kind is each.VAR_KEYWORD for each in inputs)
         positional = [each for each in inputs if each.kind <= each.VAR_POSITIONAL]
-        self._positional = [each.name for each in positional]
         self._takes_one = len(positional) == 1 and positional[0].kind < positional[0].VAR_POSITIONAL
         flag = parameters.get("training")
         self._takes_flag = flag is not None

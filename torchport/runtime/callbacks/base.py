@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.logic import Scalars as Scalars
+from torchport.runtime.logic import Scalars
 
 ComputeLosses = Callable[[Any], Mapping[str, Tensor]]
 C = TypeVar("C", bound=Callback)

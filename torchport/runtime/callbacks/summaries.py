@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from torchport.runtime import lightning_internals
-from torchport.runtime.callbacks.base import Scalars, StepCallback, find_callback
+from torchport.runtime.callbacks.base import StepCallback, find_callback
 from torchport.runtime.event_files import EventFiles
-from torchport.runtime.logic import StepLogic
+from torchport.runtime.logic import Scalars, StepLogic
 from torchport.runtime.xla.devices import run_pending
 from torchport_compat.files import StrPath
 

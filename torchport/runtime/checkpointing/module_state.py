@@ -14,6 +14,7 @@ from torchport.runtime.checkpointing.files import Checkpoint
 from torchport.runtime.logic import StepLogic, overrides
 from torchport.runtime.optimizer_state import OtherOptimizersError, could_have_saved
 from torchport_compat.errors import CheckpointError
+from torchport_compat.printing import listed
 
 
 def take_snapshot(module: StepLogic) -> Checkpoint:
@@ -91,8 +92,7 @@ def _check_weights_fit(own: Mapping[str, Any], saved: Mapping[str, Any], source:
         and value.shape != saved[name].shape
     ]
     if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
         raise CheckpointError(
-            f"{source} does not fit this module: {'; '.join(faults[:5])}{more}. Use the module "
+            f"{source} does not fit this module: {listed(faults, 5, '; ')}. Use the module "
             "that wrote it, or start in another model_dir."
         )

@@ -21,12 +21,12 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import multiprocessing
 
 from torchport._tpu import count_chips
-from torchport.data.batches import leaves
 from torchport.runtime.distributed.fork_launcher import release_thread_pool
 from torchport.runtime.xla import devices as xla
 from torchport.runtime.xla.plugins import ReplicaStrategy
 from torchport_compat.errors import ConfigError, TorchportError
 from torchport_compat.signals import STOP_SIGNALS, StopRequest, leave
+from torchport_compat.torch_utils.trees import leaves
 
 T = TypeVar("T")
 
@@ -94,13 +94,10 @@ def _notes_of(hook: Callback) -> dict[str, Any]:
 def _run_replica(
     local_rank: int, processes: int, threads: int, function: Callable[[], object], folder: Path
 ) -> None:
-    from torch_xla import runtime
-    from torch_xla._internal import pjrt
-
     torch.set_num_threads(threads)
-    pjrt.initialize_multiprocess(local_rank, processes)  # as torch-xla does under torchrun
+    rank = xla.join_replicas(local_rank, processes)
     ReplicaStrategy.is_inside_replica = True
-    rank_zero_only.rank = runtime.global_ordinal()  # type: ignore[attr-defined]
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
     try:
         result = function()
     except TorchportError as error:

@@ -33,6 +33,15 @@ def has_started() -> bool:
     return torch_xla is not None and torch_xla._XLAC._xla_runtime_is_initialized()
 
 
+def join_replicas(local_rank: int, processes: int) -> int:
+    """Open this process's chip, and return its rank. torch-xla offers only whole launchers."""
+    from torch_xla import runtime
+    from torch_xla._internal import pjrt
+
+    pjrt.initialize_multiprocess(local_rank, processes)
+    return int(runtime.global_ordinal())
+
+
 def require_xla() -> None:
     """Choose the runtime, or say what to install. No device is opened."""
     if not is_installed():

@@ -1,17 +1,19 @@
 """Joining batches for SPMD, so that a batch size is per device, as it is with processes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-import numpy as np
-import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from torchport.data.sharding import InputFn, Shard, each_batch_once
 from torchport.runtime.xla.plugins import SPMDStrategy
-from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.trees import concatenate
+
+_REMEDY = (
+    "With SPMD the devices' batches become one: pad every batch to the same shape, and give values "
+    "that change once for each example."
+)
 
 
 def count_joined(trainer: Trainer) -> int:
@@ -37,29 +39,4 @@ def evaluation_batches(trainer: Trainer, input_fn: InputFn, steps: int | None) -
 
 def join_batches(batches: Sequence[Any]) -> Any:
     """One batch that has the examples of all, in order."""
-    first = batches[0]
-    if len(batches) == 1:
-        return first
-    if isinstance(first, Tensor | np.ndarray) and first.ndim:
-        if any(other.shape[1:] != first.shape[1:] for other in batches):
-            raise _unjoinable(f"arrays of shapes {[list(other.shape) for other in batches]}")
-        return torch.cat(list(batches)) if isinstance(first, Tensor) else np.concatenate(batches)
-    if isinstance(first, Mapping):
-        return {key: join_batches([other[key] for other in batches]) for key in first}
-    if isinstance(first, tuple | list):
-        if first and all(isinstance(item, str | bytes) for item in first):  # a text per example
-            return type(first)(item for other in batches for item in other)
-        if any(len(other) != len(first) for other in batches):
-            raise _unjoinable(f"lists of lengths {[len(other) for other in batches]}")
-        parts = [join_batches(part) for part in zip(*batches, strict=True)]
-        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
-    if any(other != first for other in batches):
-        raise _unjoinable(f"the single values {list(batches)}")
-    return first
-
-
-def _unjoinable(what: str) -> ConfigError:
-    return ConfigError(
-        f"With SPMD the devices' batches are joined into one, and they hold {what}. Pad every "
-        "batch to the same shape, and give values that change once for each example."
-    )
+    return batches[0] if len(batches) == 1 else concatenate(batches, remedy=_REMEDY)

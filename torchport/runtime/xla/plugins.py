@@ -81,8 +81,9 @@ class SPMDStrategy(SingleDeviceXLAStrategy):
     Args:
         devices: How many devices to make on the CPU runtime. By default, all that there are.
 
-    Example:
-        >>> Trainer(accelerator=XLAAccelerator(), strategy=SPMDStrategy(2)).fit(module, loader)
+    Example::
+
+        Trainer(accelerator=XLAAccelerator(), strategy=SPMDStrategy(2)).fit(module, loader)
     """
 
     def __init__(self, devices: int | None = None) -> None:
