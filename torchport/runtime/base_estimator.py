@@ -13,11 +13,12 @@ from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport.runtime.callbacks.summaries import write_summaries
 from torchport.runtime.checkpointing.files import checkpoint_path, is_native, read_checkpoint
 from torchport.runtime.config import RunConfig
-from torchport.runtime.engine import Engine, step_limits
+from torchport.runtime.engine import Engine
 from torchport.runtime.evaluation import evaluate_in_place
 from torchport.runtime.module import StepModule
 from torchport.runtime.predictions import estimator_predictions
 from torchport.runtime.progress import RunProgress
+from torchport.runtime.training import step_limits
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.checks import count, optional_count
 from torchport_compat.files import StrPath

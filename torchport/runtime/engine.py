@@ -1,58 +1,44 @@
 """`Engine`: trains, evaluates and predicts with a StepModule over a model directory."""
 
 import copy
-import math
 import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning.pytorch import Callback, LightningDataModule, Trainer
-from lightning.pytorch.plugins import DoublePrecision
-from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
 from torchport.data.batches import to_tensors
 from torchport.data.sharding import InputFn, each_batch_once, first_batch
-from torchport.runtime import lightning_internals
-from torchport.runtime.callbacks.base import notify
 from torchport.runtime.callbacks.defaults import (
     AtSetup,
-    add_monitors,
     as_callbacks,
-    has_end,
 )
 from torchport.runtime.callbacks.stopping import KeepSignals
 from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
 from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.config import RunConfig
-from torchport.runtime.data_module import DataModuleInput, replaced_hook
-from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
 from torchport.runtime.distributed.tpu_launcher import call_with_hooks
 from torchport.runtime.event_files import EventFiles
-from torchport.runtime.logic import overrides
 from torchport.runtime.module import StepModule
-from torchport.runtime.resumable_loader import ResumableInput, ResumableLoader
+from torchport.runtime.predictions import predict_batches
 from torchport.runtime.trainer_factory import (
-    compiled,
     make_trainer,
     quiet_lightning,
     running_trainer,
+    widen,
 )
-from torchport.runtime.xla.devices import run_pending
-from torchport.runtime.xla.joining import count_joined, evaluation_batches
+from torchport.runtime.training import run_training, step_limits
+from torchport.runtime.xla.joining import evaluation_batches
 from torchport.runtime.xla.plugins import needs_processes
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError, StoreError, TorchportWarning
 from torchport_compat.files import StrPath
-from torchport_compat.signals import sparing_workers
-from torchport_compat.torch_utils.state import evaluation_mode
 
 if TYPE_CHECKING:
     from torchport.export import ExportReport
@@ -104,8 +90,8 @@ class Engine:
             path: A checkpoint of either kind to load instead, optimizers and step included.
             to_train: With False, an empty folder is warned of, and the optimizers need not fit.
         """
-        example = self._widened(
-            self.module, lambda: None if input_fn is None else first_batch(input_fn)
+        example = widen(
+            self.module, self.config, lambda: None if input_fn is None else first_batch(input_fn)
         )
         if path is None:
             self.files.restore(example, to_train=to_train)
@@ -141,61 +127,12 @@ class Engine:
         """
         (steps, max_steps), epochs = step_limits(steps, max_steps), optional_count("epochs", epochs)
         self.files.check_writable()
+        limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
         if needs_processes(self.config):
-            limits = {"steps": steps, "max_steps": max_steps, "epochs": epochs}
             return train_in_processes(self, input_fn, as_callbacks(hooks), **limits)
-        module, loader, hooks = self.module, ResumableLoader(), as_callbacks(hooks)
-        source = (
-            DataModuleInput(input_fn, module)
-            if isinstance(input_fn, LightningDataModule)
-            else input_fn
+        return run_training(
+            self.module, self.files, self.config, input_fn, as_callbacks(hooks), **limits
         )
-        if isinstance(source, DataModuleInput):
-            hooks += source.callbacks(hooks)
-
-        def prepare(trainer: Trainer) -> dict[str, Any] | None:
-            if trainer.is_global_zero:
-                self.files.lock.acquire()
-            if overrides(module, "setup"):  # Lightning's call comes too late for its data or layers
-                module.setup("fit")
-                undo.enter_context(replaced_hook(module, "setup", lambda stage: None))
-            training_input, checkpoint = self._prepare_training(trainer, source)
-            loader.start(training_input, trainer)
-            last = max_steps if steps is None else module.global_step + steps
-            last = min((n for n in (last, module.last_step()) if n is not None), default=None)
-            epochs_left = 1 if last is None and epochs is None and not has_end(trainer) else epochs
-            lightning_internals.set_epoch(trainer, module.run_progress.epoch)
-            lightning_internals.set_limits(
-                trainer, last, epochs_left and module.run_progress.epoch + epochs_left
-            )
-            return checkpoint
-
-        callbacks = [AtSetup(prepare), *hooks]
-        module.engine_settings = (self.model_dir, self.config)
-        try:
-            with (
-                self.files.lock,
-                ExitStack() as undo,
-                running_trainer(self.config, callbacks, self.model_dir) as trainer,
-                sparing_workers(),
-                compiled(module.get_network(), module, self.config),
-            ):
-                if isinstance(source, DataModuleInput):
-                    source.fit(trainer, loader)
-                else:
-                    trainer.fit(module, loader)
-        except BaseException:
-            self.files.distrust_module()  # it may have stopped within a step
-            raise
-        finally:
-            module.engine_settings = None
-        if overrides(module, "configure_optimizers"):  # which the next call runs anew
-            progress, schedulers = module.run_progress, trainer.lr_scheduler_configs
-            progress.optimizer_states = [each.state_dict() for each in trainer.optimizers]
-            progress.scheduler_states = [each.scheduler.state_dict() for each in schedulers]
-        self.files.trust_module()
-        loader.finish()
-        return trainer.should_stop
 
     def evaluate(
         self,
@@ -216,7 +153,7 @@ class Engine:
         if needs_processes(self.config):
             options = {"steps": steps, "checkpoint_path": checkpoint_path, "name": name}
             return evaluate_in_processes(self, input_fn, as_callbacks(hooks), **options)
-        module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
+        module = self._module_for(checkpoint_path)
         batches = _Deferred()
 
         def prepare(trainer: Trainer) -> None:
@@ -244,31 +181,13 @@ class Engine:
         The calling process does all of it. Ranks that shared the work would have to consume
         their generators in step, and a script that predicts on rank 0 alone would hang.
         """
-        module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
+        module = self._module_for(checkpoint_path)
         callbacks = as_callbacks(hooks)
         trainer = self._prediction_trainer()
-        device, precision = trainer.strategy.root_device, trainer.precision_plugin
         batches = each_batch_once(input_fn)
         head = list(islice(batches, 1))
         self._load(module, checkpoint_path, lambda: head[0] if head else None)
-        precision.convert_module(module)
-        notify(callbacks, "on_predict_start", trainer, module)
-        try:
-            for index, batch in enumerate(chain(head, batches)):
-                if module.device != device:
-                    module.to(device)
-                batch = trainer.strategy.batch_to_device(precision.convert_input(batch))
-                notify(callbacks, "on_predict_batch_start", trainer, module, batch, index)
-                with evaluation_mode(module), precision.forward_context():
-                    outputs = module.predict_step(batch, index)
-                run_pending(device)
-                outputs = move_data_to_device(outputs, "cpu")
-                notify(callbacks, "on_predict_batch_end", trainer, module, outputs, batch, index)
-                yield outputs
-        finally:
-            if device.type != "cpu":
-                module.cpu()
-        notify(callbacks, "on_predict_end", trainer, module)
+        yield from predict_batches(module, trainer, chain(head, batches), callbacks)
 
     def export(
         self,
@@ -282,7 +201,7 @@ class Engine:
 
         `example_inputs` is a tuple of the network's arguments, or an `input_fn` to take them from.
         """
-        module = self.module if checkpoint_path is None else copy.deepcopy(self.module)
+        module = self._module_for(checkpoint_path)
         if callable(example_inputs) or isinstance(example_inputs, DataLoader):
             batch = first_batch(example_inputs)
         else:
@@ -301,63 +220,18 @@ class Engine:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_predictor": None}
 
+    def _module_for(self, checkpoint_path: StrPath | None) -> StepModule:
+        """Another checkpoint goes into a copy, so that the run stays where it is."""
+        return self.module if checkpoint_path is None else copy.deepcopy(self.module)
+
     def _load(
         self, module: StepModule, checkpoint_path: StrPath | None, get_batch: Callable[[], Any]
     ) -> None:
-        get_batch = self._widened(module, get_batch)
+        get_batch = widen(module, self.config, get_batch)
         if checkpoint_path is None:
             self.files.restore(get_batch, to_train=False)
         else:
             load_any(module, checkpoint_path, get_batch, self.files.tf_options, optimizers=False)
-
-    def _widened(self, module: StepModule, get_batch: Callable[[], Any]) -> Callable[[], Any]:
-        """Go to float64 now, if the run does: loading first would round the checkpoint."""
-        if self.config.precision not in (64, "64", "64-true"):
-            return get_batch
-        module.double()
-        return lambda: DoublePrecision().convert_input(get_batch())
-
-    def _prepare_training(
-        self, trainer: Trainer, input_fn: InputFn
-    ) -> tuple[ResumableInput, dict[str, Any] | None]:
-        """Restore and open the input. This runs on every rank, once they have all started."""
-        module, config = self.module, self.config
-        self.files.folder = trainer.strategy.broadcast(self.files.folder)
-        seed = config.seed if config.seed is not None else int(torch.randint(2**31, ()))
-        seed = trainer.strategy.broadcast(seed)
-        opened: list[ResumableInput] = []
-
-        def open_input() -> ResumableInput:
-            progress = module.run_progress
-            if not opened:
-                progress.seed = seed if progress.seed is None else progress.seed
-                if not config.resume_input:
-                    progress.rewind()
-                position = (trainer.global_rank, trainer.world_size, count_joined(trainer))
-                opened.append(ResumableInput.resume(input_fn, progress, *position))
-            return opened[0]
-
-        def peek() -> Any:
-            batch = open_input().peek().batch
-            return input_fn.transferred(batch) if isinstance(input_fn, DataModuleInput) else batch
-
-        checkpoint = self.files.restore(self._widened(module, peek))
-        rounds = open_input().rounds_per_epoch()
-        module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
-        _warn_if_inputs_differ(trainer, module.run_progress.input_fingerprint)
-        if config.sync_batchnorm:
-            from torchport.nn import synchronize_batch_norm
-
-            synchronize_batch_norm(module)
-        add_monitors(trainer, config, self.model_dir)
-        return open_input(), checkpoint
-
-
-def step_limits(steps: int | None, max_steps: int | None) -> tuple[int | None, int | None]:
-    """The two limits as whole numbers, of which a call may have one."""
-    if steps is not None and max_steps is not None:
-        raise ConfigError("Give steps or max_steps, not both.")
-    return optional_count("steps", steps), optional_count("max_steps", max_steps, 0)
 
 
 def train_in_processes(engine: Engine, input_fn: Any, hooks: list[Callback], **limits: Any) -> bool:
@@ -400,17 +274,6 @@ class _Deferred:
 
     def __iter__(self) -> Iterator[Any]:
         return self.source
-
-
-def _warn_if_inputs_differ(trainer: Trainer, fingerprint: int | None) -> None:
-    if not has_xla_ranks(trainer) and len(set(gather_objects(trainer, fingerprint))) > 1:
-        warnings.warn(
-            "The processes' inputs begin differently. Each keeps only its share of the batches, "
-            "so an input that shards itself, or shuffles with an unseeded generator of its own, "
-            "loses examples. Give every process the same input.",
-            TorchportWarning,
-            stacklevel=2,
-        )
 
 
 def _write_evaluation(module: StepModule, folder: Path) -> None:

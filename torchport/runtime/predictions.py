@@ -1,13 +1,18 @@
-"""Predictions: as a module to export, and in the form that `tf.estimator` gave them."""
+"""Predictions: batch by batch, as a module to export, and in `tf.estimator`'s form."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
 from torchport.data.batches import take_examples, to_numpy
+from torchport.runtime.callbacks.base import notify
+from torchport.runtime.xla.devices import run_pending
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.state import evaluation_mode
 from torchport_compat.torch_utils.trees import leaves
 
 
@@ -19,6 +24,31 @@ class PredictionPath(nn.Module):
         self.forward = predict
         for name, part in parts.items():
             self.add_module(name, part)
+
+
+def predict_batches(
+    module: LightningModule, trainer: Trainer, batches: Iterable[Any], callbacks: list[Callback]
+) -> Iterator[Any]:
+    """Yield each batch's predictions on the host. `Trainer.predict` cannot pause."""
+    device, precision = trainer.strategy.root_device, trainer.precision_plugin
+    precision.convert_module(module)
+    notify(callbacks, "on_predict_start", trainer, module)
+    try:
+        for index, batch in enumerate(batches):
+            if module.device != device:
+                module.to(device)
+            batch = trainer.strategy.batch_to_device(precision.convert_input(batch))
+            notify(callbacks, "on_predict_batch_start", trainer, module, batch, index)
+            with evaluation_mode(module), precision.forward_context():
+                outputs = module.predict_step(batch, index)
+            run_pending(device)
+            outputs = move_data_to_device(outputs, "cpu")
+            notify(callbacks, "on_predict_batch_end", trainer, module, outputs, batch, index)
+            yield outputs
+    finally:
+        if device.type != "cpu":
+            module.cpu()
+    notify(callbacks, "on_predict_end", trainer, module)
 
 
 def estimator_predictions(

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import (
     ModelSummary,
     ProgressBar,
 )
+from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -111,6 +112,17 @@ def make_trainer(config: RunConfig, callbacks: Sequence[Callback], **changes: An
         raise ConfigError(f"Lightning cannot run with {config!r}: {error}") from error
     finally:
         restore_gru()
+
+
+def widen(module: nn.Module, config: RunConfig, get_batch: Callable[[], Any]) -> Callable[[], Any]:
+    """Go to float64 now, if the run does, since loading first would round the checkpoint.
+
+    Returns `get_batch`, with its batch in the module's precision.
+    """
+    if config.precision not in (64, "64", "64-true"):
+        return get_batch
+    module.double()
+    return lambda: DoublePrecision().convert_input(get_batch())
 
 
 @contextmanager

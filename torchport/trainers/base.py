@@ -4,9 +4,8 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback
@@ -22,27 +21,27 @@ from torchport.runtime.steps.gradients import trainable
 from torchport.trainers.callbacks import make_callbacks, run_folder
 from torchport.trainers.checkpointing import TrainerCheckpointing
 from torchport.trainers.config import EdflowSettings, as_number
+from torchport.trainers.exporting import ForwardInputs, TrainerExporting
 from torchport.trainers.losses import (
     KeyedLoss,
     check_known,
     check_losses,
     check_reaches,
     differentiable,
-    resolve,
+    distinct_values,
 )
+from torchport.trainers.ops import TrainerOps
 from torchport.trainers.parameters import matching_parameters
 from torchport.trainers.tf_import import import_run
 from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.files import StrPath
 from torchport_compat.paths import as_path
-from torchport_compat.torch_utils.binding import forward_signature
 from torchport_compat.torch_utils.state import (
     dry_run,
     has_lazy_layers,
     preserve_state,
 )
-from torchport_compat.torch_utils.wrappers import unwrap
 
 if TYPE_CHECKING:
     from torchport.migrate import LoadReport
@@ -52,14 +51,7 @@ class NoBatchYetError(ConfigError, OtherOptimizersError):
     """The optimizers cannot be made yet. To export, an Engine then loads the weights alone."""
 
 
-class _ForwardInputs(NamedTuple):
-    """Stands for a batch in an export. It need not hold what `make_losses` reads."""
-
-    inputs: Any
-    labels: None = None
-
-
-class BaseTrainer(TrainerCheckpointing):
+class BaseTrainer(TrainerCheckpointing, TrainerExporting, TrainerOps):
     """edflow's `TFBaseTrainer`. Subclasses give `make_losses`.
 
     Each key of its result gets an optimizer over the submodule of that name. All gradients of a
@@ -106,15 +98,12 @@ class BaseTrainer(TrainerCheckpointing):
         if isinstance(self._arguments.get("config"), str):  # the file may move
             self._arguments |= split_plain({"config": self.config})[0]
         self.root = None if root is None else as_path(root)
-        self.log_ops: dict[str, Any] = {}
-        self.img_ops: dict[str, Any] = {}
-        self.update_ops: list[Callable[[], object]] = []
         self._settings = EdflowSettings.read(self.config)
         self._keys: dict[str, str] = {}  # by optimizer, as the next is
         self._rate_factors: dict[str, float] = {}
         self._checked: set[str] = set()
         self._due_updates: list[Callable[[], object]] = []
-        self._has_run_once = self._is_muted = False
+        self._has_run_once = False
 
     # What subclasses give.
 
@@ -148,10 +137,6 @@ class BaseTrainer(TrainerCheckpointing):
         self._keys = {name: each.key for name, each in keyed.items()}
         self._rate_factors = {name: self._rate_factor(each) for name, each in keyed.items()}
         self._plan_turns()
-
-    def ensure_built(self, get_batch: Callable[[], Any]) -> None:
-        if not self._is_built and not isinstance(batch := get_batch(), _ForwardInputs):
-            super().ensure_built(lambda: batch)
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         if not self._keys:
@@ -209,27 +194,13 @@ class BaseTrainer(TrainerCheckpointing):
             named = {f"loss/{name}": loss.reshape(()) for name, loss in losses.items()}
             return {"loss": total, **named, **self._logged()}
 
-    def batch_of(self, example_inputs: Any) -> Any:
-        inputs, _ = super().batch_of(example_inputs)
-        return _ForwardInputs(inputs)
-
     def get_network(self) -> nn.Module:
         return self.model
-
-    def example_inputs(self, batch: Any) -> tuple[Any, ...]:
-        """From a dictionary, the entries named like `forward`'s arguments, as edflow fed them."""
-        if isinstance(batch, _ForwardInputs) and isinstance(batch.inputs, Mapping):
-            batch = batch.inputs
-        if isinstance(batch, Mapping) and (names := self._feeds(batch)):
-            return tuple(batch[name] for name in names)
-        if isinstance(batch, _ForwardInputs) and isinstance(batch.inputs, tuple):
-            return batch.inputs
-        return super().example_inputs(batch)
 
     def import_tf_checkpoint(
         self, path: StrPath, batch: Any = None, **options: Any
     ) -> "LoadReport":
-        if isinstance(batch, _ForwardInputs):
+        if isinstance(batch, ForwardInputs):
             if options.get("optimizer", ...) is None:  # the weights need only `forward`
                 options, batch = {"example_inputs": self.example_inputs(batch), **options}, None
             else:
@@ -265,18 +236,6 @@ class BaseTrainer(TrainerCheckpointing):
         elif last is not None and self.global_step >= last:
             self.request_stop()
 
-    def log(self, *args: Any, **kwargs: Any) -> None:
-        """Lightning's `log`, except while `make_losses` runs only to show its keys or layers."""
-        if not self._is_muted:
-            super().log(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # What a step left here holds its graph, which cannot be copied.
-        state = super().__getstate__()
-        for name in ("log_ops", "img_ops"):
-            state[name] = {k: v for k, v in state[name].items() if not _is_of_a_step(v)}
-        return state
-
     # Where the four trainers differ.
 
     def _read_losses(self, losses: Any) -> dict[str, KeyedLoss]:
@@ -297,12 +256,6 @@ class BaseTrainer(TrainerCheckpointing):
     def _keyed_losses(self, batch: Any) -> dict[str, KeyedLoss]:
         return self._read_losses(self.make_losses(self._with_step(batch)))
 
-    def _feeds(self, batch: Mapping[str, Any]) -> list[str]:
-        """The required parameters of `forward`, if the batch has an entry for each."""
-        parameters = forward_signature(unwrap(self.prediction_module())).parameters.values()
-        names = [each.name for each in parameters if each.default is each.empty]
-        return names if all(name in batch for name in names) else []
-
     def _with_step(self, batch: Any) -> Any:
         if isinstance(batch, MutableMapping):
             batch = copy.copy(batch)
@@ -310,11 +263,7 @@ class BaseTrainer(TrainerCheckpointing):
         return batch
 
     def _compute(self, keyed: Mapping[str, KeyedLoss]) -> dict[str, Tensor]:
-        values = {loss: resolve(loss) for loss in _distinct_losses(keyed)}
-        for name, entry in keyed.items():
-            if not isinstance(value := values[entry.loss], Tensor) or value.numel() != 1:
-                found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not"
-                raise ConfigError(f"A loss must be a tensor of one number, and {name!r} {found}.")
+        values = distinct_values(keyed)
         if values and (penalty := regularization_loss(self.model)) is not None:
             values = {loss: value + penalty for loss, value in values.items()}
             self.fit_state.penalty = penalty if self.fit_state.on_outputs else None
@@ -357,31 +306,6 @@ class BaseTrainer(TrainerCheckpointing):
         self.log_ops, self.img_ops = ops
         return {}
 
-    @contextmanager
-    def _separate_ops(self, *, mutes_log: bool = True) -> Iterator[None]:
-        """Keep what the block logs, and the updates that it asks for, out of training."""
-        before = dict(self.log_ops), dict(self.img_ops), list(self.update_ops), self._is_muted
-        self._is_muted = mutes_log
-        try:
-            yield
-        finally:
-            self.log_ops, self.img_ops, self.update_ops, self._is_muted = before
-
-    def _images(self) -> dict[str, Any]:
-        return {name: resolve(batch) for name, batch in self.img_ops.items()}
-
-    def _logged(self) -> dict[str, Tensor]:
-        scalars = {}
-        for name, value in self.log_ops.items():
-            scalar = torch.as_tensor(resolve(value), device=self.device).detach()
-            if scalar.numel() != 1:
-                raise ConfigError(
-                    f"log_ops[{name!r}] must be one number, but has the shape "
-                    f"{list(scalar.shape)}. Take its mean."
-                )
-            scalars[name] = scalar.float().reshape(())
-        return scalars
-
     def _option(self, name: str, default: Any = None) -> Any:
         return getattr(self, name, self.config.get(name, default))
 
@@ -393,11 +317,3 @@ class BaseTrainer(TrainerCheckpointing):
         if settings.num_steps is None and settings.num_epochs and self.steps_per_epoch:
             return math.ceil(settings.num_epochs * self.steps_per_epoch)
         return settings.num_steps
-
-
-def _distinct_losses(keyed: Mapping[str, KeyedLoss]) -> list[Any]:
-    return list(dict.fromkeys(entry.loss for entry in keyed.values()))
-
-
-def _is_of_a_step(value: Any) -> bool:
-    return isinstance(value, Tensor) or "<" in getattr(value, "__qualname__", "")

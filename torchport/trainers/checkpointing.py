@@ -26,7 +26,7 @@ _LAYOUT = "optimizer_parameters"  # in a checkpoint: whose slots each optimizer'
 
 
 class TrainerCheckpointing(FrontEnd):
-    """The half of `BaseTrainer` that deals with checkpoints.
+    """The part of `BaseTrainer` that deals with checkpoints.
 
     A variable is an entry of `model.state_dict()`. Its slots are saved and restored if it is.
 

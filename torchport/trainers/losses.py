@@ -28,6 +28,16 @@ def resolve(value: T | Callable[[], T]) -> T:
     return value() if callable(value) else value
 
 
+def distinct_values(keyed: Mapping[str, KeyedLoss]) -> dict[Loss, Tensor]:
+    """The value of each loss, computed once however many keys share it."""
+    values = {loss: resolve(loss) for loss in dict.fromkeys(each.loss for each in keyed.values())}
+    for name, entry in keyed.items():
+        if not isinstance(value := values[entry.loss], Tensor) or value.numel() != 1:
+            found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not"
+            raise ConfigError(f"A loss must be a tensor of one number, and {name!r} {found}.")
+    return values
+
+
 def check_losses(losses: Any, what: str) -> Mapping[str, Loss]:
     if not isinstance(losses, Mapping) or not all(isinstance(key, str) for key in losses):
         found = f"keys {list(losses)}" if isinstance(losses, Mapping) else type(losses).__name__
