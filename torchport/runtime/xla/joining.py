@@ -11,7 +11,7 @@ from torchport.runtime.xla.plugins import SPMDStrategy
 from torchport_compat.torch_utils.trees import concatenate
 
 _REMEDY = (
-    "With SPMD the devices' batches become one: pad every batch to the same shape, and give values "
+    "With SPMD the devices' batches become one. Pad every batch to the same shape, and give values "
     "that change once for each example."
 )
 
