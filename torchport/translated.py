@@ -101,6 +101,12 @@ def _account_for_others(
             f"The training op does not itself update {listed(extra, 2)}. The network does, as if "
             "the update ops ran beside it."
         )
+    apart = {n: op for n, op in training.elsewhere.items() if n not in {*done, *masks}}
+    if apart := {name: op for name, op in apart.items() if name in translation.homes}:
+        yield (
+            f"Ops outside the training op, such as {next(iter(apart.values())).name}, change "
+            f"{listed(list(apart), 2)}. If the program ran them, add that to training.py."
+        )
     if training.changes:
         yield (
             f"Each step sets {listed(list(training.changes), 2)} from its last batch. With several "

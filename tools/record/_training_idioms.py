@@ -695,6 +695,8 @@ def deep_q(p):
     taken = tf.gather_nd(p.output, tf.stack([tf.range(tf.shape(actions)[0]), actions], 1))
     wanted = tf.stop_gradient(p.input("rewards", [None]) + 0.9 * tf.reduce_max(later, 1))
     p.loss = tf.losses.huber_loss(wanted, taken)
+    pairs = zip(tf.global_variables("target"), tf.global_variables("online"))
+    p.other_ops += [tf.assign(old, new, name="copy") for old, new in pairs]
     return train.RMSPropOptimizer(0.02, 0.95, 0.95, 0.01).minimize(p.loss)
 
 

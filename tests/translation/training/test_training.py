@@ -122,6 +122,7 @@ def test_resuming_is_exact(name, tmp_path):
         ("with_metrics", "also writes accuracy/total, accuracy/count and 1 more"),
         ("stored_rate", "does not change the variable rate, so it stays at 0.15"),
         ("pruned_decayed", "A penalty reads the weights under the pruning masks"),
+        ("deep_q", "outside the training op, such as copy, change target/hidden/kernel"),
         ("kept_state", "Each step sets state from its last batch"),
     ],
 )

@@ -12,7 +12,11 @@ from torchport.translation.training.gradients import Gradients, reduction
 from torchport.translation.training.objectives import Objective, Part, split_objective
 from torchport.translation.training.plan import Average, Clip, Training, TrainingError, Update
 from torchport.translation.training.scalars import Scalars
-from torchport.translation.training.state import notes_on_updates_left_out, possible_changes
+from torchport.translation.training.state import (
+    notes_on_updates_left_out,
+    possible_changes,
+    writes_elsewhere,
+)
 from torchport.translation.training.terms import GRAD, Term, const, matches, wildcards
 from torchport.translation.training.updates import UpdateReader
 from torchport_compat.errors import ConfigError, printable
@@ -116,6 +120,7 @@ def analyse(
         others={name: write.node for name, write in others.items()},
         possible_changes=dict(possible_changes(graph, run, late)),
         averages=averages,
+        elsewhere=writes_elsewhere(graph, run, gradients, forward),
         carried=frozenset(written).difference(forward - first),
         notes=(
             *(

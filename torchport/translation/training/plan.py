@@ -117,6 +117,7 @@ class Training:
             update it by itself, as batch norm does, or not read it, or it must be among `changes`.
         possible_changes: How those of `others` change that can be changed after the step.
         changes: Those of them that are.
+        elsewhere: Variables that the loss reads, with an op outside this one that changes each.
         carried: The assignments that `training.py` makes, and that the network so leaves out.
         keeps_masks: Whether the network must multiply by its pruning masks, as the graph does.
         notes: What the user should know.
@@ -134,6 +135,7 @@ class Training:
     others: Mapping[str, Node] = field(default_factory=dict)
     possible_changes: Mapping[str, Change] = field(default_factory=dict)
     changes: Mapping[str, Change] = field(default_factory=dict)
+    elsewhere: Mapping[str, Node] = field(default_factory=dict)
     carried: frozenset[str] = frozenset()
     keeps_masks: bool = False
     notes: tuple[str, ...] = ()

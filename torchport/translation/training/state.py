@@ -1,12 +1,15 @@
 """Variables that a training op writes without a gradient: kept states, centres, statistics."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
+from torchport.translation.reach import downstream
 from torchport.translation.training.execution import Execution, is_write
+from torchport.translation.training.gradients import Gradients
 from torchport.translation.training.plan import Change
-from torchport_compat.graph import Graph
+from torchport_compat.graph import Graph, Node
 from torchport_compat.printing import listed
 
+_NO_VALUE = ("Shape", "VariableShape", "ZerosLike")
 _HOW = {"Assign": "copy", "AssignAdd": "add", "AssignSub": "sub"}
 _HOW_FOR_ROWS = {"ScatterUpdate": "copy", "ScatterAdd": "add", "ScatterSub": "sub"}
 
@@ -56,3 +59,26 @@ def notes_on_updates_left_out(graph: Graph, run: Execution) -> Iterator[str]:
             f"The training op updates {listed(list(partly), 2)} from only some of the layer's "
             "calls, such as the first tower's. The network does at each call, so they will differ."
         )
+
+
+def writes_elsewhere(
+    graph: Graph, run: Execution, gradients: Gradients, variables: Container[str]
+) -> dict[str, Node]:
+    """For each of these variables, another op that the program may have run to change it.
+
+    Initializers, savers, setters of fed values and other training ops do not count.
+    """
+    made = {write.node.name for own in run.writes.values() for write in own}
+    computed = downstream(graph, graph.variables, _NO_VALUE)
+    trained = downstream(graph, filter(gradients.holds, graph.nodes))
+    found: dict[str, Node] = {}
+    for name, node in graph.nodes.items():
+        if not is_write(node.op) or name in made or name in trained:
+            continue
+        target = graph.nodes[node.inputs[0].node]
+        while target.op in ("Switch", "RefSwitch", "Identity"):
+            target = graph.nodes[target.inputs[0].node]
+        is_computed = any(ref.node in computed for ref in node.inputs[1:])
+        if target.name in variables and is_computed and name != f"{target.name}/Assign":
+            found.setdefault(target.name, node)
+    return found
