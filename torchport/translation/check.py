@@ -84,6 +84,9 @@ class Reference:
         for guess in guesses(program, inputs):
             try:
                 self._runs = [_run(plain, draw(program, inputs, guess, 0), False, self._calls)]
+                if not any(y.isfinite().any() for y in self._runs[0].outputs):
+                    self._runs = []
+                    raise ValueError("no output is finite")
             except Exception as error:
                 self.reason = self.reason or f"no guessed inputs fit the graph ({_brief(error)})"
                 if isinstance(error, TimeoutError | MemoryError):

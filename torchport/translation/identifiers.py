@@ -88,7 +88,7 @@ def shortest_names(scopes: Sequence[str], fallback: str) -> list[str]:
     ['stem', 'stem_norm', 'stage2_conv']
     """
     paths = {scope: _parts(scope) or [fallback] for scope in scopes}
-    shared = len(shared_start(list(paths.values())))
+    shared = len(shared_start([path[:-1] for path in paths.values() if len(path) > 1]))
     names: dict[str, str] = {}
     for length in range(1, _MOST_PARTS + 1):
         endings = Counter(tuple(path[-length:]) for path in paths.values())

@@ -29,8 +29,10 @@ _SELU = P(
 )
 _SQUARES = P("Sum", P("Square", "x"), P("Const", name="axis"), name="sum")
 _UNIT_LENGTH = P("Mul", "x", P("Rsqrt", P("Maximum", _SQUARES, P("Const", name="least"))))
-_LEAKY = P("Maximum", P("Mul", P("Const", name="slope"), "x"), "x")
-_PRELU = P(
+_NEGATED = AnyOf(P("Neg", "x"), P("Mul", -1, "x"))
+_SLOPED = P("Mul", "slope", "x")
+_LEAKY = P("Maximum", _SLOPED, "x")  # which holds for slopes from 0 to 1
+_SUM_OF_SIDES = P(
     "Add",
     AnyOf(P("Relu", "x"), P("Maximum", 0, "x")),
     AnyOf(
@@ -38,6 +40,12 @@ _PRELU = P(
         P("Mul", P("Neg", "slope"), P("Relu", P("Neg", "x"))),
         P("Mul", "slope", P("Minimum", 0, "x")),
     ),
+)
+_PRELU = AnyOf(
+    _SUM_OF_SIDES,
+    P("Sub", P("Relu", "x"), P("Mul", "slope", P("Relu", _NEGATED))),
+    P("Select|SelectV2", P("Greater", "x", 0), "x", _SLOPED),
+    P("Select|SelectV2", P("LessEqual", "x", 0), _SLOPED, "x"),
 )
 
 
@@ -56,9 +64,9 @@ def lift_activation(op: Op, context: Context) -> dict[Value, Value] | None:
             return {result: expression(unit, [result], op.name)[0]}
     if found := match(_SWISH, result):
         return {result: build("Silu", found["x"], name=op.name)}
-    if (found := match(_LEAKY, result)) and found["slope"].rank == 0:
+    if (found := match(_LEAKY, result) or match(_PRELU, result)) and found["slope"].rank == 0:
         slope = uniform(found["slope"])
-        if 0 <= slope <= 1:
+        if slope is not None and (0 <= slope <= 1 or op.kind != "Maximum"):
             return {result: build("LeakyRelu", found["x"], name=op.name, alpha=slope)}
     if (found := match(_PRELU, result)) and (rank := found["x"].rank or 0) > 1:
         x, slopes = found["x"], vector_source(found["slope"], rank, rank - 1)

@@ -141,12 +141,9 @@ def vector_source(value: Value, rank: int = 0, axis: int = 0) -> Source | None:
 
 def scope_beside(op: Op, kind: str) -> str:
     """A name for a layer without weights: its kind, in the scope of its node."""
-    *scopes, leaf = op.name.split("/")
-    inner = scopes.pop() if scopes and kind in scopes[-1].lower() else leaf
-    is_told = kind in inner.lower() and not {"max", "avg"}.intersection(words(inner)[:1])
-    # Only dropouts are many enough to need their scopes.
-    scopes = [scope for scope in scopes if words(scope)[:1] != ["cond"] and kind == "dropout"]
-    return "/".join([*scopes, inner if is_told and len(words(inner)) == 1 else kind])
+    *scopes, _ = op.name.split("/")
+    own = (x for x in scopes if kind not in x.lower() and words(x)[:1] != ["cond"])
+    return "/".join([*own, kind])
 
 
 def _scope(values: Sequence[Value], constructor: Code) -> str:
@@ -160,7 +157,8 @@ def _scope(values: Sequence[Value], constructor: Code) -> str:
     if scopes and {*own} <= {*words(scopes[-1])}:
         return "/".join(scopes)
     if any(len(word) > 2 for word in told):
-        return "/".join([*scopes, "_".join(own)])
+        kept = (word for word in words(paths[0][-1]) if word in own or word == "k")  # as in q, k, v
+        return "/".join([*scopes, "_".join(kept)])
     # "w1" becomes "dense1". In "Variable_2" the number counts the biases too.
     digits = [re.sub(r"\D", "", word) for word in own if word not in told and not word.isdigit()]
     return "/".join([*scopes, "_".join([*told, kind + "".join(digits)])])

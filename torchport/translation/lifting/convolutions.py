@@ -155,7 +155,9 @@ def _with_own_padding(found: _Convolution, context: Context) -> _Convolution:
     space = margins[2:] if found.is_first else margins[1:-1]
     if margins.sum() != space.sum() or (space[:, 0] != space[:, 1]).any():
         return found
-    return replace(found, x=x.op.inputs[0], padding=tuple(space[:, 0].tolist()))
+    return replace(
+        found, x=x.op.inputs[0], padding=tuple(space[:, 0].tolist()) if space.any() else "valid"
+    )
 
 
 def _replace(found: _Convolution, bias: Source | None, result: Value, context: Context) -> Any:

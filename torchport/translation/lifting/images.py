@@ -5,7 +5,7 @@ from typing import Any
 
 from torchport.translation.code import call, code
 from torchport.translation.ir import Op, Value, uniform
-from torchport.translation.lifting.context import Context, expression, scope_beside
+from torchport.translation.lifting.context import Context, expression
 from torchport.translation.lifting.convolutions import per_axis
 from torchport.translation.lifting.layout import moved_last, on_channels
 from torchport.translation.lowering.operands import sizes
@@ -36,7 +36,7 @@ def lift_pool(op: Op, context: Context) -> dict[Value, Value] | None:
     options: dict[str, Any] = {} if stride == window else {"stride": per_axis(stride)}
     options |= {"padding": "same"} if padding == "same" else {}
     title = f"nn.{_POOLS[op.kind]}Pool{len(window)}d"
-    layer = context.layer(call(title, per_axis(window), **options), {}, scope_beside(op, "pool"))
+    layer = context.layer(call(title, per_axis(window), **options), {}, "pool")
     rank = len(window) + 2
     return {
         result: on_channels(lambda x: code("{}({})", layer, x), x, result, rank, is_first=is_first)
@@ -65,19 +65,36 @@ def lift_resize(op: Op, context: Context) -> dict[Value, Value] | None:
 
 def lift_flatten(op: Op, context: Context) -> dict[Value, Value] | None:
     """A feature map as a matrix, in TensorFlow's order. It runs once the layout is settled."""
-    if op.kind != "Reshape" or (x := moved_last(op.inputs[0])) is None:
-        return None
-    wanted, shape = elements(op.inputs[1]), op.inputs[0].shape or ()
+    wanted = elements(op.inputs[1]) if op.kind == "Reshape" else None
     if not wanted or len(wanted) != 2:
         return None
-    rest: Any = shape[1:]
-    fills = None not in rest and uniform(wanted[1]) == math.prod(rest)
+    given, rest = op.inputs[0], _factors(wanted[1])
+    is_product = (
+        (given.rank or 0) > 2
+        and len(rest) + 1 == given.rank
+        and all(
+            any(is_size_of(size, given, axis) for size in rest) for axis in range(1, len(rest) + 1)
+        )
+    )
+    if (x := moved_last(given)) is None:
+        is_flat = is_product and (uniform(wanted[0]) == -1 or is_size_of(wanted[0], given, 0))
+        flat = code("{}.flatten(1)", given)
+        return {op.outputs[0]: expression(flat, op.outputs, op.name)[0]} if is_flat else None
+    declared: Any = (given.shape or ())[1:]
+    fills = is_product or (None not in declared and uniform(wanted[1]) == math.prod(declared))
     keeps_batch = is_size_of(wanted[0], x, 0, trust_hints=True)
     has_rows = keeps_batch or uniform(wanted[0]) == -1
     if not (fills and has_rows) and not (keeps_batch and uniform(wanted[1]) == -1):
         return None
-    layer = context.layer(code("nn.Flatten()"), {}, scope_beside(op, "flatten"))
+    layer = context.layer(code("nn.Flatten()"), {}, "flatten")
     return {op.outputs[0]: expression(code("{}({})", layer, x), op.outputs, op.name)[0]}
+
+
+def _factors(size: Value) -> list[Value]:
+    factors = [size]
+    while factors[0].kind == "Mul" and len(factors) < 4:
+        factors[:1] = factors[0].op.inputs
+    return factors
 
 
 def lift_padding(op: Op, context: Context) -> dict[Value, Value] | None:
@@ -89,5 +106,5 @@ def lift_padding(op: Op, context: Context) -> dict[Value, Value] | None:
         return None
     amounts = tuple(margins[:1:-1].reshape(-1).tolist())
     made = call(f"torch.nn.ZeroPad{len(margins) - 2}d", amounts)
-    layer = context.layer(made, {}, scope_beside(op, "pad"))
+    layer = context.layer(made, {}, "pad")
     return {op.outputs[0]: expression(code("{}({})", layer, op.inputs[0]), op.outputs, op.name)[0]}

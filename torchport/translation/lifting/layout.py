@@ -93,6 +93,8 @@ def _elementwise(op: Op, rank: int, *inputs: Value) -> Any:
     moved: Any = [_aligned(x, rank) for x in inputs]
     if None in moved or (op.kind == "Dropout" and len(inputs) > 2):
         return None
+    if op.kind == "Select" and inputs[0].rank != rank:  # it picks whole rows
+        return None
     if op.kind == "If" and any(x.rank != rank for x in inputs[1:]):
         return None
     return [channels_last(like(op, *moved), rank)]
@@ -162,7 +164,7 @@ def _move_depth(op: Op, rank: int, x: Value) -> Any:
 
 
 _MOVERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys([*UNARY, *BROADCASTING, "Dropout", "If"], _elementwise),
+    **dict.fromkeys([*UNARY, *BROADCASTING, "Dropout", "If", "Select"], _elementwise),
     **dict.fromkeys(["Pad", "PadV2", "MirrorPad"], _pad),
     **dict.fromkeys(["Slice", "StridedSlice"], _slice),
     **dict.fromkeys(["Split", "SplitV"], _split),

@@ -95,7 +95,10 @@ def lift_layer_norm(op: Op, context: Context) -> dict[Value, Value] | None:
         return None
     if axes == {rank - 1}:
         return {result: expression(code("{}({})", layer, norm.x), [result], op.name)[0]}
-    return {result: on_channels(lambda x: code("{}({})", layer, x), norm.x, result, rank)}
+    # With its channels last in memory, the CPU's kernel loses three digits of a large image.
+    return {
+        result: on_channels(lambda x: code("{}({}.contiguous())", layer, x), norm.x, result, rank)
+    }
 
 
 def _parse(value: Value) -> _Norm | None:
@@ -225,7 +228,8 @@ def _channel_axis(norm: _Norm, rank: int) -> int | None:
     if not 2 <= rank <= 5 or any(shape is None or len(shape) > rank for shape in shapes):
         return None
     axes = {rank - len(s) + at for s in shapes if s for at, size in enumerate(s) if size != 1}
-    return next((axis for axis in (rank - 1, 1) if axes <= {axis}), None)
+    is_first = not axes and (norm.x.shape or (None,))[-1] != 1  # one channel fits either layout
+    return 1 if is_first else next((axis for axis in (rank - 1, 1) if axes <= {axis}), None)
 
 
 def _size(source: Source) -> int:

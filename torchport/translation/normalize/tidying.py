@@ -8,6 +8,7 @@ from torchport.translation.ir import Op, Program, Value, loop_parts, uniform
 from torchport.translation.normalize.builder import simplified
 from torchport.translation.patterns import AnyOf, P, match, matches
 
+_SHARED = frozenset({"Transpose", "Greater", "GreaterEqual", "Less", "LessEqual"})
 _COUNTED = AnyOf(*(P(kind, "counter", P("Const", name="step")) for kind in ("Add", "Sub")))
 _BOUNDED_TWICE = P(
     "LogicalAnd", P("Less", "behind", "stop"), P("Less", "ahead", "stop", name="test")
@@ -47,7 +48,7 @@ def tidy_loops(program: Program) -> Program:
 
 
 def merge_twins(program: Program) -> Program:
-    """Compute each size, and each transposition of a tensor, once."""
+    """Compute each size, each transposition and each comparison once."""
     seen: dict[Any, Sequence[Value]] = {}
 
     def first(op: Op) -> Sequence[Value]:
@@ -57,10 +58,11 @@ def merge_twins(program: Program) -> Program:
         value = results[0]
         if value.host and value.const is not None:
             return seen.setdefault((value.dtype, value.shape, value.const.tobytes()), results)
-        if not value.host and value.kind != "Transpose":
+        if not value.host and value.kind not in _SHARED:
             return results
         inputs = tuple(
-            x.const.tobytes() if x.host and x.const is not None else x for x in value.op.inputs
+            (x.shape, x.const.tobytes()) if x.host and x.const is not None else x
+            for x in value.op.inputs
         )
         key = (value.kind, value.dtype, inputs, value.op.attrs.get("axis"))
         return seen.setdefault(key, results)

@@ -8,6 +8,8 @@ from itertools import count
 from typing import Any
 
 from torchport.translation.code import code, map_leaves
+from torchport.translation.layers import Layer
+from torchport.translation.shapes import UNARY
 from torchport.translation.writing.constructors import kind_of
 from torchport.translation.writing.inlining import compact
 from torchport.translation.writing.repeats import Run, find_repeats, shared_stem
@@ -22,6 +24,7 @@ from torchport.translation.writing.statements import (
 )
 
 _SHORTEST_ROW = 3
+_NOUNS = ("Block", "Layer", "Unit", "Cell", "Bottleneck")
 
 
 @dataclass(eq=False)
@@ -67,26 +70,25 @@ def gather_blocks(body: list[Statement]) -> list[Statement]:
     for run in sorted((run for runs in groups for run in runs), key=lambda run: run.start):
         inside[run.parent].append(run)
     uses: dict[Run, Instance] = {}
-    for runs in reversed(groups):
+    titles = [_title(runs, body[runs[0].start : runs[0].stop]) for runs in groups]
+    counts = Counter(titles)
+    for runs, title in zip(reversed(groups), reversed(titles), strict=True):
         first = runs[0]
         statements = _with_calls(body, range(first.start, first.stop), inside[first], uses)
-        block = _block(runs, body[first.start : first.stop], statements)
+        is_untold = title == "Block" or counts[title] > 1
+        prefix = _shortcut(first, body[first.start : first.stop]) if is_untold else ""
+        block = _block(first, prefix + title, statements)
         for run in runs:
             twins = dict(zip(first.members, run.members, strict=True))
             own = [_twin(member, twins) for member in block.members]
             uses[run] = Instance(block, run.scope, run.inner_scope, own)
     numbers = count(1)
-    for parent, runs in inside.items():
-        for run in (run for run in runs if not run.scope):
-            number = "" if parent else next(numbers) if not run.is_one_layer else ""
-            uses[run].scope = run.members[0].scope if _is_named(run) else f"block{number}"
     for run in inside[None]:
+        if not run.scope:
+            is_named = run.is_one_layer and isinstance(run.members[0], Layer)
+            uses[run].scope = run.members[0].scope if is_named else f"block{next(numbers)}"
         _enter(uses[run])
     return _gather_rows(_with_calls(body, range(len(body)), inside[None], uses))
-
-
-def _is_named(run: Run) -> bool:
-    return run.is_one_layer and hasattr(run.members[0], "scope")
 
 
 def _twin(member: Any, twins: Mapping[Any, Any]) -> Any:
@@ -98,9 +100,8 @@ def _twin(member: Any, twins: Mapping[Any, Any]) -> Any:
 
 def _enter(instance: Instance) -> None:
     instance.block.instances.append(instance)
-    for member, model in zip(instance.members, instance.block.members, strict=True):
+    for member in instance.members:
         if isinstance(member, Instance):
-            member.scope = model.scope
             _enter(member)
 
 
@@ -117,9 +118,8 @@ def _with_calls(
     return [*statements, *body[done : span.stop]]
 
 
-def _block(runs: Sequence[Run], flat: Sequence[Statement], statements: list[Statement]) -> Block:
+def _block(run: Run, title: str, statements: list[Statement]) -> Block:
     """The first run's statements, over locals of their own."""
-    run, title = runs[0], _title(runs, flat)
     first = next((x for x in run.inputs if x.value is not None and not x.value.host), None)
     own = {x: Local(x.value, "x" if x is first else x.hint) for x in run.inputs}
 
@@ -152,23 +152,27 @@ def _block(runs: Sequence[Run], flat: Sequence[Statement], statements: list[Stat
 def _title(runs: Sequence[Run], statements: Sequence[Statement]) -> str:
     """After the scopes, or else after what the statements do."""
     run = runs[0]
-    values = [x.value for statement in statements for x in statement.targets if x.value]
-    is_residual = any(
-        value.kind == "Add" and run.inputs[0].value in value.op.inputs for value in values
-    )
-    if run.is_one_layer and len(statements) <= 4 and not is_residual:
-        steps = (members([s]) or [x.value for x in s.targets] for s in statements)
-        parts = [
-            kind_of(x) if x in run.members else x.kind if x.kind != "Code" else ""
-            for step in steps
-            for x in step[:1]
-        ]
-        return "".join(part[:1].upper() + part[1:] for part in parts)
+    if run.is_one_layer and len(statements) <= 4 and not _shortcut(run, statements):
+        steps = (members([s]) or [x.value for x in s.targets if x.value] for s in statements)
+        parts = [kind_of(x) if x in run.members else x.kind for step in steps for x in step[:1]]
+        return "".join(
+            part[:1].upper() + part[1:] for part in parts if part in UNARY or part.islower()
+        )
     stem = shared_stem([x.inner_scope for x in runs]) or shared_stem([x.scope for x in runs])
-    title = "".join(word.capitalize() for word in stem[:3])[:40]
-    title += "" if title.endswith(("Block", "Layer", "Unit", "Cell", "Bottleneck")) else "Block"
-    is_told = "Res" in title or title.endswith(("Layer", "Bottleneck"))
-    return f"Residual{title}" if is_residual and not is_told else title
+    title = "".join(word.capitalize() for word in stem[:3] if word != "block")[:40]
+    return title if title.endswith(_NOUNS) else f"{title}Block"
+
+
+def _shortcut(run: Run, statements: Sequence[Statement]) -> str:
+    """How a block's input comes to its end, which tells it from its like."""
+    values = [x.value for statement in statements for x in statement.targets if x.value]
+    given = run.inputs[0].value
+    if any(x.kind == "Add" and given in x.op.inputs for x in values):
+        return "Residual"
+    if any(x.kind == "Add" and all(x.op.attrs.get("layers") for x in x.op.inputs) for x in values):
+        is_pooled = any(kind_of(x) == "pool" for x in run.members)
+        return "Pooling" if is_pooled else "Projection"
+    return "Branching" if any(x.kind == "ConcatV2" for x in values) else ""
 
 
 def _gather_rows(body: list[Statement]) -> list[Statement]:

@@ -19,7 +19,10 @@ _POSITIONAL = {
     r"nn\.\w+Cell": ("input_size", "units"),
     r"torch\.nn\.ZeroPad": ("padding",),
     r"nn\.\w+Pool": ("pool_size",),
-    r"(torch\.)?nn\.\w+Norm": ("features", "channels"),
+    r"nn\.BatchNorm[23]d|torch\.nn\.PReLU": ("in_channels",),
+    r"torch\.nn\.GroupNorm": ("groups", "channels"),
+    r"torch\.nn\.Embedding": ("vocabulary_size", "features"),
+    r"(torch\.)?nn\.\w+Norm": ("features",),
     r"torch\.nn\.Dropout": ("rate",),
 }
 # The keywords that a lift leaves out where they have these values.
@@ -121,14 +124,17 @@ def parametrize(
         for owner, label, values in _columns(calls)
     ]
     last_output = next((v for _, _, k, v in reversed(columns) if k.startswith("out_")), None)
-    has_outputs = any(k.startswith("out_") and v != columns[0][3] for _, _, k, v in columns)
+    inner_outputs = {v for _, _, k, v in columns if k.startswith("out_") and len(set(v)) > 1}
+    has_outputs = bool(inner_outputs - {columns[0][3]}) if columns else False
+    inner_outputs -= {last_output}
     namespace, parameters = Namespace(), dict[Any, Parameter]()
     for member, owner, label, values in columns:
         if len(set(values)) == 1 or _key(label, values) in parameters:
             continue
         is_inner = label.startswith("out_") and values != last_output
+        place = "hidden" if is_inner and len(inner_outputs) == 1 else member
         is_taken = is_inner or label in namespace
-        wanted = f"{member}_{label.removeprefix('out_')}" if is_taken else label
+        wanted = f"{place}_{label.removeprefix('out_').removeprefix('in_')}" if is_taken else label
         wanted = wanted if has_outputs else wanted.removeprefix("in_")
         parameters[_key(label, values)] = Parameter(
             namespace.take(wanted), values, label in owner.positional, owner.defaults.get(label)

@@ -10,6 +10,7 @@ from torchport.translation.code import names, templates
 from torchport.translation.identifiers import Namespace, identifier, words
 from torchport.translation.ir import Value
 from torchport.translation.layers import Layer
+from torchport.translation.writing.blocks import Row
 from torchport.translation.writing.statements import (
     Function,
     Local,
@@ -60,6 +61,7 @@ class _Span:
     end: int
     source: Statement | None = None
     reads: int = 0
+    is_shortcut: bool = False  # whether it is read again by a sum
 
 
 def name_locals(
@@ -86,7 +88,7 @@ def name_locals(
             given[local] = "_"
             continue
         wanted = _describe(local, span.source, member_names)
-        is_passed_on = (
+        is_passed_on = (span.is_shortcut and span.reads == 2) or (
             tensors_before(span.end) - tensors_before(span.start + 1)
             <= _PASSED_OVER[span.reads > 1]
         )
@@ -117,6 +119,9 @@ def _measure(
             spans.setdefault(local, _Span(now, now, statement))
         for local in (read := reads(statement)):
             spans[local].reads += 1
+            spans[local].is_shortcut = spans[local].reads > 1 and "{} + {}" in templates(
+                statement.value
+            )
         for local in (*read, *statement.targets):
             spans[local].end = now
             for start, needed in loops:
@@ -171,9 +176,10 @@ def _describe(local: Local, source: Statement | None, member_names: Mapping[Any,
     called = [x for x in members([source] if source else []) if type(x) is not Value]
     if called and len(value.op.outputs) == 1:
         name = member_names[called[-1]].rpartition(".")[2]
-        if type(called[-1]) is not Layer or len(name) > _LONGEST_NAME:
-            return name if len(source.targets if source else ()) > 1 else "features"
-        return "embedded" if "Embedding" in called[-1].constructor.template else name
+        if type(called[-1]) is Row or len(name) > _LONGEST_NAME:
+            return "features"
+        is_lookup = type(called[-1]) is Layer and "Embedding" in called[-1].constructor.template
+        return "embedded" if is_lookup else name
     return value_name(value)
 
 

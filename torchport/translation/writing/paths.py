@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from torchport.translation.identifiers import Namespace, identifier, shortest_names, words
+from torchport.translation.identifiers import (
+    Namespace,
+    identifier,
+    shared_start,
+    shortest_names,
+    words,
+)
 from torchport.translation.ir import Value
 from torchport.translation.writing.blocks import Block, Instance, Row
 from torchport.translation.writing.constructors import kind_of
@@ -35,16 +41,21 @@ def member_paths(own: Sequence[Any]) -> dict[Any, str]:
 
 
 def block_member_names(block: Block) -> list[str]:
-    """Each member is named by what its scopes in all instances have in common."""
-    if block.is_one_layer and not any(isinstance(x, Instance | Value) for x in block.members):
-        return _names(map(kind_of, block.members))
-    scopes = []
-    for place, member in enumerate(block.members):
-        found = {_relative(instance.members[place], instance) for instance in block.instances}
-        kind = "block" if isinstance(member, Instance) else kind_of(member)
-        is_model = isinstance(member, Instance) and member.inner_scope
-        scopes.append(_common(sorted(found)) or kind if not is_model else member.scope)
+    """Each member is named by what its scopes in all instances have in common, or by its kind."""
+    kinds = [_kind(member) for member in block.members]
+    if block.is_one_layer or not block.instances[0].inner_scope:
+        return _names(kinds)
+    scopes = [
+        _common(sorted({_relative(x.members[place], x) for x in block.instances})) or kind
+        for place, kind in enumerate(kinds)
+    ]
     return _names(scopes)
+
+
+def _kind(member: Any) -> str:
+    if isinstance(member, Instance):
+        return _kind(member.members[0]) if member.block.is_one_layer else "block"
+    return kind_of(member)
 
 
 def _names(scopes: Iterable[str]) -> list[str]:
@@ -53,9 +64,16 @@ def _names(scopes: Iterable[str]) -> list[str]:
 
 
 def _relative(member: Any, owner: Instance) -> str:
-    if isinstance(member, Instance):  # which has the scope of its twin in the first instance
-        return _relative(member.members[0], owner)
-    return f"{_scope_of(member)}/".removeprefix(f"{owner.inner_scope}/").rstrip("/")
+    return f"{_inner_scope(member)}/".removeprefix(f"{owner.inner_scope}/").rstrip("/")
+
+
+def _inner_scope(member: Any) -> str:
+    """A block in a block has the scope of its twin in the first, so its layers are asked."""
+    if not isinstance(member, Instance):
+        return _scope_of(member)
+    paths = [_inner_scope(x).split("/") for x in member.members]
+    is_scope = member.inner_scope and len(shared_start(paths)) > member.scope.count("/")
+    return "/".join(paths[0][: member.scope.count("/") + 1] if is_scope else paths[0])
 
 
 def _common(scopes: Sequence[str]) -> str:

@@ -62,7 +62,9 @@ def find_repeats(body: Sequence[Statement]) -> list[list[Run]]:
         groups[lines.signature(run)].append(run)
 
     def priority(runs: list[Run]) -> tuple[bool, int]:
-        return runs[0].is_one_layer or not runs[0].scope, runs[0].start - runs[0].stop
+        """The longest first. The author's own scopes count double."""
+        run = runs[0]
+        return run.is_one_layer, (run.start - run.stop) * (2 if run.scope else 1)
 
     owners: list[Run | None] = [None] * len(body)
     copies: set[Run] = set()
@@ -98,7 +100,7 @@ def has_weights(member: Layer | Value) -> bool:
 def _fewest_uses(runs: Sequence[Run]) -> int:
     """How often a run must stand in the source for a class to make that shorter and clearer."""
     if runs[0].is_one_layer:
-        return 4
+        return 6
     is_large = sum(map(has_weights, runs[0].members)) > 3
     return 2 if is_large or shared_stem([run.scope for run in runs]) else 3
 
@@ -229,7 +231,11 @@ def _chains(lines: _Lines) -> Iterator[tuple[int, int]]:
         )
         return is_light and lines.last[before[0]] == index and before[0] in lines.mentions[index]
 
-    starts = [index for index in range(len(lines.body)) if not index or not follows(index)]
+    starts = [0]
+    for index in range(1, len(lines.body)):
+        # A norm after a sum of branches begins the next block.
+        if not follows(index) or (lines.members(index) and not lines.members(starts[-1])):
+            starts.append(index)
     return pairwise([*starts, len(lines.body)])
 
 
