@@ -49,6 +49,20 @@ def compare_export(source, folder):
             np.testing.assert_allclose(output, expected, rtol=0, atol=limit, strict=True)
 
 
+def assert_recorded_outputs(net, source, report):
+    recorded = np.load(source / "io.npz")
+    for size in "ab":
+        given = [recorded[f"{size}_in_{report.inputs.index(spec)}"] for spec in report.arguments]
+        with torch.no_grad():
+            outputs = net(*map(torch.tensor, given))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        assert len(outputs) == sum(key.startswith(f"{size}_out_") for key in recorded)
+        for index, output in enumerate(outputs):
+            expected = torch.tensor(recorded[f"{size}_out_{index}"])
+            limit = 1e-4 * max(1, expected.abs().max()) if expected.is_floating_point() else 0
+            torch.testing.assert_close(output, expected, rtol=0, atol=float(limit))
+
+
 def translate_case(stem, lift=False):
     """The translated module, the inputs that it takes, and all the recorded tensors."""
     recorded = dict(np.load(stem.with_suffix(".npz")))

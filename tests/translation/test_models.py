@@ -8,32 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import torchport
 from tests.helpers.archives import folders_in, unpacked
-from tests.helpers.translations import MODELS, imported, translate_model
+from tests.helpers.translations import MODELS, assert_recorded_outputs, imported, translate_model
 
 PUBLIC = """bert-tiny cartpole-dqn dcscn-x2 deeplab-mobilenet espcn-x2 fsrcnn-x3 gan-mnist
     gan-mnist-frozen kws-ds-cnn kws-lstm-peephole lyrics-static-rnn mnist-ema phasenet-unet
     ptrnet-tsptw serving-deep-image stock-keras-bilstm stock-rnn tf2onnx-autoencoder tf2onnx-gru
     tf2onnx-regression thai-bigru""".split()  # noqa: SIM905
-
-
-def assert_recorded_outputs(net, source, report):
-    recorded = np.load(source / "io.npz")
-    for size in "ab":
-        given = [recorded[f"{size}_in_{report.inputs.index(spec)}"] for spec in report.arguments]
-        with torch.no_grad():
-            outputs = net(*map(torch.tensor, given))
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        assert len(outputs) == sum(key.startswith(f"{size}_out_") for key in recorded)
-        for index, output in enumerate(outputs):
-            expected = torch.tensor(recorded[f"{size}_out_{index}"])
-            limit = 1e-4 * max(1, expected.abs().max()) if expected.is_floating_point() else 0
-            torch.testing.assert_close(output, expected, rtol=0, atol=float(limit))
 
 
 def assert_translates(source, folder):

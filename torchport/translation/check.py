@@ -3,6 +3,7 @@
 It shows that the lifts changed nothing. It cannot show that the op table is TensorFlow's.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from torchport_compat.torch_utils.torch_internals import BatchNormBase
 
 OUTPUT_TOLERANCE = 1e-4  # of the largest output, or of 1
 GRADIENT_TOLERANCE = 1e-2  # of the gradient's norm: rounding can switch a ReLU on or off
+_MOST_ELEMENTS = 2**28  # in one tensor
 _SPARE_CALLS = 200_000  # random inputs can keep a loop from ending
 
 
@@ -81,6 +83,11 @@ class Reference:
         self._runs: list[_Run] = []
         self._calls = _SPARE_CALLS + 100 * len(program.ops)
         self._names = {parts[0].value: name for name, parts in plain.sources.items()}
+        shapes: Any = (x.shape or () for op in program.ops for x in op.outputs)
+        self._is_too_large = any(math.prod(n or 1 for n in x) > _MOST_ELEMENTS for x in shapes)
+        if self._is_too_large:
+            self.reason = f"a tensor has over {_MOST_ELEMENTS:,} elements"
+            return
         for guess in guesses(program, inputs):
             try:
                 self._runs = [_run(plain, draw(program, inputs, guess, 0), False, self._calls)]
@@ -105,6 +112,8 @@ class Reference:
 
     def compare(self, make: Callable[[], Subject]) -> Check:
         """Run another module of the same function."""
+        if self._is_too_large:
+            return Check(None, reason=self.reason)
         outputs, gradients = [0.0], [0.0]
         try:
             subject = make()

@@ -1,6 +1,6 @@
 """Lifting under the self-check: a lift that changes a result is dropped."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,74 +14,84 @@ from torchport.translation.ir import FORWARD, Program, Value
 from torchport.translation.lifting.context import Context
 from torchport.translation.lifting.driver import LIFTS, lift
 from torchport.translation.writing.model_file import model_file
-from torchport.translation.writing.network import lay_out, needed_inputs
+from torchport.translation.writing.network import Network, lay_out, needed_inputs
 from torchport_compat.graph import Ref
 from torchport_compat.printing import listed
 
+CHECKS = ("Running it op by op", "Checking the layers")
+
 
 class Lifted(NamedTuple):
-    """The outcome of the lifts."""
+    """The outcome of the lifts. `network` is the one that was checked, if it is the whole."""
 
     context: Context
     check: Check | None
     warnings: list[str]
+    network: Network | None = None
 
 
 def lift_checked(
-    start: Callable[[], Context], read: Callable[[Value], Tensor], begin: Callable[[], None]
+    start: Callable[[], Context],
+    read: Callable[[Value], Tensor],
+    names: Mapping[Ref, str],
+    progress: Callable[[str], None],
 ) -> Lifted:
     """Lift with as many of the patterns as agree with the plain program.
 
     Args:
         start: Gives a new context, which holds the plain program.
         read: Gives a variable's value.
-        begin: Is called when the check begins.
+        names: What the source calls each input.
+        progress: Is told of each step as it begins.
     """
-
-    def lifted(without: Collection[str]) -> tuple[Context, list[str]]:
-        context = start()
-        return context, lift(context, without)
-
-    plain, (context, used) = start(), lifted(())
-    if not used:
+    plain, context = start(), start()
+    if not (used := lift(context, (), progress)):
         return Lifted(context, Check(None, reason="the source is op by op, with no layers"), [])
-    begin()
+    progress(CHECKS[0])
     # Where the inputs of the other functions cannot be guessed, the network's may be.
     for keys in dict.fromkeys([tuple(plain.program.results), (FORWARD,)]):
         joined = _joined(plain.program, keys)
         taken = {ref: joined.inputs[ref] for ref in needed_inputs(joined)[FORWARD]}
-        subject = partial(_subject, keys=keys, taken=list(taken), read=read)
-        reference = Reference(joined, list(taken.values()), subject(plain))
+        arguments = {FORWARD: list(taken)}
+        network = lay_out(joined, arguments, names, is_tidy=False)
+        reference = Reference(joined, list(taken.values()), _subject(network, plain, read))
         if not reference.reason:
             break
-    first = reference.compare(partial(subject, context))
-    if first.passed is None:
-        return Lifted(context, first, [f"{first} Compare with TensorFlow by `torchport verify`."])
-    if first.passed:
-        return Lifted(context, first, [])
+    progress(CHECKS[1])
+
+    def compared(context: Context) -> Lifted:
+        network = lay_out(_joined(context.program, keys), arguments, names)
+        check = reference.compare(partial(_subject, network, context, read))
+        return Lifted(context, check, [], network if len(plain.program.results) == 1 else None)
+
+    first = found = compared(context)
+    assert first.check is not None
+    if first.check.passed is None:
+        first.warnings.append(f"{first.check} Compare with TensorFlow by `torchport verify`.")
+    if first.check.passed is not False:
+        return first
     for without in (*([name] for name in reversed(used)), list(LIFTS)):
-        context, _ = lifted(without)
-        check = reference.compare(partial(subject, context))
-        if check.passed is not False:
+        lift(context := start(), without)
+        found = compared(context)
+        if found.check and found.check.passed is not False:
             break
     dropped = listed([name for name in without if name in used], 20)
-    warning = f"The self-check dropped the {dropped}, since {first.reason}. They stay op by op."
-    return Lifted(context, check, [warning])
+    found.warnings.append(
+        f"The self-check dropped the {dropped}, since {first.check.reason}. They stay op by op."
+    )
+    return found
 
 
 def _joined(program: Program, keys: Collection[str]) -> Program:
     """One function that returns what several do."""
+    if len(program.results) == 1:
+        return program
     return replace(program, results={FORWARD: tuple(x for k in keys for x in program.results[k])})
 
 
-def _subject(
-    context: Context, keys: Collection[str], taken: list[Ref], read: Callable[[Value], Tensor]
-) -> Subject:
-    names = {ref: f"input{index}" for index, ref in enumerate(taken)}
-    network = lay_out(_joined(context.program, keys), {FORWARD: taken}, names)
+def _subject(network: Network, context: Context, read: Callable[[Value], Tensor]) -> Subject:
     module = construct(run_source(model_file(network, "", "").plain_text()))
     weights.fill(module, network, read)
-    modes = {
-        network.paths[x]: mode for x, mode in context.saved_modes.items() if x in network.paths
-    }
+    paths = network.paths
+    modes = {paths[layer]: mode for layer, mode in context.saved_modes.items() if layer in paths}
     return Subject(module, weights.sources_of(network), modes)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torchport.translation.ir import Op, Program, Value, ordered
+from torchport.translation.ir import MALFORMED, Op, Program, Value, ordered
 from torchport.translation.shapes import RULES, merged
 from torchport_compat.graph import Shape
 
@@ -51,7 +51,7 @@ def make(
     op = Op(kind, inputs, attrs, name, types, after)
     if rule := RULES.get(kind):
         # A rule does not guard against unknown ranks or malformed nodes; it just learns nothing.
-        with suppress(TypeError, ValueError, LookupError, ArithmeticError, AttributeError):
+        with suppress(*MALFORMED):
             shapes = rule(op, *op.inputs)
             shapes = shapes if isinstance(shapes, list) else [shapes] * len(op.outputs)
             for value, shape in zip(op.outputs, shapes, strict=False):

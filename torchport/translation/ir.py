@@ -17,6 +17,8 @@ from torchport_compat.graph import Ref, Shape
 
 FORWARD = "forward"
 MAX_DEPTH = 64  # of branches, loops and calls in one another
+# What code raises that expects of a node what TensorFlow would have checked.
+MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 LONGEST_LITERAL = 8  # a longer constant is stored with the weights
 
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torchport.translation import weights
 from torchport.translation.building import construct, run_source
 from torchport.translation.check import Check
-from torchport.translation.checked import lift_checked
+from torchport.translation.checked import CHECKS, Lifted, lift_checked
 from torchport.translation.ir import FORWARD, Program, Request, Value
 from torchport.translation.layers import Layer
 from torchport.translation.lifting.context import Context
-from torchport.translation.lifting.driver import LIFTS
+from torchport.translation.lifting.driver import LIFTS, STEPS
 from torchport.translation.lifting.driver import lift as lift_layers
 from torchport.translation.normalize import normalize
 from torchport.translation.normalize.masks import remove_masks
@@ -35,7 +35,7 @@ from torchport_compat.mapping.plan import Match, Plan
 from torchport_compat.mapping.rules import Rules, draft_map
 from torchport_compat.printing import counted, listed
 
-STAGES = ("Normalizing", "Finding layers", "Checking")
+STAGES = ("Normalizing", *STEPS, *CHECKS)
 
 
 class MissingOpsError(TorchportError):
@@ -197,17 +197,16 @@ def translate_graph(
     if missing and not allow_missing:
         raise _refusal(graph, missing)
 
-    progress("Finding layers")
     has_fixed_flag = any(graph.spec(ref).dtype == "bool" for ref in request.fixed)
     start = partial(Context, graph, program, has_fixed_flag)
     if lift and check and not missing:
-        read = weights.reader(graph, masks)
-        context, outcome, warnings = lift_checked(start, read, partial(progress, "Checking"))
+        lifted = lift_checked(start, weights.reader(graph, masks), input_names, progress)
     else:
-        context, warnings = start(), []
-        outcome = Check(None, reason="some ops are missing") if check and missing else None
-        lift_layers(context, () if lift else LIFTS)
-    network = lay_out(context.program, arguments, input_names)
+        skipped = Check(None, reason="some ops are missing") if check and missing else None
+        lifted = Lifted(start(), skipped, [])
+        lift_layers(lifted.context, () if lift else LIFTS, progress)
+    context, outcome, warnings, network = lifted
+    network = network or lay_out(context.program, arguments, input_names)
     if network.missing and not allow_missing:
         raise _refusal(graph, network.missing)
     guessed, notes = _about_modes(network)

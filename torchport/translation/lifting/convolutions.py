@@ -165,6 +165,12 @@ def _replace(found: _Convolution, bias: Source | None, result: Value, context: C
     *_, given, made = shape = shape_after(found.kernel.value.shape, found.kernel.steps)  # type: ignore[arg-type]
     channels = found.x.shape[1 if found.is_first else -1] if found.x.shape else None
     groups = channels // given if channels and kind in _FORWARD else 1
+    if (
+        channels
+        and kind in _FORWARD
+        and (channels % given or (made % groups and "Depth" not in kind))
+    ):
+        return None
     if kind == "DepthwiseConv2dNative":
         groups, given, made = given, 1, given * made
     steps = found.kernel.steps + reshape(shape, (*found.window, given, made))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from torchport.translation.inference import rewrite
-from torchport.translation.ir import Op, Program, Value, sources
+from torchport.translation.ir import MALFORMED, Op, Program, Value, sources
 from torchport.translation.lifting.activations import lift_activation, lift_dropout
 from torchport.translation.lifting.attention import lift_attention
 from torchport.translation.lifting.context import Context
@@ -59,14 +59,24 @@ LIFTS: dict[str, Pass] = {
     "dropout layers": each_op(lift_dropout),
     "shared sizes": lambda program, _: trace_sizes(program),
 }
+STEPS = tuple(f"Finding {name}" for name in LIFTS)
 
 
-def lift(context: Context, without: Collection[str] = ()) -> list[str]:
+def lift(
+    context: Context,
+    without: Collection[str] = (),
+    progress: Callable[[str], None] = lambda step: None,
+) -> list[str]:
     """Replace what the lifts find in `context.program`, and return the names of those that did."""
     used = []
-    for name, run in LIFTS.items():
+    for (name, run), step in zip(LIFTS.items(), STEPS, strict=True):
+        progress(step)
         before = context.program
-        context.program = before if name in without else run(before, context)
+        try:
+            context.program = before if name in without else run(before, context)
+        except MALFORMED as error:  # a pattern that is missed costs only readability
+            reason = f"{type(error).__name__}: {str(error)[:160]}"
+            context.notes[f"The {name} stay op by op, since a node is unusual ({reason})."] = None
         if context.program.results != before.results:
             used.append(name)
     return used

@@ -11,8 +11,8 @@ from torchport.translation.normalize.builder import build
 from torchport.translation.normalize.importer import Importer, Shared
 from torchport.translation.normalize.modes import PLACEHOLDERS
 from torchport.translation.normalize.tidying import merge_twins, tidy_loops
-from torchport_compat.errors import ConfigError, printable
-from torchport_compat.graph import Graph, Ref, Shape
+from torchport_compat.errors import CheckpointError, ConfigError, printable
+from torchport_compat.graph import Graph, Ref, Shape, limits
 from torchport_compat.printing import listed
 
 __all__ = ["build", "normalize"]
@@ -42,7 +42,25 @@ def normalize(graph: Graph, request: Request) -> Program:
                 "give it a value (--fix NAME=VALUE)."
             )
         )
+    _refuse_huge_constants(graph, program)
     return program
+
+
+def _refuse_huge_constants(graph: Graph, program: Program) -> None:
+    """One stored number can stand for a whole tensor, so a small file can ask for any amount."""
+    arrays = (
+        op.attrs.get("frozen", op.outputs[0].const)
+        for op in program.ops
+        if op.kind in ("Const", "Variable")
+    )
+    total = sum(array.nbytes for array in arrays if array is not None)
+    if total > limits.MAX_CONSTANT_BYTES:
+        raise CheckpointError(
+            printable(
+                f"Cannot translate {graph.path}: its constants come to {total:,} bytes, over the "
+                f"limit of {limits.MAX_CONSTANT_BYTES:,}. Choose a part with --input and --output."
+            )
+        )
 
 
 def _shapes_at_the_cut(graph: Graph, request: Request) -> Mapping[Ref, Shape]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchport.translation.inference import make
-from torchport.translation.ir import Op, Value, constant
+from torchport.translation.ir import MALFORMED, Op, Value, constant
 from torchport.translation.normalize.folding import fold
 from torchport_compat.graph import Shape
 
@@ -31,7 +31,7 @@ def simplified(op: Op) -> Sequence[Value]:
     for rule in RULES.get(op.kind, ()):
         try:
             found = rule(op, *op.inputs)
-        except (TypeError, ValueError, LookupError, ArithmeticError):
+        except MALFORMED:
             continue  # a malformed node, which lowering reports if anything needs it
         if found is not None:
             results = [found] if isinstance(found, Value) else found

@@ -52,9 +52,16 @@ def needed_inputs(program: Program) -> dict[str, list[Ref]]:
 
 
 def lay_out(
-    program: Program, arguments: Mapping[str, Sequence[Ref]], input_names: Mapping[Ref, str]
+    program: Program,
+    arguments: Mapping[str, Sequence[Ref]],
+    input_names: Mapping[Ref, str],
+    *,
+    is_tidy: bool = True,
 ) -> Network:
-    """Write each of the program's functions as statements, and name what they use."""
+    """Write each of the program's functions as statements, and name what they use.
+
+    Unless it is to be tidy, each operation has a line of its own, and there are no blocks.
+    """
     homes, outputs = find_homes(program.ops), program.results[FORWARD]
     missing: dict[Op, Missing] = {}
 
@@ -92,10 +99,10 @@ def lay_out(
         results = program.results[key]
         extras[key] = Function(own, start + schedule(given, results), (None,) * len(results))
 
-    main.body = gather_blocks(main.body)
-    functions = [main, *extras.values()]
-    for function in functions:
-        function.body = compact(function.body)
+    if is_tidy:
+        main.body = gather_blocks(main.body)
+        for function in (main, *extras.values()):
+            function.body = compact(function.body)
     own_members = members(main.body)
     inside = member_paths(own_members) if extras else {}
     used = members(statement for function in extras.values() for statement in function.body)

@@ -185,6 +185,10 @@ class Scheduler:
             )
         if op.kind in ("If", "While"):
             return [self._branches(op, region)] if op.kind == "If" else self._loop(op, region)
+        if op.kind == "ListSet" and op.inputs[0].kind == "Const":
+            raise CheckpointError(
+                printable(f"{op.name!r} writes to a constant. Export the graph again.")
+            )
         if op.kind in ("Assign", "ListSet"):
             return [Statement("do", (), self._resolve(_effect(op), region), op.name)]
         try:
