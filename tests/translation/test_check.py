@@ -38,7 +38,6 @@ def test_a_wrong_lift_is_dropped_and_the_others_stay(monkeypatch, tmp_path, temp
     source = unpacked(MODELS) / "file-meta"
     with pytest.warns(TorchportWarning, match="dropped the activations, since"):
         report = translate_model(source, tmp_path)
-    assert "dropped the activations" in str(report)
     assert [layer.path for layer in report.layers] == ["conv1", "norm1", "logits"]
     assert_recorded_outputs(imported(tmp_path / "model.py").load(), source, report)
 

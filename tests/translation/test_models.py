@@ -6,6 +6,7 @@ The project's own were recorded by tools/record/graphs.py. The public ones are i
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,18 @@ def test_the_map_loads_the_runs_checkpoints(name, tmp_path):
     net = imported(tmp_path / "model.py").Net().eval()
     torchport.load_tf_checkpoint(net, source / "run", name_map=tmp_path / "map.yaml")
     assert_recorded_outputs(net, source, report)
+
+
+@pytest.mark.parametrize(
+    "name", ["batch-norm-flag", "batch-norm-moving-average", "dropouts", "rnn-stacked-dropout"]
+)
+def test_flags_and_rates_that_are_not_fixed_follow_the_mode(name, tmp_path):
+    source = unpacked(MODELS) / name
+    with warnings.catch_warnings(action="ignore"):
+        report = translate_model(source, tmp_path, fixed=None)
+    assert all("That is a guess" in text for text in report.warnings)
+    assert report.check.passed
+    net = imported(tmp_path / "model.py").load()
+    assert_recorded_outputs(net, source, report)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_recorded_outputs(net.train(), source, report)

@@ -97,7 +97,7 @@ def test_a_cut_graph_and_a_cycle(tmp_path, port):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("keras3_export", "TensorFlow 2 SavedModel"), ("keras3_archive", "Keras file")],
+    [("saved_model", "TensorFlow 2 SavedModel"), ("keras3_archive", "Keras file")],
 )
 def test_tensorflow_2_is_refused_with_the_other_way_in(fixtures, port, name, message):
     folder = fixtures / "checkpoints" / name

@@ -177,7 +177,7 @@ def _run(subject: Subject, inputs: list[Tensor], training: bool, calls: int) -> 
         with _Steady(calls):
             result = module(*given)
         outputs = list(result) if isinstance(result, tuple) else [result]
-        leaves = {**dict(enumerate(given)), **module_tensors(module)}
+        leaves: dict[Any, Tensor] = {**dict(enumerate(given)), **module_tensors(module)}
         leaves = {key: leaf for key, leaf in leaves.items() if leaf.requires_grad}
         torch.default_generator.manual_seed(0)
         terms = [(y * torch.randn(y.shape)).sum().real for y in outputs if y.requires_grad]

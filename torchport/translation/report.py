@@ -101,8 +101,7 @@ class TranslationReport:
         lines += ["", str(self.check or "The self-check was switched off.")]
         if self.missing:
             lines.append(f"Left for you to write in model.py: {listed(self.missing, 10)}.")
-        warnings = [f"Warning: {text}" for text in self.warnings if not text.startswith(lines[-1])]
-        return "\n".join([*lines, *map(printable, (*warnings, *self.notes))])
+        return "\n".join([*lines, *map(printable, self.notes)])
 
     def _next_steps(self) -> str:
         steps: dict[str, list[list[Any]]] = {}

@@ -163,7 +163,7 @@ def _reduce(op: Op, x: Any, axes: Value) -> Shape:
 
 @_rule("MatMul", "BatchMatMul")
 def _matmul(op: Op, a: Any, b: Any) -> Shape:
-    unknown = (None, None) if op.kind == "MatMul" else None
+    unknown: Any = (None, None) if op.kind == "MatMul" else None
     left, right = a.shape or unknown, b.shape or unknown
     rows = left[-1 if op.attrs.get("transpose_a") or op.attrs.get("adj_x") else -2]
     columns = right[-2 if op.attrs.get("transpose_b") or op.attrs.get("adj_y") else -1]
@@ -203,7 +203,7 @@ def _tile(op: Op, x: Value, counts: Value) -> Shape:
 @_rule("Pad", "PadV2", "MirrorPad")
 def _pad(op: Op, x: Any, margins: Value, *_: Value) -> Shape:
     if margins.const is None:
-        return (None,) * x.rank
+        return tuple(None for _ in x.shape)
     return tuple(_sum([size, *margins.const[axis].tolist()]) for axis, size in enumerate(x.shape))
 
 
@@ -224,7 +224,7 @@ def _strided_slice(op: Op, x: Any, begin: Value, end: Value, strides: Value) -> 
     entries = list(zip(hints(begin), hints(end), hints(strides), strict=True))
     masks = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
     flags = [[op.attrs[mask] >> index & 1 for mask in masks] for index in range(len(entries))]
-    rest, shape = list(x.shape), []
+    rest, shape = list(x.shape), list[Size]()
     for index, (start, stop, step) in enumerate(entries):
         from_start, to_end, is_ellipsis, is_new, is_dropped = flags[index]
         if is_ellipsis:

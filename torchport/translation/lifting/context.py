@@ -53,6 +53,10 @@ class Context:
         users = [op for op in self.users(value) if op.kind != "Dim"]
         return len(users) == 1 and not any(value in xs for xs in self.program.results.values())
 
+    def is_held(self, value: Value) -> bool:
+        """Whether a layer has this variable."""
+        return value in self._owners
+
     def variable(self, name: str) -> Value:
         """One of the graph's variables, whether or not the program reads it."""
         if name not in self._variables:

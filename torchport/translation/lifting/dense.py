@@ -1,5 +1,7 @@
 """Dense layers: a product with a matrix, maybe with a bias, on any number of leading axes."""
 
+from typing import cast
+
 from torchport.translation.code import call, code
 from torchport.translation.ir import Op, Value, constant, uniform
 from torchport.translation.layers import Source
@@ -30,7 +32,7 @@ def lift_dense(op: Op, context: Context) -> dict[Value, Value] | None:
     if not all(value is result or context.is_private(value) for value in inner):
         return None
     is_transposed = attrs.get("transpose_b") or attrs.get("adj_y")
-    given, made = (kernel.shape or ())[:: -1 if is_transposed else 1]
+    given, made = cast(tuple[int, int], kernel.shape)[:: -1 if is_transposed else 1]
     x = _unflattened(found, given, made, context) if "shape" in found else found["x"]
     weights = {"weight": Source(kernel, () if is_transposed else (TRANSPOSE,))}
     if "bias" in found:

@@ -9,7 +9,7 @@ from torchport.translation.lifting.attention import lift_attention
 from torchport.translation.lifting.context import Context
 from torchport.translation.lifting.convolutions import lift_convolution
 from torchport.translation.lifting.dense import lift_dense
-from torchport.translation.lifting.embeddings import lift_embedding
+from torchport.translation.lifting.embeddings import lift_embedding, lift_table
 from torchport.translation.lifting.images import lift_flatten, lift_padding, lift_pool, lift_resize
 from torchport.translation.lifting.layout import propagate_layout
 from torchport.translation.lifting.losses import lift_loss
@@ -51,6 +51,7 @@ LIFTS: dict[str, Pass] = {
     "embeddings": each_op(lift_embedding),
     "convolutions": each_op(lift_convolution),
     "dense layers": each_op(lift_dense),
+    "tables of positions": each_op(lift_table),
     "pools": each_op(lift_pool),
     "resizing": each_op(lift_resize),
     "changes of layout": lambda program, _: merge_twins(propagate_layout(program)),

@@ -4,7 +4,7 @@ A lift wraps its layer in two transpositions. Each one that puts the channels la
 past the operations after it, until it meets the next layer's and the two cancel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torchport.translation.code import code
@@ -130,7 +130,7 @@ def _slice(op: Op, rank: int, x: Value, *bounds: Value) -> Any:
     if not is_plain or any(vector is None or len(vector) != rank for vector in vectors):
         return None
     order = _first(rank)
-    masks = {
+    masks: dict[str, Any] = {
         key: sum((op.attrs[key] >> axis & 1) << place for place, axis in enumerate(order))
         for key in ("begin_mask", "end_mask")
         if key in op.attrs
@@ -163,13 +163,14 @@ def _move_depth(op: Op, rank: int, x: Value) -> Any:
     return [channels_last(like(op, channels_first(x, rank), data_format="NCHW"), rank)]
 
 
-_MOVERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys([*UNARY, *BROADCASTING, "Dropout", "If", "Select"], _elementwise),
-    **dict.fromkeys(["Pad", "PadV2", "MirrorPad"], _pad),
-    **dict.fromkeys(["Slice", "StridedSlice"], _slice),
-    **dict.fromkeys(["Split", "SplitV"], _split),
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _move_depth),
-    "ConcatV2": _concat,
-    "Squeeze": _squeeze,
-}
+_FAMILIES: list[tuple[Iterable[str], Callable[..., Any]]] = [
+    ([*UNARY, *BROADCASTING, "Dropout", "If", "Select"], _elementwise),
+    (["Pad", "PadV2", "MirrorPad"], _pad),
+    (["Slice", "StridedSlice"], _slice),
+    (["Split", "SplitV"], _split),
+    (REDUCTIONS, _reduce),
+    (["DepthToSpace", "SpaceToDepth"], _move_depth),
+    (["ConcatV2"], _concat),
+    (["Squeeze"], _squeeze),
+]
+_MOVERS = {kind: mover for kinds, mover in _FAMILIES for kind in kinds}

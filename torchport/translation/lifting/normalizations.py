@@ -45,6 +45,7 @@ class _Norm:
 
 def lift_batch_norm(op: Op, context: Context) -> dict[Value, Value] | None:
     result, effects = op.outputs[0], list[Value]()
+    flag: Value | None
     if op.kind == "If":
         flag = op.inputs[0]
         modes = [_parse(_under(result, flag, holds, effects)) for holds in (True, False)]
@@ -193,7 +194,7 @@ def _batch_norm(
     if layer is None:
         return None
     if flag is None:
-        training = _fixed_mode(bool(mode), context)
+        training: Any = _fixed_mode(bool(mode), context)
         if training is None:
             context.saved_modes[layer] = bool(mode)
     else:

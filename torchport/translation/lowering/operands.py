@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import LONGEST_LITERAL, Value, python_data, uniform
 from torchport.translation.lowering.table import Unsupported
@@ -88,6 +90,9 @@ def literal_tensor(value: Value) -> Code | None:
     """A constant as an expression, or None if it is too long and must be stored."""
     array = value.const
     assert array is not None
+    if (bounds := _range(array)) is not None:
+        made = call("torch.arange", *bounds, **_options(value.dtype, 0))
+        return made if array.ndim == 1 else code("{}.reshape({})", made, list(array.shape))
     if 0 < array.size <= LONGEST_LITERAL and (array.size == 1 or uniform(value) is None):
         return as_tensor(python_data(array), value.dtype)
     fill = uniform(value) if array.size else 0
@@ -97,6 +102,17 @@ def literal_tensor(value: Value) -> Code | None:
         function = "torch.ones" if fill else "torch.zeros"
         return call(function, list(array.shape), **_options(value.dtype, 0.0))
     return call("torch.full", list(array.shape), fill, **_options(value.dtype, fill))
+
+
+def _range(array: Any) -> list[int] | None:
+    """The arguments of `range`, for more than three integers that rise evenly."""
+    if array.dtype.kind != "i" or array.size <= 3:
+        return None
+    start, step = int(array.flat[0]), int(array.flat[1]) - int(array.flat[0])
+    if step < 1 or (np.diff(array.reshape(-1).astype("int64")) != step).any():
+        return None
+    bounds = [start, int(array.flat[-1]) + 1, step]
+    return bounds if step > 1 else bounds[start == 0 : 2]
 
 
 def _options(dtype: str, data: Any) -> dict[str, Any]:

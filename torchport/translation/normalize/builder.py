@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torchport.translation.inference import make
 from torchport.translation.ir import MALFORMED, Op, Value, constant
@@ -12,13 +12,14 @@ from torchport_compat.graph import Shape
 # Given an op and its inputs, a rule gives what replaces its results, or None.
 Rule = Callable[..., Value | Sequence[Value] | None]
 
+_Entry = TypeVar("_Entry", bound=Rule)
 RULES: dict[str, list[Rule]] = defaultdict(list)
 
 
-def simplifies(*kinds: str) -> Callable[[Rule], Rule]:
+def simplifies(*kinds: str) -> Callable[[_Entry], _Entry]:
     """Enter a rule for these ops."""
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: _Entry) -> _Entry:
         for kind in kinds:
             RULES[kind].append(rule)
         return rule

@@ -128,8 +128,8 @@ class Importer:
         if "_gradient_op_type" in node.attrs:
             self._shared.custom_gradients.append(name)
         if node.name in self._frames.variables:
-            frame, index = self._frames.variables[node.name]
-            return [self._results[frame, op == "Exit"][index]]
+            own, index = self._frames.variables[node.name]
+            return [self._results[own, op == "Exit"][index]]
         if op == "Merge" and node.inputs:
             return self._merge(node, name)
         if op == "Const":
@@ -145,7 +145,7 @@ class Importer:
         if op == "IdentityN":
             return inputs
         if op in _ASSIGNMENTS and len(inputs) == 2:
-            return [_assignment(_ASSIGNMENTS[op], *inputs, name=name)]
+            return [_assignment(_ASSIGNMENTS[op], inputs[0], inputs[1], name)]
         if op in PLACEHOLDERS and not self._depth:
             if (value := leaves.unfed(self._graph, node, next(iter(inputs), None))) is not None:
                 return [value]
@@ -184,7 +184,9 @@ class Importer:
             merged.append(result)
         return merged
 
-    def _functional(self, node: Node, inputs: list[Value], loop: Value | None) -> Any:
+    def _functional(
+        self, node: Node, inputs: list[Value], loop: Value | None
+    ) -> list[Value] | None:
         """The results of a node that calls functions, or None for any other."""
         op, name = node.op.removeprefix("Stateless"), self._prefix + node.name
         if op in _CALLS or node.op in self._graph.functions:
@@ -302,7 +304,9 @@ def _start_loop(initial: Sequence[Value], name: str) -> Sequence[Value]:
     return make("Loop", initial, {}, name, [(value.dtype, None) for value in initial]).outputs
 
 
-def _end_loop(condition: Value, current: Sequence[Value], following: Sequence[Value]) -> Any:
+def _end_loop(
+    condition: Value, current: Sequence[Value], following: Sequence[Value]
+) -> Sequence[Value]:
     loop: Op = current[0].op
     types = [(value.dtype, value.shape) for value in current]
     return make("While", (condition, *current, *following), {}, loop.name, types).outputs

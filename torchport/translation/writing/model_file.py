@@ -161,7 +161,8 @@ class _Classes:
         ]
         first, others = block.instances[0], len(block.instances) - 1
         where = first.scope[-60:] if first.inner_scope else network.paths[first]
-        file.add(_class(title, f"The form of {where}, and of {others} more.", methods, file))
+        about = f"The form of {where}{f', and of {others} more' * bool(others)}."
+        file.add(_class(title, about, methods, file))
 
 
 def _stub(op: Op, reason: str, title: str, file: SourceFile) -> ast.stmt:

@@ -28,9 +28,10 @@ _LONGEST_NAME = 24
 _PASSED_OVER = {False: 1, True: 4}  # how many tensors may be set while `x` waits, if it is forked
 # What TensorFlow calls nodes and scopes unasked.
 _UNTOLD = frozenset(
-    """add array assign batchnorm bias by cast cell clip concat cond dims div exit expand floordiv
-    fused gather identity lookup mat merge mul pack read real reshape self slice stack strided sub
-    tensor tensordot transpose truediv v2 v3 value while wrapper write""".split()  # noqa: SIM905
+    """add array assign batchnorm bias by cast cell clip concat cond const dims div exit expand
+    floordiv fused gather identity lookup mat merge mul pack read real reshape self slice stack
+    strided sub tensor tensordot tile transpose truediv unstack v2 v3 value while wrapper
+    write""".split()  # noqa: SIM905
 )
 _VIEWS = frozenset({"Cast", "ExpandDims", "Reshape", "Squeeze", "Transpose"})
 _FILLED = frozenset({"Const", "Fill", "MatrixBandPart"})
@@ -101,8 +102,8 @@ def name_locals(
                 3 if wanted in ("hidden", "part") else 2 * (is_soon_used or wanted not in _TELLING)
             )
             options = [*_PASSING_NAMES[:names_left], *options]
-        name = next((n for n in options if busy_until.get(n, span.start + 1) <= span.start), None)
-        if name is None:
+        name = next((n for n in options if busy_until.get(n, span.start + 1) <= span.start), "")
+        if not name:
             variants[wanted].append(name := namespace.take(wanted))
         given[local], busy_until[name] = name, max(span.end, span.start + 1)
     return given
@@ -216,6 +217,11 @@ def _is_masking(value: Value, depth: int = 0) -> bool:
     parts = [x for x in value.op.inputs if x.is_float and x.kind not in _FILLED and not x.host]
     is_arithmetic = value.kind in (*_VIEWS, "Mul", "Sub", "StridedSlice") and depth < 4
     return is_arithmetic and bool(parts) and all(_is_masking(x, depth + 1) for x in parts)
+
+
+def is_op_name(name: str) -> bool:
+    """Whether it is what TensorFlow calls a node unasked."""
+    return _is_untold(name, _UNTOLD)
 
 
 def _is_untold(part: str, untold: Container[str]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchport.translation.code import code
+from torchport.translation.code import code, leaves
 from torchport.translation.ir import FORWARD, Op, Program, Value, ordered
 from torchport.translation.writing.blocks import gather_blocks
 from torchport.translation.writing.inlining import compact
@@ -114,9 +114,16 @@ def lay_out(
         member_paths(own_members),
         homes,
         {op.inputs[0] for op in program.ops if op.kind == "Assign"},
-        [op for op in program.ops if op.kind == "Setting"],
+        _settings(program),
         list(missing.values()),
     )
+
+
+def _settings(program: Program) -> list[Op]:
+    """Those that statements read, and those that layers are made with."""
+    layers = (layer for op in program.ops for layer in op.attrs.get("layers", ()))
+    given = (leaf for layer in layers for leaf in leaves(layer.constructor) if type(leaf) is Op)
+    return list(dict.fromkeys(op for op in (*given, *program.ops) if op.kind == "Setting"))
 
 
 def _shared_values(program: Program) -> dict[str, list[Value]]:

@@ -17,6 +17,7 @@ from torchport.translation.identifiers import (
 from torchport.translation.ir import Value
 from torchport.translation.writing.blocks import Block, Instance, Row
 from torchport.translation.writing.constructors import kind_of
+from torchport.translation.writing.naming import is_op_name
 
 FEATURES = "features"  # the method that also returns what other functions need of the network
 _MODULE_NAMES = frozenset({*dir(torch.nn.Module()), FEATURES})
@@ -30,8 +31,9 @@ def member_paths(own: Sequence[Any]) -> dict[Any, str]:
     def enter(member: Any, path: str) -> None:
         paths[member] = path
         if isinstance(member, Instance | Row):
-            is_row = isinstance(member, Row)
-            names = range(len(member.members)) if is_row else names_in(member.block)
+            names = (
+                range(len(member.members)) if isinstance(member, Row) else names_in(member.block)
+            )
             for inner, name in zip(member.members, names, strict=True):
                 enter(inner, f"{path}.{name}")
 
@@ -88,7 +90,7 @@ def _common(scopes: Sequence[str]) -> str:
             if all(_stem(word) in found for found in stems)
         )
         parts.append("_".join(filter(None, shared)))
-    return re.sub(r"conv[123]d\b", "conv", "/".join(filter(None, reversed(parts))))
+    return re.sub(r"conv[123]d", "conv", "/".join(filter(None, reversed(parts))))
 
 
 def _stem(word: str) -> str:
@@ -96,4 +98,8 @@ def _stem(word: str) -> str:
 
 
 def _scope_of(member: Any) -> str:
-    return member.op.name or "constant" if isinstance(member, Value) else member.scope
+    if not isinstance(member, Value):
+        return str(member.scope)
+    scope, _, leaf = member.op.name.rpartition("/")
+    is_untold = member.kind == "Const" and is_op_name(leaf)
+    return f"{scope}/constant" if is_untold else member.op.name

@@ -1,14 +1,14 @@
 """Finding the runs of statements that a function repeats with other weights.
 
-A run is a scope. In a graph without scopes it is what lies between two places where just one
-tensor is handed on, or a layer with its norm and its activation.
+A run is a scope. In a graph without scopes it is a fork with its branches, as a residual block
+is, or a layer with its norm and its activation.
 """
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from torchport.translation.code import map_leaves
@@ -20,6 +20,8 @@ from torchport.translation.writing.constructors import constructor, kind_of, str
 from torchport.translation.writing.statements import Local, Member, Statement, walk
 
 _DEEPEST = 8  # scopes
+_LONGEST_FORK = 200  # statements
+_MOST_MEMBERS = 40
 _MOST_PASSED = 5  # arguments, and results
 _FOLLOWERS = frozenset({"norm", "prelu", "dropout"})  # layers that belong to the one before
 
@@ -55,10 +57,10 @@ def find_repeats(body: Sequence[Statement]) -> list[list[Run]]:
     lines = _Lines(body)
     scoped = _scopes(body)
     chains = list(_chains(lines))
-    others = dict.fromkeys([*_segments(lines, chains), *chains], ("", ""))
-    candidates = {span: lines.run(*span, *scopes) for span, scopes in (others | scoped).items()}
+    others = dict.fromkeys([*_forks(lines, chains), *chains], ("", ""))
+    candidates = [lines.run(span, scopes) for span, scopes in (others | scoped).items()]
     groups: dict[Any, list[Run]] = defaultdict(list)
-    for run in sorted(filter(None, candidates.values()), key=lambda run: run.start):
+    for run in sorted(filter(None, candidates), key=lambda run: run.start):
         groups[lines.signature(run)].append(run)
 
     def priority(runs: list[Run]) -> tuple[bool, int]:
@@ -69,7 +71,10 @@ def find_repeats(body: Sequence[Statement]) -> list[list[Run]]:
     owners: list[Run | None] = [None] * len(body)
     copies: set[Run] = set()
     found = []
-    for runs in sorted((runs for runs in groups.values() if len(runs) > 1), key=priority):
+    # The one block of a stage that differs from the others is a class too.
+    families = {_family(run) for runs in groups.values() if len(runs) > 1 for run in runs} - {""}
+    wanted = (runs for runs in groups.values() if len(runs) > 1 or _family(runs[0]) in families)
+    for runs in sorted(wanted, key=priority):
         free: list[Run] = []
         for run in runs:
             around = set(owners[run.start : run.stop])
@@ -78,7 +83,7 @@ def find_repeats(body: Sequence[Statement]) -> list[list[Run]]:
             is_whole = run.parent and (run.start, run.stop) == (run.parent.start, run.parent.stop)
             if len(around) == 1 and run.parent not in copies and is_apart and not is_whole:
                 free.append(run)
-        if free and len(free) >= _fewest_uses(free):
+        if free and (len(runs) == 1 or len(free) >= _fewest_uses(free)):
             for run in free:
                 owners[run.start : run.stop] = [run] * (run.stop - run.start)
             copies.update(free[1:])
@@ -95,6 +100,12 @@ def shared_stem(scopes: Sequence[str]) -> list[str]:
 
 def has_weights(member: Layer | Value) -> bool:
     return bool(member.weights) if isinstance(member, Layer) else member.kind == "Variable"
+
+
+def _family(run: Run) -> str:
+    """The scope without its numbers, if the run could be one of a stage's blocks."""
+    is_block = not run.is_one_layer and 2 < len(run.members) <= _MOST_MEMBERS
+    return re.sub(r"\d+", "", run.scope) if is_block and len(run.outputs) == 1 else ""
 
 
 def _fewest_uses(runs: Sequence[Run]) -> int:
@@ -124,8 +135,9 @@ class _Lines:
     def members(self, index: int) -> list[Any]:
         return [x.target for x in self.mentions[index] if type(x) is Member]
 
-    def run(self, start: int, stop: int, scope: str, inner_scope: str) -> Run | None:
+    def run(self, span: tuple[int, int], scopes: tuple[str, str]) -> Run | None:
         """These statements, if they could be a class of their own."""
+        start, stop = span
         mentioned = dict.fromkeys(x for index in range(start, stop) for x in self.mentions[index])
         held = [x for x in mentioned if type(x) is Member]
         if sum(has_weights(x.target) for x in held) < 2 or stop == len(self.body):
@@ -143,7 +155,7 @@ class _Lines:
             return None
         if not 0 < len(outputs) <= _MOST_PASSED >= len(inputs) > 0:
             return None
-        return Run(start, stop, scope, inner_scope, inputs, outputs, [x.target for x in held])
+        return Run(*span, *scopes, inputs, outputs, [x.target for x in held])
 
     def signature(self, run: Run) -> Any:
         """Equal for runs that differ only in their members' settings and weights."""
@@ -239,16 +251,23 @@ def _chains(lines: _Lines) -> Iterator[tuple[int, int]]:
     return pairwise([*starts, len(lines.body)])
 
 
-def _segments(lines: _Lines, chains: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """The spans between chains where just one tensor that has passed a layer is still needed."""
-    learned: set[Local | Member] = set()
-    changes: Counter[int] = Counter()
-    for index, targets in enumerate(lines.targets):
-        if any(type(x) is Member or x in learned for x in lines.mentions[index]):
-            for local in targets:
-                if local not in learned and local.value is not None and not local.value.host:
-                    learned.add(local)
-                    changes[index + 1] += 1
-                    changes[lines.last[local] + 1] -= 1
-    live = list(accumulate(changes[index] for index in range(len(lines.body))))
-    return pairwise(start for start, _ in chains if live[start] <= 1)
+def _forks(lines: _Lines, chains: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """From where a tensor is first read by one of several branches, to where they have met."""
+    ends = [stop for start, stop in chains for _ in range(start, stop)]
+    readers: dict[Local, list[int]] = defaultdict(list)
+    for index, mentions in enumerate(lines.mentions):
+        for item in dict.fromkeys(mentions):
+            if type(item) is Local and _is_tensor(item) and item not in lines.targets[index]:
+                readers[item].append(index)
+    for fork, (start, *others) in readers.items():
+        deaths = Counter([lines.last[fork]])
+        for index in range(start, min(start + _LONGEST_FORK, len(ends)) if others else start):
+            deaths.update(lines.last[x] for x in filter(_is_tensor, lines.targets[index]))
+            del deaths[index]
+            if index >= others[-1] and deaths.total() <= 1:
+                yield start, ends[index]
+                break
+
+
+def _is_tensor(local: Local) -> bool:
+    return local.value is not None and not local.value.host

@@ -4,7 +4,7 @@ Operations are lowered from the results backwards, so that only what an expressi
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ from torchport_compat.graph.registry import is_stateful
 Region = tuple[Any, ...]
 
 _MOST_UNPACKED = 4  # more results than this stay in one sequence
+_STAYING = ("After", "Assign", "If", "Loop", "While")
 _MOST_LOOPS = 16  # Python's compiler stops at 20
 
 
@@ -105,12 +106,7 @@ class Scheduler:
             raise ConfigError(
                 printable(f"{inner[0].op.name!r} lies inside a loop. Choose one of its results.")
             )
-        first_use: dict[Op, int] = {}
-        for op in reversed(places):
-            if op.kind == "Transpose" and not op.name and op.inputs[0] in self._given:
-                places[op] = first_use.get(op, places[op])  # an input's layout changes when needed
-            for source in needs(op):
-                first_use[source] = min(places[op], first_use.get(source, places[op]))
+        _postpone(places, needs)
         return sorted(places, key=places.__getitem__)
 
     def _use(self, op: Op, region: Region) -> None:
@@ -278,6 +274,26 @@ def find_missing(program: Program) -> list[Missing]:
     scheduler = Scheduler(given, program.positions, find_homes(program.ops))
     scheduler.statements([value for values in program.results.values() for value in values])
     return scheduler.missing
+
+
+def _postpone(places: dict[Op, int], needs: Callable[[Op], list[Op]]) -> None:
+    """A change of an input's layout, and what is made of weights alone, wait until needed."""
+    of_weights: set[Op] = set()
+    changed = {op.inputs[0] for op in places if op.kind == "Assign"}  # these are read in order
+    for op in places:
+        parts = [x.op for x in op.inputs if not x.host]
+        is_stored = (
+            op.kind in ("Variable", "Code") and not op.inputs and op.outputs[0] not in changed
+        )
+        if is_stored or (parts and of_weights.issuperset(parts) and op.kind not in _STAYING):
+            of_weights.add(op)
+    users: dict[Op, list[Op]] = defaultdict(list)
+    for op in reversed(places):
+        is_layout = op.kind == "Transpose" and not op.name and op.inputs[0].kind == "Input"
+        if users[op] and (is_layout or (op in of_weights and len(users[op]) == 1)):
+            places[op] = min(places[user] for user in users[op])
+        for source in needs(op):
+            users[source].append(op)
 
 
 def _regroups_a_layer(op: Op) -> bool:

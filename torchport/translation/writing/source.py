@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Callable
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from torchport.translation.code import Code, names, templates, to_ast, to_statements
@@ -53,7 +54,9 @@ class SourceFile:
 
     def plain_text(self) -> str:
         """The source, with no care for the length of its lines."""
-        parts = [*self._helpers.values(), *self._body]
+        count = len(list(takewhile(lambda part: isinstance(part, ast.Assign), self._body)))
+        settings = [ast.Module(self._body[:count], [])] * bool(count)
+        parts: list[Any] = [*settings, *self._helpers.values(), *self._body[count:]]
         head = ast.unparse(ast.Module([docstring(self._docstring, 0)], []))
         body = (ast.unparse(_placed(part)) for part in parts)
         return "\n\n".join([head, *_import_groups(self.imports), *body]) + "\n"
