@@ -89,4 +89,14 @@ def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
             return sizes
         if is_applied and op.kind == "Reshape" and shape is None and uniform(other) != -1:
             return [None if size == -1 else size for size in hints(other) or [-1]]
+        if (
+            is_applied
+            and op.kind == "Reshape"
+            and shape
+            and len(shape) == 2
+            and other.const is not None
+        ):
+            first, *rest = hints(other)
+            if first == -1 and rest:
+                return (shape[0], math.prod(rest))
     return (None,) if shape is None else shape
