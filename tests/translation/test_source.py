@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 import torchport
 from tests.helpers.archives import FIXTURES, unpacked
@@ -105,3 +106,17 @@ def test_scopes_that_compute_different_things_are_not_one_class(tmp_path):
         x = graph.residual(f"layer_{number}", x, 4)
     graph.graph.node[-1].op = "Sigmoid"
     assert translated(graph, tmp_path)[1] == ["Net"]
+
+
+def test_branches_in_a_row_on_one_condition_do_not_nest(tmp_path):
+    graph = GraphBuilder()
+    x = graph.placeholder("x", None, 4)
+    flag = graph.add("Placeholder", "is_training", dtype=AttrValue(type="DT_BOOL"))
+    for number in range(70):
+        switch = graph.add("Switch", f"cond_{number}/Switch", x, flag)
+        then = graph.dense(f"cond_{number}/dense", f"{switch}:1", 4, 4)
+        x = graph.add("Merge", f"cond_{number}/Merge", then, switch, N=AttrValue(i=2))
+    net, x = translated(graph, tmp_path)[0], torch.ones(1, 4)
+    assert (tmp_path / "port/model.py").read_text().count("if self.training") == 1
+    assert torch.equal(net(x), x)
+    torch.testing.assert_close(net.train()(x), torch.nn.Sequential(*net.children())(x))

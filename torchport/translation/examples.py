@@ -75,9 +75,9 @@ def draw(program: Program, inputs: Sequence[Value], guess: Guess, turn: int) -> 
 
 
 def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
-    """The declared shape, with what the first layer says about a free last axis."""
+    """The declared shape, with what the first layer says about its free axes."""
     shape: Any = value.shape
-    if shape is not None and None not in shape[1:][-1:]:
+    if shape is not None and None not in shape[1:]:
         return shape  # type: ignore[no-any-return]
     for op in program.users.get(value, ()):
         other: Any = op.inputs[-1]
@@ -89,14 +89,15 @@ def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
             return sizes
         if is_applied and op.kind == "Reshape" and shape is None and uniform(other) != -1:
             return [None if size == -1 else size for size in hints(other) or [-1]]
-        if (
-            is_applied
-            and op.kind == "Reshape"
-            and shape
-            and len(shape) == 2
-            and other.const is not None
-        ):
-            first, *rest = hints(other)
-            if first == -1 and rest:
-                return (shape[0], math.prod(rest))
+        if is_applied and op.kind == "Reshape" and (filled := _to_fit(shape, other)):
+            return filled
     return (None,) if shape is None else shape
+
+
+def _to_fit(shape: Any, target: Value) -> list[int | None] | None:
+    """With one free axis besides the batch, a constant new shape says how large that is."""
+    if shape is None or shape[1:].count(None) != 1 or target.const is None:
+        return None
+    rest = (hints(target) or [])[1:]
+    size, left = divmod(math.prod(rest), math.prod(n or 1 for n in shape[1:]))
+    return [shape[0], *(n or size for n in shape[1:])] if rest and size > 0 and not left else None

@@ -76,7 +76,7 @@ class Scheduler:
         blocks: dict[Region, list[Statement]] = defaultdict(list)
         for op, statements in reversed(written.items()):
             region = self._regions[op]
-            if op.kind == "If":
+            if op.kind == "If" and statements[0].kind == "if":
                 _add_branches(op, statements[0], region, blocks)
             elif op.kind == "While":
                 _add_loop(op, statements, region, blocks)
@@ -213,6 +213,10 @@ class Scheduler:
 
     def _branches(self, op: Op, region: Region) -> Statement:
         (condition, *choices), (result,) = op.inputs, op.outputs
+        for x, holds in zip(choices, (True, False), strict=True):
+            if (condition, holds) in region:  # an outer branch has decided it
+                value = self._resolve(native(x) if result.host else x, region)
+                return Statement("assign", (self._local(result),), value, op.name)
         then, otherwise = (
             Statement(
                 "assign",
