@@ -181,3 +181,11 @@ def test_show_has_the_phases_and_the_memory(cli, tmp_path):
     out = cli("recipe", "show", source, "--plot", tmp_path / "plot.png")[1]
     assert "distilled: from step 0 to 50" in out
     assert "4 gradients, and 32 bytes a weight (30.5 MiB a million)" in out
+
+
+def test_mfacs_options_may_be_nested_as_in_early_versions():
+    options = {"num_grads": {0.0: 2, 0.5: 4}, "available_gpus": ["cuda:0"]}
+    flat, nested = (
+        pruner(name="MFACPruning", **keys) for keys in (options, {"mfac_options": options})
+    )
+    assert load_recipe(recipe(nested)) == load_recipe(recipe(flat))

@@ -58,7 +58,7 @@ def obs_pruning(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
 
 def mfac_pruning(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
     values = _read_gradual(
-        entry,
+        _with_mfac_options(entry),
         "pytorch",
         f"{_SECOND_ORDER_KEYS} use_gradient_buffering",
         _PLACEMENT_KEYS,
@@ -130,6 +130,21 @@ def _per_sparsity(entry: Entry, values: dict[str, Any], side: Side) -> Iterator[
         targets = [_table_row(final, key) for key in final]
     for sparsity, names in targets:
         yield values | {"final_sparsity": sparsity, "params": _prunable(names, side)}
+
+
+def _with_mfac_options(entry: Entry) -> Entry:
+    """Early versions had M-FAC's own keys one level down."""
+    if "mfac_options" not in entry:
+        return entry
+    options = fields.read_field(entry, "mfac_options", fields.nullable(fields.mapping))
+    flat = Entry(entry.where, entry.tag)
+    for part in (entry, options or Entry(entry.where)):
+        if twice := flat.keys() & part.keys():
+            raise ConfigError(f"{entry.where}: {min(twice)} is in mfac_options too. Remove one.")
+        flat.update(part)
+        flat.places.update(part.places)
+    del flat["mfac_options"]
+    return flat
 
 
 def _sampler(value: Any) -> dict[str, Any]:
