@@ -221,6 +221,92 @@ def resize(b, x):
     return function(x, b.pick([3, 5], tf.shape(x)[1:3] * 2), **grid)
 
 
+@move(1, 2, 3, 4)
+def activate(b, x):
+    """The spellings that people had for activations that TensorFlow lacked."""
+    slope = b.pick(0.2, 1.5, -0.3, b.weight(None, unique("alpha"), x.shape[-1:]))
+    return b.pick(
+        lambda: tf.maximum(*[x, slope * x][:: b.pick(1, -1)]),
+        lambda: tf.nn.relu(x) - slope * tf.nn.relu(-x),
+        lambda: tf.nn.relu(x) + slope * (x - tf.abs(x)) * 0.5,
+        lambda: tf.maximum(0.0, x) + slope * tf.minimum(0.0, x),
+        lambda: tf.where(b.pick(tf.greater, tf.less)(x, 0.0), x, slope * x),
+        lambda: x * tf.sigmoid(b.pick(x, 1.702 * x)),
+        lambda: x * 0.5 * (1 + tf.erf(x / b.pick(2**0.5, 2.0))),
+    )()
+
+
+@move(2, 3, 4)
+def normalize_by_hand(b, x):
+    axis = b.axis(x) % rank(x)
+    shape = [x.shape[axis] if each == axis else 1 for each in range(rank(x))]
+    gamma, beta, mean, variance = (
+        tf.reshape(b.weight(None, unique(name), x.shape[axis : axis + 1]), shape)
+        for name in ("gamma", "beta", "moving_mean", "moving_variance")
+    )
+    if b.flag():
+        axes = [each for each in range(b.pick(0, 1), rank(x)) if each != axis] or [axis]
+        mean, variance = tf.nn.moments(x + tf.sin(x * 9), axes, keep_dims=True)
+    if b.flag():
+        return tf.nn.batch_normalization(x, mean, variance, beta, gamma, 0.1)
+    return gamma * ((x - mean) / (variance + 0.1) ** 0.5) + beta
+
+
+@move(3)
+def attend(b, x):
+    query, key, value = (tf.layers.dense(x, 4) for _ in range(3))
+    scores = tf.matmul(query, key, transpose_b=True) * b.pick(0.5, 1.0)
+    if b.flag():
+        scores += b.pick(-1e4, -1.0) * (1 - tf.linalg.band_part(tf.ones_like(scores), -1, 0))
+    return tf.matmul(tf.nn.softmax(scores, b.pick(-1, -1, 1)), value)
+
+
+@move(2, 3, 4)
+def look_up(b, x):
+    ids = tf.argmax(x + tf.cumsum(tf.ones_like(x), -1) / 64, -1)
+    table = b.weight(None, unique("table"), [x.shape[-1], 3])
+    return b.pick(
+        lambda: tf.nn.embedding_lookup(table, ids),
+        lambda: tf.one_hot(ids, b.pick(2, 5), axis=b.pick(0, -1)) * tf.reduce_mean(x),
+        lambda: tf.tensordot(x, table, 1) + b.numbers(3),
+        lambda: tf.nn.top_k(x, 1).values,
+        lambda: tf.boolean_mask(x, tf.range(size(x, 0)) % 2 < 1),
+    )()
+
+
+@move(4)
+def shuffle(b, x):
+    return b.pick(
+        lambda: tf.depth_to_space(tf.layers.conv2d(x, b.pick(4, 8), 1), 2),
+        lambda: tf.space_to_depth(tf.tile(x, [1, 2, 2, 1]), 2),
+        lambda: tf.reduce_mean(x, [1, 2], keepdims=b.flag()),
+        lambda: tf.nn.lrn(x, 1),
+        lambda: tf.layers.conv2d(tf.pad(x, [[0, 0], [1, 1], [b.pick(0, 1), 1], [0, 0]]), 2, 2),
+    )()
+
+
+@move(2, 3, 4)
+@move(2, 3, 4)
+def repeat(b, x):
+    """Scopes of one structure, whose settings may differ."""
+    layer, follow = b.pick(dense, *[convolve] * (rank(x) > 2)), b.pick(unary, activate, normalize)
+    state, earlier, is_alike = b.random.get_state(), x, b.flag()
+    for index in range(b.pick(2, 3, 4)):
+        if is_alike:
+            b.random.set_state(state)
+        with tf.variable_scope(f"block_{index}"):
+            y = follow(b, layer(b, x))
+            is_kept = (
+                y.shape.as_list() == earlier.shape.as_list() and y.shape[1:].is_fully_defined()
+            )
+            x, earlier = y + earlier if is_kept else y, b.pick(x, y)
+    return x
+
+
+def unique(name):
+    return tf.get_default_graph().unique_name(name)
+
+
 def keeping_shape(b, x):
     b.depth += 1
     y = b.pick(unary, binary, choose, *[count, along] * bool(rank(x)))(b, x)
