@@ -40,8 +40,8 @@ compares random graphs.
 
 - Random ops draw from torch's generator, so only their distributions agree.
 - `Dequantize` works on stored weights only. Graphs that compute in eight bits are refused.
-- Ops on strings, `CTCBeamSearchDecoder` and the GPU-only `CudnnRNN` have no translation.
-- torch has little arithmetic for `uint16`, `uint32` and `uint64`, so cast those first.
+- Ops on strings and the GPU-only `CudnnRNN` have no translation.
+- Arithmetic on `uint16` and `uint32` is done in `int64`. torch has hardly any for `uint64`.
 - An op with a setting that cannot be translated is refused, and the message names the setting.
 """
 

@@ -20,6 +20,7 @@ from torchport.ops.arithmetic import (
     top_k,
     truncated_normal,
 )
+from torchport.ops.beam_search import ctc_beam_decode
 from torchport.ops.images import (
     adjust_colours,
     crop_and_resize,
@@ -90,6 +91,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "crop_and_resize",
+    "ctc_beam_decode",
     "ctc_greedy_decode",
     "ctc_loss",
     "depth_to_space",

@@ -140,7 +140,7 @@ def fake_quantize(
         scaled = (x.clamp(bottom, top) - bottom) * divide_no_nan(torch.ones_like(step), step)
         rounded = (scaled + 0.5).floor() * step + bottom
     source = torch.where(x < bottom, low, torch.where(x > top, high, x))
-    return rounded + (source - source.detach())
+    return torch.add(rounded, source - source.detach())
 
 
 def truncated_normal(

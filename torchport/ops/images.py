@@ -103,7 +103,7 @@ def hsv_to_rgb(x: Tensor) -> Tensor:
     hue, saturation, value = x.split(1, -1)
     hue = 6 * hue
     pure = torch.cat([(hue - 3).abs() - 1, 2 - (hue - 2).abs(), 2 - (hue - 4).abs()], -1)
-    return (1 - saturation + saturation * pure.clamp(0, 1)) * value
+    return torch.mul(1 - saturation + saturation * pure.clamp(0, 1), value)
 
 
 def adjust_colours(x: Tensor, hue: Tensor | float = 0, saturation: Tensor | float = 1) -> Tensor:

@@ -38,7 +38,7 @@ def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta:
     """Divide by `(bias + alpha * squares) ** beta`, with the squares of nearby channels summed."""
     squares, channels = F.pad(x.square(), (radius, radius)), x.shape[-1]
     total = sum(squares[..., start : start + channels] for start in range(2 * radius + 1))
-    return x * torch.pow(bias + alpha * total, -beta)  # type: ignore[no-any-return, call-overload]
+    return torch.mul(x, (bias + alpha * total) ** -beta)
 
 
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def slice_by_size(x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tenso
 def split(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
     """`torch.split`, in which one size may be -1 for the rest."""
     rest = x.shape[dim] - sum(sizes) - 1
-    return x.split([rest if size == -1 else size for size in sizes], dim)
+    return torch.split(x, [rest if size == -1 else size for size in sizes], dim)
 
 
 def stack_written(items: Sequence[Tensor | None]) -> Tensor:
@@ -71,14 +71,14 @@ def depth_to_space(x: Tensor, block: int, channels_first: bool = False) -> Tenso
     """Spread channels over blocks of pixels. `F.pixel_shuffle` orders the channels otherwise."""
     if channels_first:
         return depth_to_space(x.permute(0, 2, 3, 1), block).permute(0, 3, 1, 2)
-    return x.unflatten(3, (block, block, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    return torch.unflatten(x, 3, (block, block, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 def space_to_depth(x: Tensor, block: int, channels_first: bool = False) -> Tensor:
     """The inverse of `depth_to_space`."""
     if channels_first:
         return space_to_depth(x.permute(0, 2, 3, 1), block).permute(0, 3, 1, 2)
-    return x.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)
+    return torch.unflatten(x.unflatten(2, (-1, block)), 1, (-1, block)).transpose(2, 3).flatten(3)
 
 
 def space_to_batch(x: Tensor, blocks: Sequence[int], paddings: Pairs) -> Tensor:

@@ -45,7 +45,7 @@ def spectrogram(audio: Tensor, window: int, stride: int, squared: bool = False) 
     if signal.shape[1] < window:
         return audio.new_zeros(signal.shape[0], 0, size // 2 + 1)
     taper = torch.hann_window(window, dtype=signal.dtype, device=audio.device)
-    magnitudes = torch.fft.rfft(signal.unfold(1, window, stride) * taper, size).abs()
+    magnitudes: Tensor = torch.fft.rfft(signal.unfold(1, window, stride) * taper, size).abs()
     return (magnitudes**2 if squared else magnitudes).float()
 
 

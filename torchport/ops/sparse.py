@@ -12,7 +12,7 @@ def fill_empty_rows(
     Returns:
         The new indices and values, which rows were empty, and where each old element went.
     """
-    is_empty = torch.ones(shape[0].item(), dtype=torch.bool, device=shape.device)  # type: ignore[call-overload]
+    is_empty = torch.ones(shape.tolist()[0], dtype=torch.bool, device=shape.device)
     is_empty = is_empty.index_fill(0, indices[:, 0], False)
     added = torch.nn.functional.pad(is_empty.nonzero(), (0, indices.shape[1] - 1))
     joined = torch.cat([indices, added])

@@ -213,6 +213,11 @@ STEPS = np.float32(np.eye(3)[i32([0, 2, 1], [0, 2, 1], [2, 1, 0], [0, 1, 0])]) +
 STEPS[3, 1] = 0
 for merge in (True, False):
     case("CTCGreedyDecoder", STEPS, i32(4, 4, 0), merge_repeated=merge, gradients=False)
+for width, paths in ((1, 1), (2, 2), (3, 1), (4, 3), (100, 2)):
+    search = {"beam_width": width, "top_paths": paths, "merge_repeated": width == 3}
+    wavering = np.float32(np.random.RandomState(width).randn(12, 20, 4))
+    case("CTCBeamSearchDecoder", wavering, i32(*range(3, 13)).repeat(2), gradients=False, **search)
+case("CTCBeamSearchDecoder", noise(2, 2, 3), i32(0, 2), beam_width=2, top_paths=1, gradients=False)
 BEAMS = np.random.RandomState(0).randint(3, size=(2, 5, 3, 3)).astype(np.int32)
 for end in (2, 7):
     built("GatherTree", lambda *xs, end=end: seq2seq.gather_tree(*xs, end), *BEAMS, i32(9, 3, 0))

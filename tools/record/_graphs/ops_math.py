@@ -266,3 +266,12 @@ for op in ("Tanh", "Sigmoid", "Sqrt", "Rsqrt", "Reciprocal"):
     case(op + "Grad", POSITIVE, UNIT)
 for op in ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Softplus"):
     case(op + "Grad", EDGES[::-1] + 1, EDGES + 0.25, gradients=op != "Selu")
+
+SHORTS = np.uint16([0, 3, 40000, 65535]), np.uint16([1, 7, 50000, 2])
+for op in words("Sub Mul Div FloorDiv TruncateDiv BitwiseAnd BitwiseXor"):
+    case(op, *SHORTS)
+case("Invert", SHORTS[0])
+for op in ("Sum", "Max", "Min"):
+    case(op, SHORTS[0], axis=0)
+case("ArgMax", SHORTS[0], dimension=0)
+case("BitwiseOr", np.uint32([2**32 - 2, 5]), np.uint32([1, 2**31]))

@@ -136,7 +136,8 @@ class _Frame:
             self._trace(node, later, True, count, lambda index: start + index * step)
         else:
             for item in items:
-                yield self._assign(node.target, item)
+                self._assign(node.target, item)
+                yield
 
     def _while(self, node: ast.While, later: set[str]) -> Iterator[None]:
         """Yield for each turn that Python can decide on, and trace the rest."""

@@ -107,7 +107,7 @@ def _replace(graph: ir.Graph, start: ir.Node, end: ir.Node, new: ir.Node) -> Non
 
 def _copies(values: Iterable[ir.Value], before: ir.Node) -> list[ir.Value]:
     """A subgraph's outputs must be its own."""
-    copies = []
+    copies: list[ir.Value] = []
     for value in values:
         node = ir.node("Identity", [value])
         node.outputs[0].type, node.outputs[0].shape = value.type, _known(value)

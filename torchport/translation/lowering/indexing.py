@@ -60,7 +60,7 @@ def slice_by_size(op: Op, x: Value, begin: Value, size: Value) -> Code:
     index = []
     for start, length in zip(starts, lengths, strict=True):
         if isinstance(start, int) and isinstance(length, int):
-            stop = start + length
+            stop: Any = start + length
         else:
             stop = length if start == 0 else code("{} + {}", start, length)
         index.append(slice(start, None if length == -1 else stop))

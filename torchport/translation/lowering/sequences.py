@@ -15,6 +15,13 @@ def decode_greedily(op: Op, logits: Value, lengths: Value) -> Code:
     return call("ops.ctc_greedy_decode", logits, lengths, **options)
 
 
+@lowers("CTCBeamSearchDecoder")
+def decode_with_beams(op: Op, logits: Value, lengths: Value) -> Code:
+    options = {} if op.attrs["top_paths"] == 1 else {"paths": op.attrs["top_paths"]}
+    options |= {} if op.attrs["merge_repeated"] else {"merge_repeated": False}
+    return call("ops.ctc_beam_decode", logits, lengths, width=op.attrs["beam_width"], **options)
+
+
 @lowers("GatherTree")
 def follow_beams(op: Op, steps: Value, parents: Value, lengths: Value, end: Value) -> Code:
     return call("ops.gather_tree", steps, parents, lengths, operand(end))

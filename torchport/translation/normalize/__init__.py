@@ -6,7 +6,15 @@ Importing a file of rules enters them in the builder's table.
 from collections.abc import Mapping
 
 from torchport.translation.ir import FORWARD, Program, Request
-from torchport.translation.normalize import algebra, dropout, leaves, lists, quantized, sizes  # noqa: F401
+from torchport.translation.normalize import (  # noqa: F401
+    algebra,
+    dropout,
+    leaves,
+    lists,
+    quantized,
+    sizes,
+    unsigned,
+)
 from torchport.translation.normalize.builder import build
 from torchport.translation.normalize.importer import Importer, Shared
 from torchport.translation.normalize.modes import PLACEHOLDERS

@@ -58,6 +58,7 @@ def gate(value: Value) -> Gate | None:
     if value.rank != 2 or not (units := width(value)):
         return None
     whole, span = widen(value, (0, units))
+    source: Value | None
     if whole.kind in _ACTIVATIONS:
         activation, source = _ACTIVATIONS[whole.kind], whole.op.inputs[0]
     else:
@@ -94,7 +95,7 @@ def readings(products: Sequence[Term], size: int) -> Iterator[tuple[Rows, Rows]]
         if term.value and term.block
     ]
     if len(rows) == 2:
-        yield from (pair for pair in (rows, rows[::-1]) if pair[1].span[1] == size)
+        yield from ((x, state) for x, state in (rows, rows[::-1]) if state.span[1] == size)
     elif len(rows) == 1:
         (joined,), block, (_, count), mask = rows[0]
         if joined.kind != "ConcatV2" or count <= size or mask:

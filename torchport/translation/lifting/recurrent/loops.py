@@ -137,9 +137,8 @@ class _Loop:
             )
         new = self._new(item, before)
         repeats = new is self._new(self.parts.next[before.index], before)
-        whole = (
-            new and repeats and is_zero(self.parts.initial[before.index]) and self._sequence(new)
-        )
+        starts_at_zero = is_zero(self.parts.initial[before.index])
+        whole = self._sequence(new) if new and repeats and starts_at_zero else None
         if not whole or whole.kind != RECURRENCE:
             return None
         self.finals.setdefault(before, last_step(whole))
@@ -210,7 +209,7 @@ class _Loop:
 
 
 def _least_of(bound: Value) -> list[Value]:
-    found, pending = [], [bound]
+    found, pending = list[Value](), [bound]
     while pending and len(found) < _MOST_DEPTH:
         value = pending.pop()
         if value.kind == "Minimum":

@@ -1,7 +1,7 @@
 """Whole sequences, `[batch, time, ...]`, in place of their steps."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchport.translation.inference import make
 from torchport.translation.ir import Op, Value, constant, same, uniform
@@ -126,7 +126,7 @@ def is_swapped(value: Value) -> bool:
 
 def first_steps(x: Value, count: Value | int) -> Value:
     """`x[:, :count]`."""
-    masks = {"begin_mask": 3, "end_mask": 1, "ellipsis_mask": 0, "new_axis_mask": 0}
+    masks: Any = {"begin_mask": 3, "end_mask": 1, "ellipsis_mask": 0, "new_axis_mask": 0}
     end = [0, count] if isinstance(count, int) else pack([constant(0), count])
     return build(
         "StridedSlice", x, [0, 0], end, [1, 1], name=x.op.name, shrink_axis_mask=0, **masks
@@ -135,7 +135,7 @@ def first_steps(x: Value, count: Value | int) -> Value:
 
 def last_step(x: Value) -> Value:
     """`x[:, -1]`."""
-    masks = {"begin_mask": 1, "end_mask": 1, "ellipsis_mask": 0, "new_axis_mask": 0}
+    masks: Any = {"begin_mask": 1, "end_mask": 1, "ellipsis_mask": 0, "new_axis_mask": 0}
     return build(
         "StridedSlice", x, [0, -1], [0, 0], [1, 1], name=x.op.name, shrink_axis_mask=2, **masks
     )

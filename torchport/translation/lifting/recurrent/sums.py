@@ -7,6 +7,7 @@ apart, gates split before or after their activation. As sums of terms, they all 
 from typing import NamedTuple
 
 from torchport.translation.ir import Value, uniform
+from torchport.translation.shapes import hints
 
 Span = tuple[int, int]
 
@@ -104,13 +105,13 @@ def column_part(value: Value) -> tuple[Value, int] | None:
     if op.kind == "Reshape" and value.rank == op.inputs[0].rank == 1:
         return op.inputs[0], 0
     if op.kind == "Slice" and all(bound.const is not None for bound in op.inputs[1:]):
-        (*starts, start), (*sizes, _) = (bound.const for bound in op.inputs[1:])
+        (*starts, start), (*sizes, _) = (hints(bound) for bound in op.inputs[1:])
         return (op.inputs[0], int(start)) if not any(starts) and set(sizes) <= {-1} else None
     index = constant_index(value)
     if index and len(index) == value.rank == op.inputs[0].rank:
         *others, last = index
-        is_forward = isinstance(last, slice) and last.step is None and (last.start or 0) >= 0
-        if is_forward and all(other == slice(None) for other in others):
+        is_whole = all(other == slice(None) for other in others)
+        if is_whole and isinstance(last, slice) and last.step is None and (last.start or 0) >= 0:
             return op.inputs[0], last.start or 0
     return None
 
