@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import torchport
-from tests.estimator.test_tensorflow_runs import IMAGES, LABELS, LossCurve, classifier
+from tests.helpers.callbacks import Losses
+from tests.helpers.digits import IMAGES, LABELS, classifier
 from torchport.demo import DigitsNet
 from torchport.demo.digits import DATA
 
@@ -19,11 +20,11 @@ pytestmark = pytest.mark.parametrize("stored", VERSIONS, ids=lambda folder: fold
 
 
 def test_the_checkpoint_and_the_recipe_go_on_along_tensorflows_curve(stored, tmp_path):
-    run, curve = shutil.copytree(stored, tmp_path / "run"), LossCurve()
+    run, curve = shutil.copytree(stored, tmp_path / "run"), Losses()
     module = classifier(recipe_path=run / "recipe.yaml", keep_learning_rate=True)
     input_fn = torchport.array_input_fn(IMAGES[:1500, None], LABELS[:1500], 50)
     torchport.Estimator(module, run).train(input_fn, [curve], max_steps=140)
-    np.testing.assert_allclose(curve.losses, TENSORFLOW["next_losses"][5:20], rtol=1e-4)
+    np.testing.assert_allclose(curve.values, TENSORFLOW["next_losses"][5:20], rtol=1e-4)
 
 
 def test_the_name_map_gives_tensorflows_outputs(stored):

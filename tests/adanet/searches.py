@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import torchport
+from tests.helpers.weights import assert_same_weights
 from torchport import adanet
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/adanet"
@@ -47,11 +48,10 @@ def search(folder=None, generator=None, steps=4, kind=adanet.Estimator, **option
     )
 
 
-def assert_same_ensemble(one, other, **tolerances):
+def assert_same_ensemble(one, other, atol=0.0):
     first, second = one.ensemble(), other.ensemble()
     assert first.name == second.name
-    tolerances = tolerances or {"rtol": 0, "atol": 0}
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), **tolerances)
+    assert_same_weights(first, second, atol=atol)
 
 
 def logits_of(estimator, key="logits"):

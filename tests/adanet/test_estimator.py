@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from lightning import Callback
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import torchport
@@ -25,13 +24,9 @@ from tests.adanet.searches import (
     logits_of,
     search,
 )
+from tests.helpers.events import scalars
 from torchport import adanet
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
-
-
-def scalars(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 
 @pytest.mark.parametrize("method", ["train", "evaluate", "predict", "export", "latest_checkpoint"])
@@ -261,4 +256,4 @@ def test_each_shard_gets_its_part_of_the_global_batch():
     sharded = search(kind=adanet.TPUEstimator, **options)
     sharded.train(sized_input(slice(64), sizes), steps=4)
     assert set(sizes) == {8}
-    assert_same_ensemble(sharded, search().train(batches(), steps=4), rtol=0, atol=1e-5)
+    assert_same_ensemble(sharded, search().train(batches(), steps=4), atol=1e-5)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -23,6 +23,7 @@ from tests.adanet.searches import (
     dnn,
     search,
 )
+from tests.helpers.trainers import make_trainer
 from torchport import RunConfig, adanet
 from torchport.runtime import StepCallback
 from torchport.runtime.checkpointing.files import read_checkpoint, write_checkpoint
@@ -149,7 +150,7 @@ def test_two_processes_or_two_accumulated_batches_equal_one_of_twice_the_size(co
     one = search(**options).train(batches(rows), max_steps=8)
     two = search(tmp_path, config=config, **options)
     two.train(batches(rows, batch_size=8), [Averages(tmp_path)], max_steps=8)
-    assert_same_ensemble(one, two, rtol=0, atol=1e-5)
+    assert_same_ensemble(one, two, atol=1e-5)
     ranks = [json.loads(path.read_text()) for path in tmp_path.glob("1-*.json")]
     assert ranks == [ranks[0]] * config.get("devices", 1)
     assert ranks[0][1] == pytest.approx(one.module.moving_averages(), abs=1e-5)
@@ -180,7 +181,7 @@ def test_a_stock_trainer_runs_and_resumes_iterations(tmp_path):
     loader = DataLoader(TensorDataset(X[:64], Y[:64]), batch_size=16)
 
     def fit(module, **options):
-        trainer = Trainer(logger=False, enable_checkpointing=False, max_steps=options.pop("to", 99))
+        trainer = make_trainer(max_steps=options.pop("to", 99))
         trainer.fit(module, loader, **options)
         return trainer
 

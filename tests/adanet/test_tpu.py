@@ -51,7 +51,7 @@ def compare_with_the_cpu(folder):
     assert calls == {("cpu", False, 32), ("xla", False, 8)}
 
     cpu = make(use_tpu=False, config={"seed": 0}).train(rows(TRAIN), steps=8)
-    assert_same_ensemble(tpu, cpu, rtol=0, atol=1e-5)
+    assert_same_ensemble(tpu, cpu, atol=1e-5)
     assert logits == pytest.approx(logits_of(cpu), abs=1e-5)
     assert metrics == pytest.approx(cpu.evaluate(rows(HELD_OUT)), abs=1e-5)
 

@@ -98,11 +98,3 @@ class Entry:
 def all_entries():
     files = sorted((Path(__file__).parent / "entries").glob("*.py"))
     return [e for f in files for e in import_module(f"tests.contract.entries.{f.stem}").ENTRIES]
-
-
-def weights(module):
-    return {name: value.detach().cpu().clone() for name, value in module.named_parameters()}
-
-
-def assert_close(one, other, atol=0.0):
-    torch.testing.assert_close(one, other, rtol=0, atol=atol)

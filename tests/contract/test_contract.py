@@ -9,29 +9,24 @@ import time
 from functools import cache
 from pathlib import Path
 
-import lightning
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.contract.entry import BATCH, STEPS, all_entries, assert_close, weights
+from tests.contract.entry import BATCH, STEPS, all_entries
+from tests.helpers.callbacks import AtStep
+from tests.helpers.events import read_events
 from tests.helpers.processes import in_child
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights, weights
 from torchport import data
 from torchport.data.batches import leaves
-from torchport.runtime import NanLossError, StepCallback
+from torchport.runtime import NanLossError
 from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport_compat.errors import TorchportError, TorchportWarning
-
-
-def stock_trainer(folder, **options):
-    switches = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-    return lightning.Trainer(
-        accelerator="cpu", default_root_dir=folder, **dict.fromkeys(switches, False), **options
-    )
 
 
 def train(entry, folder, max_steps=STEPS, hooks=(), **settings):
@@ -46,18 +41,12 @@ def unbroken(entry, devices):
     return train(entry, None, devices=devices)
 
 
-class AtStep(StepCallback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, trainer, module, step):
-        if step == self.step:
-            self.action(trainer, module)
-
-
 def test_a_stock_trainer_trains_it_and_resumes_in_mid_epoch(entry, tmp_path):
     def fit(max_steps, ckpt_path=None):
-        module, trainer = entry.module(0.2), stock_trainer(tmp_path, max_steps=max_steps)
+        module, trainer = (
+            entry.module(0.2),
+            make_trainer(default_root_dir=tmp_path, max_steps=max_steps),
+        )
         torch.manual_seed(7 if ckpt_path else 3)
         trainer.fit(module, entry.loader(shuffle=True), ckpt_path=ckpt_path)
         assert trainer.global_step == module.global_step == max_steps
@@ -67,23 +56,25 @@ def test_a_stock_trainer_trains_it_and_resumes_in_mid_epoch(entry, tmp_path):
     halfway, trainer = fit(8)
     trainer.save_checkpoint(tmp_path / "halfway.ckpt")
     assert any(not torch.equal(halfway[name], whole[name]) for name in whole)
-    assert_close(fit(STEPS, tmp_path / "halfway.ckpt")[0], whole)
+    assert_same_weights(fit(STEPS, tmp_path / "halfway.ckpt")[0], whole)
 
 
 def test_plain_ddp_gives_the_weights_of_one_process(entry, tmp_path):
     alone, together = entry.module(), entry.module()
-    stock_trainer(tmp_path, max_steps=STEPS).fit(alone, entry.loader())
+    make_trainer(default_root_dir=tmp_path, max_steps=STEPS).fit(alone, entry.loader())
     with forked_ranks(2, threads=1):
         sampler = torch.utils.data.DistributedSampler(entry.loader().dataset, shuffle=False)
-        trainer = stock_trainer(tmp_path, max_steps=STEPS, strategy="ddp", devices=2)
+        trainer = make_trainer(
+            default_root_dir=tmp_path, max_steps=STEPS, strategy="ddp", devices=2
+        )
         trainer.fit(together, entry.loader(BATCH // 2, sampler=sampler))
-    assert_close(weights(together), weights(alone), atol=1e-5)
+    assert_same_weights(weights(together), weights(alone), atol=1e-5)
 
 
 def test_resuming_is_exact(entry, tmp_path):
     for stop in [1, 6, 9]:
         train(entry, tmp_path, stop)
-    assert_close(train(entry, tmp_path), unbroken(entry, 1))
+    assert_same_weights(train(entry, tmp_path), unbroken(entry, 1))
     checkpoint = torch.load(list_checkpoints(tmp_path)[STEPS], weights_only=True)
     assert checkpoint["torchport"]["format_version"] == 1
     assert checkpoint["global_step"] == STEPS
@@ -101,7 +92,7 @@ def test_a_run_that_is_killed_while_saving_resumes_exactly(entry, tmp_path):
         child.kill()
         child.join()
         assert child.exitcode == -signal.SIGKILL
-    assert_close(train(entry, tmp_path), unbroken(entry, 1))
+    assert_same_weights(train(entry, tmp_path), unbroken(entry, 1))
     assert not list(tmp_path.glob(".torchport-*"))
 
 
@@ -115,7 +106,7 @@ def test_sigterm_saves_and_exits(entry, tmp_path, devices):
         train(entry, tmp_path, hooks=[AtStep(7, terminate)], devices=devices)
     assert stop.value.code == 143
     assert max(list_checkpoints(tmp_path)) == 7
-    assert_close(train(entry, tmp_path, devices=devices), unbroken(entry, devices))
+    assert_same_weights(train(entry, tmp_path, devices=devices), unbroken(entry, devices))
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(entry, tmp_path):
@@ -124,7 +115,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(entry, tmp_path):
     newest.write_bytes(newest.read_bytes()[:-100])
     with pytest.warns(TorchportWarning, match="torchport-9.ckpt is damaged"):
         resumed = train(entry, tmp_path)
-    assert_close(resumed, unbroken(entry, 1))
+    assert_same_weights(resumed, unbroken(entry, 1))
 
 
 def test_a_nan_loss_stops_the_run_and_spoils_no_checkpoint(entry, tmp_path):
@@ -142,7 +133,7 @@ def test_a_nan_loss_stops_the_run_and_spoils_no_checkpoint(entry, tmp_path):
 
 def test_two_processes_equal_one_on_the_joined_batch(entry, tmp_path):
     def compare_ranks(trainer, module):
-        assert_close(*gather_objects(trainer, weights(module)))
+        assert_same_weights(*gather_objects(trainer, weights(module)))
 
     alone, together = entry.open(), entry.open(tmp_path, devices=2)
     alone.train(entry.input_fn(rows=42), max_steps=STEPS, hooks=[entry.recipe()])
@@ -151,7 +142,7 @@ def test_two_processes_equal_one_on_the_joined_batch(entry, tmp_path):
         together.train(entry.input_fn(BATCH // 2, rows=42), max_steps=stop, hooks=hooks)
         if entry.evaluates:
             results = together.evaluate(entry.input_fn(5))
-    assert_close(weights(together.module), weights(alone.module), atol=1e-5)
+    assert_same_weights(weights(together.module), weights(alone.module), atol=1e-5)
     if entry.evaluates:
         entry.assert_same_results(results, alone.evaluate(entry.input_fn(44)))
 
@@ -160,7 +151,7 @@ def test_accumulation_equals_the_joined_batch(entry):
     joined, accumulated = entry.open(), entry.open(accumulate_grad_batches=2)
     joined.train(entry.input_fn(), max_steps=STEPS)
     accumulated.train(entry.input_fn(BATCH // 2), max_steps=STEPS)
-    assert_close(weights(accumulated.module), weights(joined.module), atol=1e-5)
+    assert_same_weights(weights(accumulated.module), weights(joined.module), atol=1e-5)
 
 
 def test_a_dead_rank_ends_the_job_which_then_resumes(entry, tmp_path):
@@ -170,7 +161,7 @@ def test_a_dead_rank_ends_the_job_which_then_resumes(entry, tmp_path):
 
     with pytest.raises(TorchportError, match="Rank 1 was killed by SIGKILL"):
         train(entry, tmp_path, hooks=[AtStep(7, die)], devices=2, save_checkpoints_steps=2)
-    assert_close(train(entry, tmp_path, devices=2), unbroken(entry, 2))
+    assert_same_weights(train(entry, tmp_path, devices=2), unbroken(entry, 2))
 
 
 def test_two_torchrun_nodes_equal_one_process(tmp_path):
@@ -199,7 +190,7 @@ def test_two_torchrun_nodes_equal_one_process(tmp_path):
         alone.train(entry.input_fn(), max_steps=STEPS)
         for rank in range(2):
             trained, results = torch.load(tmp_path / f"{entry.name}-{rank}.pt")
-            assert_close(trained, weights(alone.module), atol=1e-5)
+            assert_same_weights(trained, weights(alone.module), atol=1e-5)
             entry.assert_same_results(results, expected)
         writers = {path.name.split(".")[-2] for path in (tmp_path / entry.name).rglob("events.*")}
         assert len(writers) == 1  # event files carry their process's id
@@ -213,11 +204,11 @@ def test_a_recipe_prunes_it_and_its_summaries_have_tensorflows_tags(entry, tmp_p
     for name, mask in recipe.masks.items():
         assert torch.equal(network[name] != 0, mask)
         assert (~mask).sum().item() == pytest.approx(mask.numel() / 2, abs=1.5)
-    tags = EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
+    tags = read_events(tmp_path).Tags()["scalars"]
     assert {"loss", "global_step/sec", "sparsity/total"} <= set(tags)
     if entry.evaluates:
         loss = run.evaluate(entry.input_fn())["loss"]
-        (event,) = EventAccumulator(str(tmp_path / "eval")).Reload().Scalars("loss")
+        (event,) = read_events(tmp_path / "eval").Scalars("loss")
         assert (event.step, event.value) == (STEPS, pytest.approx(loss))
     assert not [w.message for w in recwarn if "lightning" in w.filename]
 
@@ -236,7 +227,7 @@ def test_tfrecords_train_it_as_the_same_batches_do(entry, tmp_path):
     from_records, from_arrays = entry.open(), entry.open()
     from_records.train(input_fn, max_steps=STEPS)
     from_arrays.train(entry.input_fn(), max_steps=STEPS)
-    assert_close(weights(from_records.module), weights(from_arrays.module))
+    assert_same_weights(weights(from_records.module), weights(from_arrays.module))
 
 
 def test_it_exports_what_it_predicts(entry, tmp_path):
@@ -244,7 +235,7 @@ def test_it_exports_what_it_predicts(entry, tmp_path):
     run.train(entry.input_fn(), max_steps=STEPS, hooks=[entry.recipe()])
     before = weights(run.module)
     report = run.export(tmp_path / "model.onnx", entry.input_fn(1))
-    assert_close(weights(run.module), before)
+    assert_same_weights(weights(run.module), before)
     assert report.step == STEPS
 
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

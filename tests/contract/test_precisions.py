@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.contract.entry import assert_close, weights
+from tests.helpers.weights import assert_same_weights, weights
 from torchport_compat.errors import ConfigError
 
 
@@ -22,11 +22,11 @@ def test_it_trains_resumes_and_exports(entry, precision, tmp_path):
         raise
     resumed = train(tmp_path, 8)
     trained = weights(resumed.module)
-    assert_close(trained, weights(train(None, 8).module))
+    assert_same_weights(trained, weights(train(None, 8).module))
     assert np.isfinite(resumed.evaluate(entry.loader())["loss"])
     assert len(list(resumed.predict(entry.loader()))) == len(entry.examples()[0])
     resumed.export(tmp_path / "model.onnx", entry.loader())
-    assert_close(weights(resumed.module), trained)
+    assert_same_weights(weights(resumed.module), trained)
 
 
 @pytest.mark.parametrize("precision", ["transformer-engine", "8"])

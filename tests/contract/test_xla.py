@@ -4,17 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lightning
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
 import torchport
-from tests.contract.entry import BATCH, STEPS, assert_close, weights
+from tests.contract.entry import BATCH, STEPS
 from tests.contract.xla_work import ROWS, Work
+from tests.helpers.events import read_events
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights, weights
 from torchport.data.batches import leaves
 from torchport.runtime import Engine, NanLossError, StepCallback, XLAAccelerator
 from torchport.runtime.checkpointing.files import list_checkpoints
@@ -46,7 +47,7 @@ def train(entry, folder, accelerator, max_steps=STEPS, hooks=(), dropout=0.0, **
 
 
 def assert_alike(one, other):
-    assert_close(one, other, atol=1e-5)
+    assert_same_weights(one, other, atol=1e-5)
     assert all(torch.equal(one[name] == 0, other[name] == 0) for name in one)
 
 
@@ -63,7 +64,7 @@ def test_it_trains_evaluates_predicts_and_exports_as_on_the_cpu(entry, tmp_path,
         list(leaves(list(run.predict(data, yield_single_examples=False))))
         for run in (on_xla, on_cpu)
     )
-    assert_close(predicted, expected, atol=1e-5)
+    torch.testing.assert_close(predicted, expected, rtol=0, atol=1e-5)
     assert not [w.message for w in recwarn if "lightning" in w.filename]
 
     report = on_xla.export(tmp_path / "model.onnx", entry.input_fn(1))
@@ -102,7 +103,7 @@ def test_steady_steps_compile_nothing_and_only_summaries_read_the_device(entry, 
 
     reading = [step for step, done in work.steps.items() if done.reads]
     assert reading == ([1, 3, 5, 9] if entry.name.startswith("edflow") else [1, 9])
-    events = EventAccumulator(str(tmp_path)).Reload()
+    events = read_events(tmp_path)
     assert len(events.Scalars("sparsity/total")) == len(reading)
 
 
@@ -110,7 +111,7 @@ def test_resuming_is_exact_with_dropout_and_carries_over_to_the_cpu(entry, tmp_p
     unbroken = train(entry, None, "xla", 9, dropout=0.2)
     for stop in [3, 9]:
         resumed = train(entry, tmp_path, "xla", stop, dropout=0.2, save_summary_steps=2)
-    assert_close(weights(resumed.module), weights(unbroken.module))
+    assert_same_weights(weights(resumed.module), weights(unbroken.module))
     saved = torch.load(list_checkpoints(tmp_path)[9], weights_only=True)
     assert all(leaf.is_cpu for leaf in leaves(saved) if isinstance(leaf, torch.Tensor))
     assert train(entry, tmp_path, "cpu", 11, dropout=0.2).module.global_step == 11
@@ -119,21 +120,19 @@ def test_resuming_is_exact_with_dropout_and_carries_over_to_the_cpu(entry, tmp_p
 def test_a_stock_trainer_clips_and_accumulates_without_reading(entry, tmp_path):
     def fit(accelerator, clip, *callbacks):
         module = entry.module()
-        trainer = lightning.Trainer(
+        trainer = make_trainer(
             accelerator=accelerator,
             max_steps=5,
             gradient_clip_val=clip,
             accumulate_grad_batches=2,
             callbacks=list(callbacks),
             default_root_dir=tmp_path,
-            logger=False,
-            enable_checkpointing=False,
         )
         trainer.fit(module, DataLoader(entry.input_fn(rows=12 * BATCH)(), batch_size=None))
         return weights(module)
 
     work, clipped = Work(), fit("cpu", 0.05)
-    assert_close(fit(XLAAccelerator(), 0.05, work), clipped, atol=1e-5)
+    assert_same_weights(fit(XLAAccelerator(), 0.05, work), clipped, atol=1e-5)
     assert work.steps[4].runs
     assert not work.steps[4].reads
     assert any((w - clipped[name]).abs().max() > 1e-4 for name, w in fit("cpu", None).items())

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tests.contract.entry import BATCH, STEPS, all_entries, weights
+from tests.contract.entry import BATCH, STEPS, all_entries
+from tests.helpers.weights import weights
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), os.environ["RANK"]

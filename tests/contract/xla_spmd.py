@@ -6,8 +6,9 @@ from pathlib import Path
 import lightning
 import torch
 
-from tests.contract.entry import BATCH, all_entries, weights
+from tests.contract.entry import BATCH, all_entries
 from tests.contract.xla_work import ROWS
+from tests.helpers.weights import weights
 from torchport.data.batches import leaves
 
 

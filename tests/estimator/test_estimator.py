@@ -5,10 +5,10 @@ import onnxruntime
 import pytest
 import torch
 import torchmetrics
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import torchport
+from tests.helpers.events import scalars
 from torchport import ClassificationEstimatorModule, Estimator, EstimatorModule, array_input_fn
 from torchport_compat.errors import CheckpointError, ConfigError
 
@@ -20,10 +20,6 @@ INPUT = array_input_fn(X, Y, 8)
 def classifier(**params):
     torch.manual_seed(0)
     return ClassificationEstimatorModule(nn.Linear(4, 3), **{"metrics": ["accuracy"], **params})
-
-
-def scalars(folder, tag):
-    return {e.step: e.value for e in EventAccumulator(str(folder)).Reload().Scalars(tag)}
 
 
 class TwoHeads(nn.Module):
@@ -183,3 +179,12 @@ def test_another_optimizer_can_evaluate_a_run_but_not_resume_it(name, tmp_path):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ConfigError, match=message):
         call()
+
+
+def test_a_metric_may_stand_alone_and_give_a_dictionary():
+    recall = torchmetrics.ClasswiseWrapper(
+        torchmetrics.Recall("multiclass", num_classes=2, average=None)
+    )
+    module = torchport.ClassificationEstimatorModule(nn.Identity(), metrics=recall)
+    results = Estimator(module).evaluate([(torch.eye(2), torch.tensor([0, 0]))])
+    assert results["multiclassrecall_0"] == 0.5

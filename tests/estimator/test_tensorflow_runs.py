@@ -6,33 +6,24 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
-from tests.runtime.test_stock_trainer import trainer
-from torchport.demo import DigitsNet, copy_run, load_digits
+from tests.helpers.callbacks import Losses
+from tests.helpers.digits import IMAGES, LABELS, MOMENTUM, TEST, TRAIN, classifier
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights
+from torchport import Estimator
+from torchport.demo import DigitsNet, copy_run
 from torchport.demo.digits import DATA
-from torchport.demo.migration import _LossCurve as LossCurve
 from torchport_compat.errors import CheckpointError, TorchportError, TorchportWarning
 
-IMAGES, LABELS = load_digits()
-TRAIN = torchport.array_input_fn(IMAGES[:1500, None], np.eye(10)[LABELS[:1500]], 50)
-TEST = torchport.array_input_fn(IMAGES[1500:, None], LABELS[1500:], 100)
-MOMENTUM = {
-    "optimizer": "MomentumOptimizer",
-    "optimizer_params": {"learning_rate": 0.05, "momentum": 0.9},
-}
 ADAM = {"optimizer": "AdamOptimizer", "optimizer_params": {"learning_rate": 0.01}}
 
 
 @pytest.fixture
 def run(tmp_path):
     return copy_run(tmp_path / "run")
-
-
-def classifier(net=None, **params):
-    return torchport.ClassificationEstimatorModule(
-        net or DigitsNet(), metrics=["accuracy"], **{**MOMENTUM, **params}
-    )
 
 
 def contents(folder):
@@ -49,7 +40,7 @@ def test_the_run_goes_on_along_tensorflows_curve(optimizer, devices, fixtures, t
     recorded = DATA if optimizer is MOMENTUM else fixtures / "estimator/adam"
     run, expected = tmp_path / "run", np.load(recorded / "tensorflow.npz")
     shutil.copytree(recorded / "tf_run", run)
-    before, curve = contents(run), LossCurve()
+    before, curve = contents(run), Losses()
     config = torchport.RunConfig(devices=devices, sync_batchnorm=True)
     train = torchport.array_input_fn(IMAGES[:1500, None], LABELS[:1500], 50 // devices)
 
@@ -70,7 +61,7 @@ def test_the_run_goes_on_along_tensorflows_curve(optimizer, devices, fixtures, t
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4, rtol=0)
     estimator().train(train, [curve], steps=7)
     estimator().train(train, [curve], max_steps=140)
-    np.testing.assert_allclose(curve.losses, expected["next_losses"][:20], rtol=1e-4)
+    np.testing.assert_allclose(curve.values, expected["next_losses"][:20], rtol=1e-4)
     assert estimator().latest_checkpoint() == run / "torchport-140.ckpt"
     assert before.items() <= contents(run).items()
 
@@ -132,7 +123,7 @@ def test_a_warm_start_takes_weights_and_masks_but_no_step(kind, through, run, tm
     expected = source.evaluate(TEST)
     module = classifier(checkpoint_path=None if through == "warm_start_from" else run)
     if through == "stock trainer":
-        trainer(max_steps=2).fit(module, TRAIN)
+        make_trainer(max_steps=2).fit(module, TRAIN)
     else:
         start = run if through == "warm_start_from" else None
         estimator = torchport.Estimator(module, tmp_path / "new", warm_start_from=start)
@@ -188,3 +179,24 @@ def test_sparse_transfer_learning_keeps_the_zeros_of_a_checkpoint_without_masks(
 def test_a_missing_warm_start_is_named(tmp_path):
     with pytest.raises(CheckpointError, match="absent"):
         torchport.Estimator(classifier(), warm_start_from=tmp_path / "absent").train(TRAIN)
+
+
+def test_a_warm_start_gives_way_to_weights_that_were_loaded(tmp_path):
+    module, other = classifier(checkpoint_path=copy_run(tmp_path)), classifier()
+    module.load_state_dict(other.state_dict())
+    assert Estimator(module).evaluate(TEST) == Estimator(other).evaluate(TEST)
+
+
+def test_a_run_comes_back_from_spawned_processes(tmp_path):
+    """`ddp_fork` is `ddp_spawn` without the imports."""
+    rows = TensorDataset(*TRAIN.data)
+    alone, spawned = (classifier(checkpoint_path=copy_run(tmp_path / name)) for name in "ab")
+    make_trainer(max_steps=3).fit(alone, DataLoader(rows, 50))
+    make_trainer(max_steps=3, strategy="ddp_fork", devices=1).fit(
+        spawned,
+        DataLoader(rows, 50, sampler=torch.utils.data.DistributedSampler(rows, 1, 0, False)),
+    )
+    assert spawned.global_step == 3
+    for module in (alone, spawned):  # this needs the slots and the masks too
+        make_trainer(max_steps=5).fit(module, TRAIN)
+    assert_same_weights(spawned, alone, atol=1e-6)

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import torchport
+from tests.helpers.callbacks import Losses
 from tools.record import _canned_cases as cases
-from torchport.runtime import StepCallback
 from torchport_compat.errors import TorchportWarning
 
 LIBRARY = SimpleNamespace(
@@ -67,14 +67,6 @@ class Recordings:
         labels = LABELS[self.estimators[name][2]]
         parts = [slice(first, min(first + size, rows.stop)) for first in rows[::size]]
         return lambda: [(cases.take(FEATURES, part), labels[part]) for part in parts]
-
-
-class Losses(StepCallback):
-    def __init__(self):
-        self.values = []
-
-    def on_step_end(self, trainer, module, step):
-        self.values.append(module.last_loss.item())
 
 
 def check_follows_tensorflow(runs, name, estimator):

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import torchport
 from torchport import nn
 from torchport.demo import load_digits
-from torchport.runtime import StepCallback
 
 IMAGES, LABELS = load_digits()
 
@@ -57,18 +56,6 @@ class DigitsPort(torchport.Model):
 
     def forward(self, image):
         return self.net(image)
-
-
-class Losses(StepCallback):
-    def __init__(self):
-        self.values = []
-
-    def on_step_end(self, trainer, module, step):
-        self.values.append(module.last_loss.item())
-
-
-def assert_same_state(one, other, atol=0.0):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=atol)
 
 
 RECIPE = """

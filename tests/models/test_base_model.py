@@ -7,20 +7,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import torchport
-from tests.models.digits import (
-    RECIPE,
-    TEST,
-    TRAINING,
-    Digits,
-    Losses,
-    arrays,
-    assert_same_state,
-    examples,
-)
+from tests.helpers.callbacks import Losses
+from tests.helpers.events import read_events
+from tests.helpers.weights import assert_same_weights
+from tests.models.digits import RECIPE, TEST, TRAINING, Digits, arrays, examples
 from torchport import Mode
 from torchport.data import replay
 from torchport.runtime.distributed.collectives import gather_objects
@@ -185,7 +178,7 @@ def test_validation_and_saving_follow_zero_based_iterations(tmp_path, caplog):
     modes = "".join(mode[0] for mode, _ in model.seen)
     assert modes == "te" + "tttte" * 2 + "tt"
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"model-7.ckpt", "model-10.ckpt"}
-    events = EventAccumulator(str(tmp_path / "log")).Reload()
+    events = read_events(tmp_path / "log")
     assert [(e.step, e.value) for e in events.Scalars("mean")] == [(0, 4), (4, 4), (8, 4)]
     assert [e.step for e in events.Scalars("loss")] == [0, 4, 8]
     assert "Iter    0: loss 0.0000, mean 4.0000" in caplog.text
@@ -236,7 +229,7 @@ def test_it_runs_without_a_gpu_as_a_context_manager(n_gpus):
         model.fit(100)
         assert model.evaluate("test")["accuracy"] > 0.9
     assert model.global_step == model.bn.num_batches_tracked == 100
-    assert_same_state(copy.deepcopy(model), model)
+    assert_same_weights(copy.deepcopy(model), model)
 
 
 def test_lazy_layers_are_built_from_the_data():
@@ -256,7 +249,7 @@ def test_a_stock_trainer_takes_its_datasets(tmp_path):
     trainer = lightning.Trainer(max_epochs=2, default_root_dir=tmp_path, enable_progress_bar=False)
     trainer.fit(model, val_dataloaders=model.dataloader("validation"))
     twin.fit(12)
-    assert_same_state(model, twin)
+    assert_same_weights(model, twin)
     assert trainer.callback_metrics["val_accuracy"] == twin.evaluate("validation")["accuracy"]
 
 

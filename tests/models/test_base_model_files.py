@@ -6,16 +6,9 @@ import pytest
 import torch
 
 import torchport
-from tests.models.digits import (
-    RECIPE,
-    TEST,
-    TRAINING,
-    Digits,
-    Losses,
-    arrays,
-    assert_same_state,
-    examples,
-)
+from tests.helpers.callbacks import Losses
+from tests.helpers.weights import assert_same_weights
+from tests.models.digits import RECIPE, TEST, TRAINING, Digits, arrays, examples
 from torchport_compat.errors import CheckpointError, TorchportError
 
 
@@ -63,7 +56,7 @@ def test_a_model_without_data_loads_for_prediction(tf_run, tmp_path):
     for source in (tf_run, trained.save(tmp_path)):
         model = Serving()
         model.load(source)
-        assert_same_state(model, trained)
+        assert_same_weights(model, trained)
         assert model.predict(arrays(TEST), "digit", batch=True).shape == (23,)
 
 
@@ -77,7 +70,7 @@ def test_flexible_loading_reports_what_it_skips(tf_run, tmp_path, native, caplog
     before.load_state_dict(model.state_dict())
     with pytest.raises(TorchportError, match=r"fc\.weight"):
         model.load(path, flexible_restore=False)
-    assert_same_state(model, before)
+    assert_same_weights(model, before)
 
     report = model.load(path)
     assert (report.missing, set(report.mismatched)) == (["scale"], {"fc.weight", "fc.bias"})
@@ -104,7 +97,7 @@ def test_save_and_load_resume_exactly(tmp_path, dataset):
     first.fit(5, checkpoint_path=tmp_path / "model", hooks=[torchport.RecipeCallback(RECIPE)])
     second.load(tmp_path)
     second.fit(11, hooks=[torchport.RecipeCallback(RECIPE)])
-    assert_same_state(second, unbroken)
+    assert_same_weights(second, unbroken)
 
 
 def test_saving_before_training_and_every_way_to_name_the_file(tmp_path):
@@ -114,7 +107,7 @@ def test_saving_before_training_and_every_way_to_name_the_file(tmp_path):
     for name in ("run", "run/model.ckpt", "run/model", "run/model.ckpt-0", "run/model-0.ckpt"):
         other = Digits()
         other.load(tmp_path / name)
-        assert_same_state(other, model)
+        assert_same_weights(other, model)
 
 
 def test_its_files_lie_beside_tensorflows_and_then_come_first(tf_run, tmp_path):

@@ -17,15 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
-from tests.models.digits import (
-    IMAGES,
-    LABELS,
-    RECIPE,
-    TRAINING,
-    DigitsPort,
-    arrays,
-    assert_same_state,
-)
+from tests.helpers.weights import assert_same_weights
+from tests.models.digits import IMAGES, LABELS, RECIPE, TRAINING, DigitsPort, arrays
 from tests.models.nets import Events, Net, X, Y, compiled
 from torchport import metrics
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -230,7 +223,7 @@ def test_checkpoint_dir_resumes_exactly(tmp_path):
     start(tmp_path).fit(X, Y, 8, max_steps=7)
     resumed = start(tmp_path)
     assert resumed.fit(X, Y, 8, 2)["loss"][-1] == history["loss"][-1]
-    assert_same_state(resumed, unbroken)
+    assert_same_weights(resumed, unbroken)
     assert (resumed.fc.weight == 0).sum() >= 6
 
     serving = Net()
@@ -265,7 +258,7 @@ def test_a_stock_trainer_runs_its_hooks_and_logs_its_metrics(tmp_path):
     trainer = lightning.Trainer(max_epochs=2, default_root_dir=tmp_path, enable_progress_bar=False)
     trainer.fit(model, loader, loader)
     history = twin.fit(loader, epochs=2, validation_data=loader)
-    assert_same_state(model, twin)
+    assert_same_weights(model, twin)
     assert events.seen.count("train") == 10
     for name in ("acc", "val_acc", "val_loss"):
         assert trainer.callback_metrics[name].item() == pytest.approx(history[name][-1])
@@ -297,7 +290,7 @@ def test_a_stateful_rnn_keeps_its_order_and_resumes_with_its_states(tmp_path):
     Stateful(checkpoint_dir=tmp_path).fit(X, Y, 8)
     resumed = Stateful(checkpoint_dir=tmp_path)
     resumed.fit(X, Y, 8)
-    assert_same_state(resumed, unbroken)
+    assert_same_weights(resumed, unbroken)
 
 
 @pytest.mark.parametrize(

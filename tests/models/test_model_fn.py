@@ -4,7 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.models.digits import TEST, Digits, DigitsPort, arrays, assert_same_state
+from tests.helpers.weights import assert_same_weights
+from tests.models.digits import TEST, Digits, DigitsPort, arrays
 from tests.models.nets import Events, Net, X, Y, compiled
 from torchport import EstimatorSpec, metrics
 from torchport_compat.errors import ConfigError, TorchportError
@@ -36,7 +37,7 @@ def test_it_trains_and_scores_as_keras_style_does(reuse, devices):
     history = model.fit(*data, 16 // devices, 2, shuffle=False, validation_data=data)
     expected = twin.fit(X, Y, 16, 2, shuffle=False, validation_data=(X, Y))
     assert history == {name: pytest.approx(values) for name, values in expected.items()}
-    assert_same_state(model, twin, atol=1e-6)
+    assert_same_weights(model, twin, atol=1e-6)
     assert model.evaluate(*data, 40) == pytest.approx(twin.evaluate(X, Y))
     np.testing.assert_allclose(model.predict(data[0]), twin.predict(X), atol=1e-6)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
-from tests.models.digits import assert_same_state
+from tests.helpers.weights import assert_same_weights
 from tests.models.nets import X, Y, compiled
 from torchport import metrics
 from torchport_compat.errors import ConfigError, TorchportWarning
@@ -79,7 +79,7 @@ def test_an_optimizers_class_takes_learning_rate():
     model = compiled(optimizer=torch.optim.SGD, learning_rate=0.5)
     twin = compiled(optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.5))
     assert model.fit(X, Y) == twin.fit(X, Y)
-    assert_same_state(model, twin)
+    assert_same_weights(model, twin)
 
 
 def test_a_loaders_doubles_are_narrowed_unless_the_model_has_doubles():

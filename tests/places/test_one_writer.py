@@ -7,22 +7,14 @@ import pytest
 import torch
 
 import torchport
+from tests.helpers.callbacks import AtStep
 from tests.helpers.processes import in_child
 from tests.helpers.trainers import make_trainer
 from tests.runtime.toy import Toy, numbered
-from torchport.runtime import Checkpointer, StepCallback
+from torchport.runtime import Checkpointer
 from torchport.runtime.checkpointing import lock
 from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport_compat.files import write_text
-
-
-class At(StepCallback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, trainer, module, step):
-        if step == self.step:
-            self.action()
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -37,7 +29,7 @@ def estimator(folder, **settings):
 
 def test_a_second_is_refused_until_the_first_is_killed(folder):
     is_training = multiprocessing.get_context("fork").Event()
-    pause = At(3, lambda: (is_training.set(), time.sleep(120)))
+    pause = AtStep(3, lambda *_: (is_training.set(), time.sleep(120)))
     first = in_child(lambda: estimator(folder, save_checkpoints_steps=2).train(numbered, [pause]))
     try:
         assert is_training.wait(60)
@@ -51,13 +43,13 @@ def test_a_second_is_refused_until_the_first_is_killed(folder):
 
 
 def test_a_second_in_the_same_process_is_refused_too(tmp_path):
-    def start_second():
+    def start_second(*_):
         with pytest.raises(lock.FolderInUseError):
             estimator(tmp_path).train(numbered)
         with pytest.raises(lock.FolderInUseError):
             make_trainer(Checkpointer(tmp_path), max_steps=1).fit(Toy(), numbered())
 
-    estimator(tmp_path).train(numbered, [At(2, start_second)], steps=3)
+    estimator(tmp_path).train(numbered, [AtStep(2, start_second)], steps=3)
     assert list(list_checkpoints(tmp_path)) == [3]
     assert not list(tmp_path.glob(".*"))
 
@@ -74,7 +66,7 @@ def test_a_lease_that_is_not_renewed_expires(bucket, monkeypatch):
 
 def test_a_run_that_has_lost_its_lease_saves_no_more(bucket, monkeypatch):
     monkeypatch.setattr(lock, "RENEW_SECONDS", 600)
-    taken = At(3, lambda: lease_of_another_machine(bucket))
+    taken = AtStep(3, lambda *_: lease_of_another_machine(bucket))
     with pytest.raises(lock.FolderInUseError, match="on other"):
         estimator(bucket, save_checkpoints_steps=2).train(numbered, [taken])
     assert list(list_checkpoints(bucket)) == [2]

@@ -14,7 +14,8 @@ import torch
 
 import torchport
 from tests.compat.checkpoint.samples import write_bundle
-from tests.contract.entry import STEPS, all_entries, assert_close, weights
+from tests.contract.entry import STEPS, all_entries
+from tests.helpers.weights import assert_same_weights, weights
 from torchport import data
 from torchport.demo import DigitsNet, copy_run, load_digits
 from torchport_compat import open_checkpoint
@@ -46,7 +47,7 @@ def test_a_tensorflow_run_carries_on_there(place, tmp_path):
     digits_estimator(f"{place}/run").train(digits(), steps=2)
     resumed = digits_estimator(f"{place}/run").train(digits(), steps=2)
 
-    assert_close(weights(resumed.module), weights(expected.module))
+    assert_same_weights(weights(resumed.module), weights(expected.module))
     assert resumed.latest_checkpoint() == as_path(f"{place}/run/torchport-124.ckpt")
     assert digits_estimator(f"{place}/run").evaluate(digits()) == expected.evaluate(digits())
     for events, count in [("events.*", 2), ("eval/events.*", 1)]:
@@ -64,7 +65,7 @@ def test_every_front_end_resumes_in_a_bucket(entry, bucket):
         return weights(run.module)
 
     train(f"{bucket}/run", 6)
-    assert_close(train(f"{bucket}/run", STEPS), train(None, STEPS))
+    assert_same_weights(train(f"{bucket}/run", STEPS), train(None, STEPS))
 
 
 def test_two_processes_train_into_a_bucket(bucket):
@@ -74,7 +75,7 @@ def test_two_processes_train_into_a_bucket(bucket):
     whole = entry.open(devices=2).train(entry.loader(), max_steps=6)
     resumed = entry.open(f"{bucket}/run")
     assert resumed.evaluate(entry.loader())["global_step"] == 6
-    assert_close(weights(resumed.module), weights(whole.module))
+    assert_same_weights(weights(resumed.module), weights(whole.module))
 
 
 def test_the_commands_read_and_write_there(place, cli, tmp_path):
@@ -184,7 +185,7 @@ def test_a_store_that_drops_out_loses_no_checkpoint(bucket, minio):
     assert entry.open(folder).latest_checkpoint().name == "torchport-4.ckpt"
     resumed = entry.open(folder).train(entry.loader(), max_steps=8)
     whole = entry.open().train(entry.loader(), max_steps=8)
-    assert_close(weights(resumed.module), weights(whole.module))
+    assert_same_weights(weights(resumed.module), weights(whole.module))
 
 
 def test_a_wrong_bucket_stops_training_at_once_and_is_not_made(bucket):

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
-from tests.recipes.helpers import Watch, trainer
+from tests.helpers.trainers import make_trainer
+from tests.recipes.helpers import Watch
 from tools.record import _compression_cases as cases
 from torchport.recipes import RecipeCallback
 
@@ -39,21 +40,12 @@ class Front(torchport.EstimatorModule):
         return cases.task_loss(net_outputs, labels)
 
 
-class Losses(Watch):
+class BatchLosses(Watch):
     def __init__(self):
         super().__init__(None)
 
     def on_train_batch_end(self, trainer, pl_module, outputs, *_):
         self.seen.append(outputs["loss"].item())
-
-
-class StepLosses(torchport.runtime.StepCallback):
-    def __init__(self):
-        self.seen = []
-
-    def on_step_end(self, trainer, module, step):
-        if module.last_loss is not None:  # edflow's first step is idle
-            self.seen.append(module.last_loss.item())
 
 
 def options(case):
@@ -76,15 +68,15 @@ def front(case, recipe=None, **more):
 
 def run_plain(case, *callbacks, recipe=None, validates=False, **keywords):
     """Train a plain module under a stock Trainer, and return its network and losses."""
-    module, losses, data = Student(cases.build(case.network)), Losses(), loader(case.network)
+    module, losses, data = Student(cases.build(case.network)), BatchLosses(), loader(case.network)
     callback = RecipeCallback(recipe or case.recipe, **options(case))
-    fitting = trainer(callback, losses, *callbacks, max_epochs=case.epochs, **keywords)
+    fitting = make_trainer(callback, losses, *callbacks, max_epochs=case.epochs, **keywords)
     fitting.fit(module, data, data if validates else None)
     return module.net, losses.seen
 
 
 def trained(recipe, net, data, epochs=1, **keywords):
-    trainer(RecipeCallback(recipe, **keywords), max_epochs=epochs).fit(Student(net), data)
+    make_trainer(RecipeCallback(recipe, **keywords), max_epochs=epochs).fit(Student(net), data)
     return net
 
 

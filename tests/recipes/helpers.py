@@ -3,6 +3,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.helpers.trainers import make_trainer
+
 
 def modifier(name, **keys):
     return f"  - !{name}Modifier\n" + "".join(f"    {k}: {v}\n" for k, v in keys.items())
@@ -61,19 +63,8 @@ def loader(batches=4):
     return DataLoader(TensorDataset(x, y), batch_size=4)
 
 
-def trainer(*callbacks, **options):
-    quiet = {
-        "accelerator": "cpu",
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return lightning.Trainer(callbacks=list(callbacks), **quiet | options)
-
-
 def fit(module, *callbacks, batches=4, ckpt_path=None, **options):
-    fitted = trainer(*callbacks, **options)
+    fitted = make_trainer(*callbacks, **options)
     fitted.fit(module, loader(batches), ckpt_path=ckpt_path)
     return fitted
 

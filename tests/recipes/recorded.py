@@ -9,6 +9,7 @@ from torch import nn
 
 import torchport
 from torchport.demo import load_digits
+from torchport.runtime import StepCallback
 
 STEPS_PER_EPOCH, STOP_STEP, LAST_STEP = 8, 24, 64
 
@@ -64,3 +65,22 @@ class Run:
     def estimator(self, devices=1, **params):
         config = torchport.RunConfig(accelerator="cpu", devices=devices)
         return torchport.Estimator(self.module(**params), self.folder, config)
+
+
+def nonzero(network, names):
+    return {name: network.get_parameter(name).detach() != 0 for name in names}
+
+
+class Follow(StepCallback):
+    """Holds the weights' zeros to the original's masks at every step, and keeps the losses."""
+
+    def __init__(self, run):
+        self.run, self.losses = run, []
+
+    def on_step_start(self, trainer, module, step):
+        masks = self.run.masks(step)
+        for name, weights in nonzero(module.get_network(), masks).items():
+            assert torch.equal(weights, masks[name]), (name, step)
+
+    def on_step_end(self, trainer, module, step):
+        self.losses.append(module.last_loss.item())

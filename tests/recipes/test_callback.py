@@ -10,18 +10,9 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import torchport
-from tests.recipes.helpers import (
-    Net,
-    Plain,
-    Watch,
-    fit,
-    loader,
-    modifier,
-    pruner,
-    recipe,
-    trainer,
-    zeros,
-)
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights
+from tests.recipes.helpers import Net, Plain, Watch, fit, loader, modifier, pruner, recipe, zeros
 from torchport.recipes import RecipeCallback, load_recipe
 from torchport.runtime import Engine, RunConfig, StepModule
 from torchport_compat.errors import CheckpointError, ConfigError, TorchportWarning
@@ -31,10 +22,6 @@ PRUNE = recipe(pruner())
 
 def fc_zeros(module):
     return zeros(module.net.fc.weight)
-
-
-def assert_same_weights(one, other):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
 def sparse_module():
@@ -314,9 +301,9 @@ def test_two_optimizers_make_one_step_and_never_see_unmasked_weights():
 
 def test_an_input_without_a_length_needs_steps_per_epoch():
     with pytest.raises(ConfigError, match="Give steps_per_epoch"):
-        trainer(RecipeCallback(PRUNE), max_epochs=1).fit(Plain(), (b for b in loader()))
+        make_trainer(RecipeCallback(PRUNE), max_epochs=1).fit(Plain(), (b for b in loader()))
     module = Plain()
-    trainer(RecipeCallback(PRUNE, steps_per_epoch=1), max_epochs=1).fit(
+    make_trainer(RecipeCallback(PRUNE, steps_per_epoch=1), max_epochs=1).fit(
         module, (b for b in loader())
     )
     assert fc_zeros(module) == 72
@@ -386,3 +373,13 @@ def test_an_embedding_with_sparse_gradients_stays_masked():
     module.net = nn.Embedding(8, 4, sparse=True)
     fit(module, RecipeCallback(recipe(pruner("[net.weight]"))), max_epochs=4)
     assert zeros(module.net.weight) == 24
+
+
+@pytest.mark.parametrize(("leave_enabled", "at_last"), [(True, 72), (False, 0)])
+def test_a_constant_pruners_end_lifts_only_its_own_mask(tmp_path, leave_enabled, at_last):
+    holder = modifier("ConstantPruning", params="[fc.weight]", start_epoch=1, end_epoch=2)
+    text = recipe(pruner(end_epoch=1, leave_enabled=leave_enabled), holder)
+    watch = Watch(lambda module: zeros(module.net.fc.weight))
+    fit(Plain(), RecipeCallback(text), watch, max_epochs=3).save_checkpoint(tmp_path / "a.ckpt")
+    fit(Plain(), RecipeCallback(text), watch, max_epochs=4, ckpt_path=tmp_path / "a.ckpt")
+    assert watch.seen[3:] == [72] * 5 + [at_last] * 8

@@ -2,8 +2,7 @@ import pytest
 import yaml
 
 from tests.recipes.helpers import modifier, pruner, recipe
-from tests.recipes.recorded import LAST_STEP, Run, batches
-from tests.recipes.test_original_runs import Follow
+from tests.recipes.recorded import LAST_STEP, Follow, Run, batches
 from torchport.recipes import load_recipe
 
 PORT = "tests.recipes.recorded:Port"

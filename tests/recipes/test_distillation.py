@@ -7,8 +7,10 @@ from torch.nn.functional import cross_entropy
 
 import torchport
 from tests.contract.entry import all_entries
-from tests.recipes.compression import RECORDED, Front, Losses, StepLosses, Student, loader
-from tests.recipes.helpers import modifier, recipe, trainer
+from tests.helpers.callbacks import Losses
+from tests.helpers.trainers import make_trainer
+from tests.recipes.compression import RECORDED, BatchLosses, Front, Student, loader
+from tests.recipes.helpers import modifier, recipe
 from tools.record._compression_cases import CASES, Dense, TwoHeads, batches, build
 from torchport import demo
 from torchport.recipes import RecipeCallback
@@ -22,15 +24,15 @@ ENTRIES = {entry.name: entry for entry in all_entries()}
 
 
 def losses_of(module, teacher, text=RECIPE, callback=None):
-    losses, callback = Losses(), callback or RecipeCallback(text, teacher=teacher)
-    trainer(callback, losses, max_epochs=1).fit(module, loader(Dense))
+    losses, callback = BatchLosses(), callback or RecipeCallback(text, teacher=teacher)
+    make_trainer(callback, losses, max_epochs=1).fit(module, loader(Dense))
     return losses.seen
 
 
 def engine_losses(module, data=DATA, *hooks, **config):
-    losses = StepLosses()
+    losses = Losses()
     torchport.Estimator(module, config=config).train(data, [*hooks, losses], steps=4)
-    return losses.seen
+    return losses.values
 
 
 def front(net=None, text=RECIPE, **options):
@@ -47,10 +49,10 @@ class Dropping(Dense):
 
 
 def test_the_teacher_is_neither_trained_nor_saved_nor_left_changed(tmp_path):
-    teacher, losses = build(Dropping, seed=1), StepLosses()
+    teacher, losses = build(Dropping, seed=1), Losses()
     before = copy.deepcopy(teacher.state_dict())
     estimator = torchport.Estimator(front(teacher=teacher), tmp_path).train(DATA, [losses], steps=4)
-    assert losses.seen == EXPECTED
+    assert losses.values == EXPECTED
     torch.testing.assert_close(teacher.state_dict(), before, rtol=0, atol=0)
     assert teacher.training
     assert teacher.fc.weight.grad is None
@@ -65,7 +67,7 @@ def test_a_checkpoint_is_a_teacher_and_evaluating_needs_none(tmp_path):
     )
     torchport.Estimator(saved, tmp_path).train(DATA, steps=1)
     assert engine_losses(front(teacher=tmp_path)) == EXPECTED
-    fitting = trainer(max_steps=0)
+    fitting = make_trainer(max_steps=0)
     fitting.fit(Student(build(Dense, seed=1)), loader(Dense))
     fitting.save_checkpoint(tmp_path / "plain.ckpt")
     assert losses_of(Student(build(Dense)), tmp_path / "plain.ckpt") == EXPECTED

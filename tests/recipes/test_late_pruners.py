@@ -6,6 +6,7 @@ from torch import nn
 
 import torchport
 from tests.contract.entry import all_entries
+from tests.helpers.trainers import make_trainer
 from tests.recipes.compression import (
     Front,
     Student,
@@ -15,7 +16,7 @@ from tests.recipes.compression import (
     run_plain,
     trained,
 )
-from tests.recipes.helpers import modifier, pruner, recipe, trainer, zeros
+from tests.recipes.helpers import modifier, pruner, recipe, zeros
 from tools.record._compression_cases import CASES, Convolutional, Dense, batches, build
 from torchport.recipes import RecipeCallback, load_recipe
 from torchport.sparsity import fisher
@@ -118,7 +119,7 @@ def test_sampling_moves_neither_the_data_nor_the_generators():
         torch.manual_seed(0)
         runs.append(Counting(Dense()))
         data = loader(Dense, shuffle=True, num_workers=1, persistent_workers=True)
-        trainer(RecipeCallback(text), max_epochs=2).fit(runs[-1], data)
+        make_trainer(RecipeCallback(text), max_epochs=2).fit(runs[-1], data)
     assert runs[0].seen == runs[1].seen
 
 
@@ -153,7 +154,7 @@ def test_what_cannot_fit_or_be_sampled_is_refused_before_the_first_step():
         (Student(Dense()), obs(), iter(loader(Dense)), "Give gradient_data="),
     ]:
         with pytest.raises(ConfigError, match=message):
-            trainer(RecipeCallback(text, steps_per_epoch=4), max_epochs=1).fit(module, data)
+            make_trainer(RecipeCallback(text, steps_per_epoch=4), max_epochs=1).fit(module, data)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torchport
 from tests.recipes.helpers import Net, Plain, fit, modifier, pruner, recipe, zeros
 from torchport.recipes import RecipeCallback, load_recipe
 from torchport.sparsity.names import ParameterNames
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 
 TF_NAMES = {"net/a/kernel": "fc.weight", "net/a/bias": "fc.bias", "net/b/kernel": "out.weight"}
 
@@ -111,3 +111,20 @@ def test_names_match_under_torch_compile():
     fit(module, callback, max_epochs=3)
     assert (zeros(module.net.fc.weight), zeros(module.net.out.weight)) == (72, 36)
     assert list(callback.masks) == ["net.fc.weight", "net.out.weight"]
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm])
+def test_a_computed_weight_that_stays_dense_is_named(norm):
+    module = Plain()
+    norm(module.net.out)
+    with pytest.warns(TorchportWarning, match="<recipe>:3: __ALL_PRUNABLE__ leaves out net.out,"):
+        fit(module, RecipeCallback(recipe(pruner("__ALL_PRUNABLE__"))), max_steps=1)
+
+
+def test_a_dense_layer_that_is_tied_to_an_embedding_is_pruned():
+    module, net = Plain(), Plain().net
+    del module.net
+    module.embedding, module.net = nn.Embedding(4, 12), net
+    net.out.weight = module.embedding.weight
+    fit(module, RecipeCallback(recipe(pruner("__ALL_PRUNABLE__"))), max_epochs=3)
+    assert zeros(net.out.weight) == 36

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import torchport
-from tests.recipes.helpers import Watch, modifier, trainer
-from tests.recipes.recorded import LAST_STEP, STOP_STEP, Port, Run, batches
+from tests.helpers.trainers import make_trainer
+from tests.recipes.helpers import Watch, modifier
+from tests.recipes.recorded import LAST_STEP, STOP_STEP, Follow, Port, Run, batches, nonzero
 from torchport.recipes import RecipeCallback, load_recipe
-from torchport.runtime import StepCallback
 from torchport_compat.errors import TorchportWarning
 
 RUNS = [
@@ -24,25 +24,6 @@ RUNS = [
 ]
 
 pytestmark = pytest.mark.filterwarnings("error::torchport_compat.errors.TorchportWarning")
-
-
-def nonzero(network, names):
-    return {name: network.get_parameter(name).detach() != 0 for name in names}
-
-
-class Follow(StepCallback):
-    """Holds the weights' zeros to the original's masks at every step, and keeps the losses."""
-
-    def __init__(self, run):
-        self.run, self.losses = run, []
-
-    def on_step_start(self, trainer, module, step):
-        masks = self.run.masks(step)
-        for name, weights in nonzero(module.get_network(), masks).items():
-            assert torch.equal(weights, masks[name]), (name, step)
-
-    def on_step_end(self, trainer, module, step):
-        self.losses.append(module.last_loss.item())
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -98,7 +79,9 @@ def test_a_plain_lightning_module_carries_on_from_the_report(fixtures, tmp_path)
     module, watch = Plain(), Watch(lambda m: m.loss.item())
     report = torchport.load_tf_checkpoint(module.net, run.folder, optimizer=module.sgd)
     data = torch.utils.data.DataLoader(batches(), batch_size=None)
-    trainer(RecipeCallback(run.recipe, start_from=report), watch, max_epochs=99).fit(module, data)
+    make_trainer(RecipeCallback(run.recipe, start_from=report), watch, max_epochs=99).fit(
+        module, data
+    )
     assert watch.seen == pytest.approx(run.losses[STOP_STEP:], rel=1e-4)
 
 

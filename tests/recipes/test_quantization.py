@@ -8,8 +8,10 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 
 import torchport
-from tests.recipes.compression import Front, StepLosses, Student, front, loader, trained
-from tests.recipes.helpers import modifier, pruner, recipe, trainer, zeros
+from tests.helpers.callbacks import Losses
+from tests.helpers.trainers import make_trainer
+from tests.recipes.compression import Front, Student, front, loader, trained
+from tests.recipes.helpers import modifier, pruner, recipe, zeros
 from tools.record._compression_cases import CASES, Convolutional, Dense, Textual, batches, build
 from torchport.quantization import restore_quantizers
 from torchport.quantization.layers import quantizers_in
@@ -139,15 +141,15 @@ def test_observers_that_freeze_at_the_start_still_see_one_batch():
 def test_compiled_code_notices_the_start():
     runs = []
     for config in ({}, {"compile": {"backend": "eager"}}):
-        runs.append(StepLosses())
+        runs.append(Losses())
         module = front(LEGACY._replace(network=Dense), quantizing(start_epoch=0.5, weight_bits=3))
         torchport.Estimator(module, config=config).train(batches(Dense), runs[-1:], max_steps=6)
-    assert runs[0].seen == pytest.approx(runs[1].seen, rel=1e-6)
+    assert runs[0].values == pytest.approx(runs[1].values, rel=1e-6)
 
 
 def test_mixed_precision_trains():
     module = Student(build(Convolutional))
-    fitting = trainer(RecipeCallback(quantizing()), max_epochs=1, precision="bf16-mixed")
+    fitting = make_trainer(RecipeCallback(quantizing()), max_epochs=1, precision="bf16-mixed")
     fitting.fit(module, loader(Convolutional))
     assert all(value.isfinite().all() for value in module.state_dict().values())
 
@@ -190,7 +192,7 @@ def test_weights_that_stay_float_are_named():
 )
 def test_what_cannot_work_is_refused_before_the_first_step(text, options, message):
     more = [StochasticWeightAveraging(0.1)] if options.pop("swa", False) else []
-    fitting = trainer(RecipeCallback(text), *more, max_epochs=1, **options)
+    fitting = make_trainer(RecipeCallback(text), *more, max_epochs=1, **options)
     with pytest.raises(ConfigError, match=message):
         fitting.fit(Student(Dense()), loader(Dense))
     assert fitting.global_step == 0

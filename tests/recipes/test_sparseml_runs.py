@@ -6,9 +6,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import torchport
+from tests.helpers.callbacks import Losses
+from tests.helpers.trainers import make_trainer
 from tests.recipes import compression
-from tests.recipes.compression import Losses, StepLosses, Student, front, loader, options
-from tests.recipes.helpers import trainer
+from tests.recipes.compression import BatchLosses, Student, front, loader, options
 from tools.record._compression_cases import (
     CASES,
     QUANTIZATION,
@@ -39,10 +40,10 @@ def test_the_native_form_follows_sparsemls_losses_to_its_masks(name):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_an_estimator_follows_them_too_and_resumes_exactly_at_any_step(name, tmp_path):
-    case, losses = CASES[name], StepLosses()
+    case, losses = CASES[name], Losses()
     data, last = batches(case.network), case.epochs * STEPS_PER_EPOCH
     whole = torchport.Estimator(front(case)).train(data, [losses], max_steps=last).module
-    compression.assert_as_recorded(name, whole.model, losses.seen)
+    compression.assert_as_recorded(name, whole.model, losses.values)
     for step in (4, 5, 7, 8, 9, 13, 16, 17, last):
         resumed = torchport.Estimator(front(case), tmp_path).train(data, max_steps=step).module
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
@@ -55,8 +56,8 @@ def test_a_plain_module_resumes_exactly_and_validation_leaves_no_trace(name, tmp
     net, losses = compression.run_plain(case, saving, validates=True, enable_checkpointing=True)
     compression.assert_as_recorded(name, net, losses)
     for epoch in (0, 1, 3):
-        module, rest = Student(build(case.network, seed=5)), Losses()
-        resuming = trainer(
+        module, rest = Student(build(case.network, seed=5)), BatchLosses()
+        resuming = make_trainer(
             RecipeCallback(case.recipe, **options(case)), rest, max_epochs=case.epochs
         )
         resuming.fit(module, loader(case.network), ckpt_path=tmp_path / f"epoch={epoch}.ckpt")
@@ -83,7 +84,7 @@ def test_ranks_stay_equal(name, is_plain, tmp_path):
     module = Student(build(case.network)) if is_plain else front(case)
     if is_plain:
         callbacks.append(RecipeCallback(case.recipe, **options(case)))
-    ranks = trainer(*callbacks, devices=2, strategy="ddp_fork", max_epochs=case.epochs)
+    ranks = make_trainer(*callbacks, devices=2, strategy="ddp_fork", max_epochs=case.epochs)
     ranks.fit(module, loader(case.network, batch_size=4))
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert len(first) == case.epochs * STEPS_PER_EPOCH

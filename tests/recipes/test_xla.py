@@ -4,7 +4,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchport
-from tests.recipes.helpers import Plain, loader, pruner, recipe, trainer
+from tests.helpers.trainers import make_trainer
+from tests.recipes.helpers import Plain, loader, pruner, recipe
 from tests.recipes.recorded import LAST_STEP, Port, Run, batches
 from torchport.recipes import RecipeCallback
 from torchport.runtime import XLAAccelerator
@@ -61,7 +62,7 @@ def test_sparsity_rises_to_the_originals_masks_with_no_compiling_or_reading(
     module, count = Classifier(run), CountWork(first=3, last=39)
     callback = RecipeCallback(run.recipe, start_from=module.report)
     data = DataLoader(batches(), batch_size=None)
-    trainer(callback, count, accelerator=XLAAccelerator(), devices=1, max_epochs=99).fit(
+    make_trainer(callback, count, accelerator=XLAAccelerator(), devices=1, max_epochs=99).fit(
         module, data
     )
     assert count.work == []
@@ -76,7 +77,7 @@ def test_a_second_fit_masks_the_parameters_that_the_moves_made():
     for module, accelerator in ((on_xla, XLAAccelerator), (on_cpu, lambda: "cpu")):
         callback = RecipeCallback(text)
         for _ in range(2):
-            trainer(callback, accelerator=accelerator(), devices=1, max_epochs=2).fit(
+            make_trainer(callback, accelerator=accelerator(), devices=1, max_epochs=2).fit(
                 module, loader()
             )
     assert torch.equal(on_xla.net.fc.weight.cpu() == 0, on_cpu.net.fc.weight == 0)

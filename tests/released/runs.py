@@ -1,9 +1,9 @@
 """The runs that a release stored in mid-epoch, and that every later one must finish alike."""
 
-import lightning
 import torch
 
-from tests.contract.entry import weights
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import weights
 
 STOPPED_AT = 8
 
@@ -15,13 +15,7 @@ def with_engine(entry, folder, max_steps):
 
 
 def with_trainer(entry, max_steps, *, resume_from=None, save_to=None):
-    switches = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_steps=max_steps,
-        callbacks=[entry.recipe()],
-        **dict.fromkeys(switches, False),
-    )
+    trainer = make_trainer(entry.recipe(), max_steps=max_steps)
     module = entry.module(0.2)
     torch.manual_seed(3)
     trainer.fit(module, entry.loader(shuffle=True), ckpt_path=resume_from)

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.contract.entry import STEPS, all_entries, assert_close
+from tests.contract.entry import STEPS, all_entries
+from tests.helpers.weights import assert_same_weights
 from tests.released import runs, surface
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/released").iterdir())
@@ -105,10 +106,10 @@ def test_state_keys_stay(released):
 def test_a_model_directory_resumes(stored):
     entry, folder = stored
     resumed = runs.with_engine(entry, folder / "model_dir", STEPS)
-    assert_close(resumed, load_file(folder / "engine.safetensors"), atol=1e-6)
+    assert_same_weights(resumed, load_file(folder / "engine.safetensors"), atol=1e-6)
 
 
 def test_a_stock_trainers_checkpoint_resumes(stored):
     entry, folder = stored
     resumed = runs.with_trainer(entry, STEPS, resume_from=folder / "trainer.ckpt")
-    assert_close(resumed, load_file(folder / "trainer.safetensors"), atol=1e-6)
+    assert_same_weights(resumed, load_file(folder / "trainer.safetensors"), atol=1e-6)

@@ -5,7 +5,8 @@ from fractions import Fraction
 import pytest
 import torch
 
-from tests.runtime.toy import Toy, assert_same_weights, numbered
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Toy, numbered
 from torchport.runtime import Engine, NanLossError, StepCallback
 from torchport.runtime.checkpointing.files import list_checkpoints, read_checkpoint
 from torchport_compat.errors import CheckpointError, TorchportError, TorchportWarning

@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 
-from tests.runtime.toy import Batches, Toy, assert_same_weights, numbered
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Batches, Toy, numbered
 from torchport.runtime import Engine, RunConfig, StepCallback
 from torchport_compat.errors import ConfigError
 

@@ -14,17 +14,14 @@ from lightning.pytorch.callbacks import (
     TQDMProgressBar,
 )
 from lightning.pytorch.loggers import TensorBoardLogger
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.runtime.toy import Toy, assert_same_weights, data, numbered
+from tests.helpers.events import scalars
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Toy, data, numbered
 from torchport import Estimator, array_input_fn
 from torchport.runtime import Engine
 
 INPUT = array_input_fn(*data(), 4)
-
-
-def scalars(folder, tag):
-    return {e.step: e.value for e in EventAccumulator(str(folder)).Reload().Scalars(tag)}
 
 
 def test_model_checkpoint_writes_files_that_resume(tmp_path):

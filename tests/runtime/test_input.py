@@ -1,4 +1,3 @@
-import random
 from itertools import count
 
 import numpy as np
@@ -6,18 +5,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
-from tests.runtime.toy import Batches, Toy, assert_same_weights, data, numbered
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Augmented, Batches, Toy, data, numbered
 from torchport.runtime import Engine, RunConfig, array_input_fn
 from torchport_compat.errors import ConfigError, TorchportWarning
-
-
-class Augmented(Dataset):
-    def __len__(self):
-        return 22
-
-    def __getitem__(self, row):
-        x, y = data()
-        return x[row] + torch.rand(3) + np.random.rand() + random.random(), y[row]
 
 
 class Stream(IterableDataset):

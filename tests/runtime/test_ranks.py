@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.runtime.test_stock_trainer import TwoOptimizers, trainer
-from tests.runtime.toy import Toy, assert_same_weights, data, numbered
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Toy, TwoOptimizers, data, numbered
 from torchport import optim
 from torchport.runtime import Engine, StepCallback, array_input_fn
 from torchport.runtime.distributed.collectives import gather_objects
@@ -49,7 +50,7 @@ def test_a_rank_with_nothing_to_evaluate():
 def test_a_stock_trainer_counts_no_padding():
     rows = TensorDataset(torch.zeros(3, 3), torch.tensor([[3.0], [0], [0]]))
     with forked_ranks(2, threads=1):
-        running = trainer(strategy="ddp", devices=2)
+        running = make_trainer(strategy="ddp", devices=2)
         (results,) = running.validate(Toy(), DataLoader(rows, 2), verbose=False)
     assert results["val_label"] == 1
 

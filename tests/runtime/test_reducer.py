@@ -9,12 +9,13 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from tests.helpers.callbacks import Losses
 from tests.helpers.processes import run_in_child
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights, weights
 from tests.runtime.toy import Toy, data
 from torchport import nn as tf_nn
-from torchport.runtime import Engine, RunConfig, StepCallback, array_input_fn
+from torchport.runtime import Engine, RunConfig, array_input_fn
 from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport_compat.errors import ConfigError
 
@@ -100,14 +101,6 @@ class SummedByHand(Summed):
         self.automatic_optimization = False
 
 
-class Losses(StepCallback):
-    def __init__(self):
-        self.seen = []
-
-    def on_step_end(self, trainer, module, step):
-        self.seen.append(0.0 if module.last_loss is None else module.last_loss.item())
-
-
 @pytest.mark.parametrize("kind", [Toy, Branches, Sparse, Idle, Thawing, Summed, SummedByHand])
 @pytest.mark.parametrize(("devices", "accumulate"), [(1, 3), (2, 1), (2, 2)])
 def test_ranks_and_accumulation_equal_the_joined_batch(kind, devices, accumulate):
@@ -116,7 +109,7 @@ def test_ranks_and_accumulation_equal_the_joined_batch(kind, devices, accumulate
     hooks = [together, LambdaCallback()]
     module = train(kind(), devices, hooks=hooks, accumulate_grad_batches=accumulate)
     assert_same_weights(module, expected, atol=1e-5)
-    assert together.seen == pytest.approx(alone.seen, rel=1e-5)
+    assert together.values == pytest.approx(alone.values, rel=1e-5)
 
 
 class Wide(Toy):

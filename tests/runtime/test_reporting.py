@@ -1,13 +1,12 @@
 import logging
 
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
+from tests.helpers.events import read_events
 from tests.runtime.toy import Batches, Toy, numbered
 from torchport.runtime import Engine
 
 
 def steps_of(folder, tag):
-    return [event.step for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
+    return [event.step for event in read_events(folder).Scalars(tag)]
 
 
 def test_summaries_and_the_counter_follow_their_intervals(tmp_path, caplog):
@@ -16,7 +15,7 @@ def test_summaries_and_the_counter_follow_their_intervals(tmp_path, caplog):
         engine.train(numbered, steps=12)
     assert steps_of(tmp_path, "loss") == [1, 4, 8, 12]
     assert steps_of(tmp_path, "global_step/sec") == [5, 10]
-    last = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")[-1]
+    last = read_events(tmp_path).Scalars("loss")[-1]
     assert last.value == engine.module.last_loss.item()
     assert [message.split(":")[0] for message in caplog.messages] == ["step 5", "step 10"]
 
@@ -32,7 +31,7 @@ def test_what_a_module_logs_is_written_too(tmp_path):
             self.log("twice", 2.0 * self.global_step)
 
     Engine(Logging(), tmp_path, {"save_summary_steps": 2}).train(numbered)
-    events = EventAccumulator(str(tmp_path)).Reload().Scalars("twice")
+    events = read_events(tmp_path).Scalars("twice")
     assert [(event.step, event.value) for event in events] == [(1, 2), (2, 4), (4, 8), (6, 12)]
 
 

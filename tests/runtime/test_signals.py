@@ -12,24 +12,21 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
+from tests.helpers.callbacks import AtStep
 from tests.helpers.processes import in_child
 from tests.helpers.trainers import make_trainer
-from tests.runtime.toy import Toy, assert_same_weights, data
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Toy, data
 from torchport.cli import main
 from torchport.demo import copy_run
-from torchport.runtime import Checkpointer, StepCallback
+from torchport.runtime import Checkpointer
 from torchport.runtime.checkpointing.files import list_checkpoints
 
 SIGNALS = [signal.SIGINT, signal.SIGHUP, signal.SIGTERM]
 
 
-class At(StepCallback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_start(self, trainer, module, step):
-        if step == self.step - 1 and trainer.is_global_zero:
-            self.action()
+def during(step, action):
+    return AtStep(step, lambda *_: action(), before=True, rank=0)
 
 
 def train(folder, hooks=(), max_steps=12, workers=0, **settings):
@@ -63,7 +60,7 @@ def status_of(process):
 def test_the_whole_group_is_signalled(number, workers, devices, tmp_path):
     events = multiprocessing.get_context("fork")
     has_arrived, is_sent = events.Event(), events.Event()
-    wait = At(3, lambda: (has_arrived.set(), is_sent.wait(), time.sleep(0.3)))
+    wait = during(3, lambda: (has_arrived.set(), is_sent.wait(), time.sleep(0.3)))
     settings = {"workers": workers, "devices": devices, "accumulate_grad_batches": 6 // devices}
     process = job(lambda: train(tmp_path, [wait], 5, **settings))
     assert has_arrived.wait(60)
@@ -76,7 +73,7 @@ def test_the_whole_group_is_signalled(number, workers, devices, tmp_path):
 
 
 def test_a_job_that_signals_its_own_group_under_a_stock_trainer(tmp_path):
-    stop = At(2, lambda: (os.killpg(0, signal.SIGTERM), time.sleep(0.3)))
+    stop = during(2, lambda: (os.killpg(0, signal.SIGTERM), time.sleep(0.3)))
     loader = DataLoader(TensorDataset(*data(64)), 2, num_workers=1)
     trainer = make_trainer(stop, Checkpointer(tmp_path), max_steps=9, accumulate_grad_batches=5)
     assert status_of(job(lambda: trainer.fit(Toy(), loader))) == 143
@@ -93,7 +90,7 @@ def test_a_signal_during_a_save(number, tmp_path):
 
 
 def test_a_second_ctrl_c_leaves_at_once(tmp_path):
-    twice = At(6, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    twice = during(6, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     assert status_of(job(lambda: train(tmp_path, [twice], save_checkpoints_steps=4))) == 130
     assert list(list_checkpoints(tmp_path)) == [4]
 
@@ -102,7 +99,7 @@ def test_without_a_folder_ctrl_c_leaves_a_whole_step_in_the_module():
     def work():
         run = torchport.Estimator(Toy())
         with pytest.raises(KeyboardInterrupt):
-            run.train([data()], [At(3, lambda: signal.raise_signal(signal.SIGINT))], steps=9)
+            run.train([data()], [during(3, lambda: signal.raise_signal(signal.SIGINT))], steps=9)
         assert_same_weights(run.module, torchport.Estimator(Toy()).train([data()], steps=3).module)
 
     assert status_of(job(work)) == 0
@@ -111,7 +108,7 @@ def test_without_a_folder_ctrl_c_leaves_a_whole_step_in_the_module():
 def test_nohup_is_respected(tmp_path):
     def work():
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        train(tmp_path, [At(3, lambda: signal.raise_signal(signal.SIGHUP))])
+        train(tmp_path, [during(3, lambda: signal.raise_signal(signal.SIGHUP))])
 
     assert status_of(job(work)) == 0
 
@@ -121,7 +118,7 @@ def test_a_terminal_that_closes_under_the_progress_bar(tmp_path):
         master, slave = pty.openpty()
         os.dup2(os.open(os.ttyname(slave), os.O_RDWR), 2)  # which makes it the job's terminal
         with open(2, "w") as sys.stderr:
-            train(tmp_path, [At(3, lambda: (os.close(master), time.sleep(0.3)))])
+            train(tmp_path, [during(3, lambda: (os.close(master), time.sleep(0.3)))])
 
     status_of(job(work))
     assert list(list_checkpoints(tmp_path)) == [3]
@@ -132,7 +129,7 @@ def test_a_pool_that_a_hook_starts_can_still_be_ended(tmp_path):
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply(abs, [-1]) == 1
 
-    assert train(tmp_path, [At(2, use_pool)]).global_step == 12
+    assert train(tmp_path, [during(2, use_pool)]).global_step == 12
 
 
 @pytest.mark.parametrize("number", [*SIGNALS, signal.SIGKILL])

@@ -5,9 +5,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests.helpers.trainers import make_trainer
-from tests.runtime.test_input import Augmented
-from tests.runtime.toy import Toy, assert_same_weights, data, numbered
-from torchport import optim
+from tests.helpers.weights import assert_same_weights
+from tests.runtime.toy import Augmented, Toy, TwoOptimizers, data, numbered
 from torchport.runtime import Engine, array_input_fn
 from torchport_compat.errors import TorchportWarning
 
@@ -29,16 +28,9 @@ LOADERS = {
 }
 
 
-def trainer(**options):
-    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
-    return lightning.Trainer(
-        accelerator="cpu", enable_checkpointing="callbacks" in options, **quiet, **options
-    )
-
-
 def fit(loader, ckpt_path=None, validate=False, **options):
     lightning.seed_everything(99 if ckpt_path else 0, verbose=False)
-    module, running = Toy(dropout=0.3), trainer(**options)
+    module, running = Toy(dropout=0.3), make_trainer(**options)
     if ckpt_path:
         torch.manual_seed(99)
     validation = DataLoader(TensorDataset(*data()), 8) if validate else None
@@ -71,7 +63,7 @@ def test_checkpoints_pass_between_an_engine_and_a_stock_trainer(tmp_path):
     unbroken, last = Toy(), Toy()
     Engine(unbroken).train(numbered, steps=9)
     Engine(Toy(), tmp_path).train(numbered, steps=2)
-    running = trainer(max_steps=4)
+    running = make_trainer(max_steps=4)
     running.fit(Toy(), DataLoader(numbered(), None), ckpt_path=tmp_path / "torchport-2.ckpt")
     running.save_checkpoint(tmp_path / "torchport-4.ckpt")
     Engine(last, tmp_path).train(numbered, max_steps=9)
@@ -79,17 +71,8 @@ def test_checkpoints_pass_between_an_engine_and_a_stock_trainer(tmp_path):
     assert_same_weights(last, unbroken)
 
 
-class TwoOptimizers(Toy):
-    def create_optimizers(self):
-        return {n: optim.create("adam", self.net[int(n)].parameters()) for n in ["0", "3"]}
-
-    def compute_losses(self, batch):
-        (loss,) = super().compute_losses(batch).values()
-        return {"0": loss, "3": loss * 2}
-
-
 def test_six_steps_with_two_optimizers_are_six_batches():
-    module, running = TwoOptimizers(), trainer(max_steps=6)
+    module, running = TwoOptimizers(), make_trainer(max_steps=6)
     running.fit(module, DataLoader(numbered(20), None))
     assert module.seen == [0, 1, 2, 3, 4, 5]
     assert running.global_step == module.global_step == 6
@@ -99,7 +82,7 @@ def test_six_steps_with_two_optimizers_are_six_batches():
 def test_the_trainers_clipping_and_accumulation_apply(algorithm):
     x, y = data(7)
     module = Toy(optimizer="GradientDescentOptimizer", rate=1.0)
-    running = trainer(
+    running = make_trainer(
         max_epochs=1,
         accumulate_grad_batches=3,
         gradient_clip_val=0.1,
@@ -118,9 +101,9 @@ def test_the_trainers_clipping_and_accumulation_apply(algorithm):
 def test_validate_test_and_predict():
     module, (x, y) = Toy(dropout=0.5), data()
     loader = DataLoader(TensorDataset(x, y), 5)
-    (validated,) = trainer().validate(module, loader, verbose=False)
-    (tested,) = trainer().test(module, loader, verbose=False)
-    predicted = torch.cat(trainer().predict(module, loader))
+    (validated,) = make_trainer().validate(module, loader, verbose=False)
+    (tested,) = make_trainer().test(module, loader, verbose=False)
+    predicted = torch.cat(make_trainer().predict(module, loader))
     assert validated["val_label"] == tested["test_label"] == pytest.approx(y.mean().item())
     torch.testing.assert_close(predicted, module.eval()(x))
 
@@ -138,7 +121,7 @@ def test_build_gets_its_batch_after_the_transfer_hooks():
             self.width = batch[0].shape[1]
 
     module = Lazy()
-    trainer(max_steps=1).fit(module, datamodule=Named())
+    make_trainer(max_steps=1).fit(module, datamodule=Named())
     assert module.width == 3
 
 

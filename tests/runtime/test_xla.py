@@ -11,8 +11,9 @@ from torch import nn
 
 import torchport
 from tests.contract.entries.estimator import ENTRIES
-from tests.contract.entry import BATCH, CLASSES, FEATURES, assert_close, weights
+from tests.contract.entry import BATCH, CLASSES, FEATURES
 from tests.contract.xla_work import ROWS, Work
+from tests.helpers.weights import assert_same_weights, weights
 from tests.trainers import ports
 from torchport import adanet
 from torchport.demo import DigitsNet, copy_run, load_digits
@@ -49,7 +50,7 @@ def test_a_pruned_tensorflow_run_carries_on_as_it_does_on_the_cpu(tmp_path):
         return weights(module)
 
     on_xla, on_cpu = carry_on("xla"), carry_on("cpu")
-    assert_close(on_xla, on_cpu, atol=1e-5)
+    assert_same_weights(on_xla, on_cpu, atol=1e-5)
     assert all(torch.equal(on_xla[name] == 0, weight == 0) for name, weight in on_cpu.items())
 
 
@@ -65,7 +66,7 @@ def test_a_stock_trainer_takes_up_tensorflows_runs_on_the_device(tmp_path):
 
     run, (x, y) = copy_run(tmp_path / "run"), load_digits()
     digits = (x[:50, None], y[:50])
-    assert_close(carry_on(XLAAccelerator), carry_on(lambda: "cpu"), atol=1e-5)
+    assert_same_weights(carry_on(XLAAccelerator), carry_on(lambda: "cpu"), atol=1e-5)
 
 
 def test_a_stateful_model_fits_with_validation_and_predicts_afterwards():
@@ -84,7 +85,7 @@ def test_a_stateful_model_fits_with_validation_and_predicts_afterwards():
         history = model.fit(x, y, BATCH, epochs=2, validation_data=(x, y))
         return dict(history), model.predict(x, BATCH), model(x[:BATCH]).detach()
 
-    assert_close(fit("xla"), fit("cpu"), atol=1e-5)
+    assert_same_weights(fit("xla"), fit("cpu"), atol=1e-5)
 
 
 def test_tied_weights_and_batch_norm_survive_the_moves_between_devices():
@@ -97,7 +98,7 @@ def test_tied_weights_and_batch_norm_survive_the_moves_between_devices():
     work = Work()
     on_xla, on_cpu = trained(make_net, "xla", [work]), trained(make_net, "cpu")
     assert on_xla.get_network()[0].weight is on_xla.get_network()[3].weight
-    assert_close(on_xla.state_dict(), on_cpu.state_dict(), atol=1e-5)
+    assert_same_weights(on_xla.state_dict(), on_cpu.state_dict(), atol=1e-5)
     assert work.steps[7] == (0, 1, 0)
 
 
@@ -105,7 +106,7 @@ def test_torchs_own_adam_follows_a_schedule_in_one_graph():
     options = {"optimizer": "Adam", "optimizer_params": {"learning_rate": lambda n: 0.1 / (n + 3)}}
     net, work = partial(nn.Linear, FEATURES, CLASSES), Work()
     on_xla, on_cpu = trained(net, "xla", [work], **options), trained(net, "cpu", **options)
-    assert_close(weights(on_xla), weights(on_cpu), atol=1e-5)
+    assert_same_weights(weights(on_xla), weights(on_cpu), atol=1e-5)
     assert [work.steps[step] for step in (5, 6, 7)] == [(0, 1, 0)] * 3
 
 
@@ -121,7 +122,9 @@ def test_convolutions_and_recurrent_layers_stay_on_the_device():
             return self.rnn(self.pool(self.conv(x[:, None])).transpose(1, 2))
 
     work = Work()
-    assert_close(weights(trained(Net, "xla", [work])), weights(trained(Net, "cpu")), atol=1e-5)
+    assert_same_weights(
+        weights(trained(Net, "xla", [work])), weights(trained(Net, "cpu")), atol=1e-5
+    )
     assert work.steps[7] == (0, 1, 0)
 
 
@@ -136,7 +139,7 @@ def test_a_stock_gru_trains_on_xla_and_then_exports(tmp_path):
 
     XLAAccelerator()  # imports torch-xla, which has an nn.GRU of its own
     on_xla = trained(Net, "xla")
-    assert_close(weights(on_xla), weights(trained(Net, "cpu")), atol=1e-5)
+    assert_same_weights(weights(on_xla), weights(trained(Net, "cpu")), atol=1e-5)
     assert on_xla.export(tmp_path / "gru.onnx", (torch.ones(2, FEATURES),)).difference < 1e-5
 
 
@@ -162,7 +165,7 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_weights():
     net = partial(nn.Linear, FEATURES, CLASSES)
     mixed = trained(net, "xla", [Watch()], {"precision": "bf16-mixed"})
     assert Watch.dtypes == {torch.bfloat16}
-    assert_close(weights(mixed), weights(trained(net, "cpu")), atol=1e-3)
+    assert_same_weights(weights(mixed), weights(trained(net, "cpu")), atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +207,7 @@ def test_adanets_tpu_estimator_finds_the_ensemble_that_the_cpu_finds(tmp_path):
     work = Work()
     on_xla, on_cpu = search(True, [work]), search(False)
     assert work.steps[7] == (0, 1, 0)
-    assert_close(weights(on_xla.module), weights(on_cpu.module), atol=1e-5)
+    assert_same_weights(weights(on_xla.module), weights(on_cpu.module), atol=1e-5)
     assert on_xla.evaluate(input_fn) == pytest.approx(on_cpu.evaluate(input_fn), abs=1e-5)
 
 

@@ -1,8 +1,12 @@
 """The smallest front end, for testing the runtime by itself."""
 
+import random
+
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+from torch.utils.data import Dataset
 
 from torchport import optim
 from torchport.runtime import StepModule
@@ -51,5 +55,19 @@ def numbered(count=6):
     return [(torch.full((2, 3), float(i)), torch.zeros(2, 1)) for i in range(count)]
 
 
-def assert_same_weights(one, other, atol=0.0):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=atol)
+class Augmented(Dataset):
+    def __len__(self):
+        return 22
+
+    def __getitem__(self, row):
+        x, y = data()
+        return x[row] + torch.rand(3) + np.random.rand() + random.random(), y[row]
+
+
+class TwoOptimizers(Toy):
+    def create_optimizers(self):
+        return {n: optim.create("adam", self.net[int(n)].parameters()) for n in ["0", "3"]}
+
+    def compute_losses(self, batch):
+        (loss,) = super().compute_losses(batch).values()
+        return {"0": loss, "3": loss * 2}

@@ -17,8 +17,10 @@ from torch import nn
 import torchport
 from tests.contract.entries.estimator import ENTRIES
 from tests.contract.entries.models import Classifier
-from tests.contract.entry import BATCH, CLASSES, FEATURES, assert_close, weights
+from tests.contract.entry import BATCH, CLASSES, FEATURES
 from tests.contract.xla_work import ROWS, Work
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights, weights
 from torchport.runtime import Engine, NanLossError, SPMDStrategy, StepCallback, XLAAccelerator
 from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport.runtime.distributed.tpu_launcher import (
@@ -53,8 +55,8 @@ def check_training_in_a_replica(folder):
     on_cpu, cpu_recipe = ENTRY.open(), ENTRY.recipe()
     on_cpu.train(data, max_steps=4, hooks=[cpu_recipe])
     assert engine.module.global_step == 4
-    assert_close(weights(engine.module), weights(on_cpu.module), atol=1e-5)
-    assert_close(recipe.masks, cpu_recipe.masks)
+    assert_same_weights(weights(engine.module), weights(on_cpu.module), atol=1e-5)
+    assert_same_weights(recipe.masks, cpu_recipe.masks)
     results = evaluate_in_processes(engine, data, [])
     assert results == pytest.approx(on_cpu.evaluate(data), abs=1e-5)
     assert engine.module.last_evaluation["loss"] == results["loss"]
@@ -93,18 +95,17 @@ def check_spmd_under_a_stock_trainer(folder):
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(FEATURES, CLASSES, False), torchport.nn.BatchNorm1d(CLASSES))
         module = torchport.ClassificationEstimatorModule(net)
-        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-        trainer = lightning.Trainer(
-            max_steps=5, callbacks=list(callbacks), default_root_dir=folder, **quiet, **options
+        trainer = make_trainer(
+            max_steps=5, callbacks=list(callbacks), default_root_dir=folder, **options
         )
         trainer.fit(module, ENTRY.loader(BATCH))
         return module.state_dict()
 
     work, on_cpu = Work(), fit(accelerator="cpu")  # autograd has begun before XLA
     on_two = fit(work, accelerator=XLAAccelerator(), strategy=SPMDStrategy(2))
-    assert_close(on_two, on_cpu, atol=1e-5)
+    assert_same_weights(on_two, on_cpu, atol=1e-5)
     assert (work.steps[4].compiles, work.steps[4].reads) == (0, 0)
-    assert_close(fit(accelerator=XLAAccelerator()), on_cpu, atol=1e-5)
+    assert_same_weights(fit(accelerator=XLAAccelerator()), on_cpu, atol=1e-5)
     with pytest.raises(torchport.TorchportError, match="XLA has 2 devices"):
         SPMDStrategy(4)
 
@@ -120,7 +121,7 @@ def check_a_base_models_towers():
         model.fit(7)
         return weights(model), model.steps_per_epoch
 
-    assert_close(fit(BATCH // 2, accelerator="xla", devices=2), fit(BATCH), atol=1e-5)
+    assert_same_weights(fit(BATCH // 2, accelerator="xla", devices=2), fit(BATCH), atol=1e-5)
 
 
 if __name__ == "__main__":

@@ -4,14 +4,13 @@ import json
 from collections import OrderedDict
 from pathlib import Path
 
-import lightning
 import numpy as np
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.functional import softplus
 from torch.utils.data import DataLoader
 
+from tests.helpers.trainers import make_trainer
 from torchport import trainers
 
 FOLDER = Path(__file__).parents[1] / "fixtures/edflow"
@@ -119,16 +118,6 @@ def make(case, model=None, root=None, **changes):
 
 def fit(module, batches=BATCHES, ckpt_path=None, **options):
     """Train under a stock Trainer that writes nothing unless it is told to."""
-    quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-    settings = dict.fromkeys(quiet, False) | {"max_epochs": -1, "accelerator": "cpu"}
-    trainer = lightning.Trainer(**settings | options)
+    trainer = make_trainer(**{"max_epochs": -1} | options)
     trainer.fit(module, DataLoader(batches, batch_size=None), ckpt_path=ckpt_path)
     return trainer
-
-
-def assert_weights(module, expected, atol=0.0):
-    torch.testing.assert_close(dict(module.model.state_dict()), dict(expected), rtol=0, atol=atol)
-
-
-def events(folder):
-    return EventAccumulator(str(folder), size_guidance={"images": 0, "scalars": 0}).Reload()

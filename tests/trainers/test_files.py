@@ -3,7 +3,6 @@
 import copy
 import csv
 
-import lightning
 import numpy as np
 import pytest
 import torch
@@ -12,14 +11,15 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.helpers.events import read_events
+from tests.helpers.trainers import make_trainer
+from tests.helpers.weights import assert_same_weights
 from tests.trainers.ports import (
     BATCHES,
     CONFIG,
     FOLDER,
     Base,
     Model,
-    assert_weights,
-    events,
     first_model,
     fit,
     make,
@@ -29,7 +29,7 @@ from torchport.runtime import Engine, RunConfig
 from torchport.runtime.checkpointing.files import list_checkpoints, read_checkpoint
 from torchport.trainers.images import image_grid
 from torchport_compat import open_checkpoint
-from torchport_compat.errors import CheckpointError, ConfigError, TorchportError
+from torchport_compat.errors import CheckpointError, ConfigError, TorchportError, TorchportWarning
 
 
 class Drawing(Base):
@@ -52,7 +52,7 @@ def test_images_are_written_at_the_doubling_interval(to_tensorboard, tmp_path):
     np.testing.assert_allclose(
         picture[2:4, 3:6, 0].ravel() / 127.5 - 1, BATCHES[4]["x"][4], atol=0.01
     )
-    logged = events(tmp_path)
+    logged = read_events(tmp_path)
     assert len(logged.Tags()["images"]) == 2 * to_tensorboard
     if to_tensorboard:
         assert [image.step for image in logged.Images("copies")] == steps
@@ -126,7 +126,7 @@ def test_resuming_neither_repeats_a_step_nor_overshoots(step, tmp_path):
     resumed = make("nested", Model(), tmp_path / "resumed")
     fit(resumed, ckpt_path=tmp_path / f"torchport-{step}.ckpt")
     assert resumed.global_step == 40
-    assert_weights(resumed, whole.model.state_dict())
+    assert_same_weights(resumed.model, whole.model)
 
 
 def test_initialize_carries_on_from_a_native_folder(tmp_path):
@@ -136,7 +136,7 @@ def test_initialize_carries_on_from_a_native_folder(tmp_path):
     Engine(module).restore(lambda: BATCHES)
     assert (module.global_step, module.model.stage) == (20, 2)
     fit(module)
-    assert_weights(module, recorded_weights("staged", "last"), atol=1e-5)
+    assert_same_weights(module.model, recorded_weights("staged", "last"), atol=1e-5)
 
 
 @pytest.mark.parametrize("source", ["native", "tensorflow"])
@@ -148,7 +148,7 @@ def test_retraining_counts_from_zero_with_the_saved_weights(source, tmp_path):
 
     assert module.global_step == 1
     after_run_once = {"decoder.bias": BATCHES[0]["x"].mean(0)}
-    assert_weights(module, first.model.state_dict() | after_run_once, atol=1e-5)
+    assert_same_weights(module.model, first.model.state_dict() | after_run_once, atol=1e-5)
     assert module.named_optimizers["encoder"].state[module.model.encoder.bias]["step"] == 19
 
 
@@ -162,7 +162,7 @@ def test_a_restarted_retraining_resumes_its_own_run(tmp_path):
         return module
 
     retrain("new", 3)
-    assert_weights(retrain("new", 7), retrain("whole", 7).model.state_dict())
+    assert_same_weights(retrain("new", 7).model, retrain("whole", 7).model)
     with pytest.raises(ConfigError, match="another folder"):
         retrain("old", 7)
 
@@ -257,7 +257,7 @@ def test_slots_follow_their_keys_when_the_losses_change_order(tmp_path):
 
     Engine(make("base"), tmp_path).train(lambda: BATCHES, steps=9)
     Engine(module := Reversed(CONFIG, Model()), tmp_path).train(lambda: BATCHES)
-    assert_weights(module, recorded_weights("base", "last"), atol=1e-5)
+    assert_same_weights(module.model, recorded_weights("base", "last"), atol=1e-5)
 
 
 def test_another_trainers_checkpoint_is_refused(tmp_path):
@@ -283,7 +283,7 @@ def test_a_tensorflow_checkpoint_that_does_not_fit_changes_nothing(kind):
     for _ in range(2):  # a second try must not train from scratch
         with pytest.raises(TorchportError, match=r"extra\.weight"):
             fit(module)
-    assert_weights(module, before)
+    assert_same_weights(module.model, before)
     assert not module.named_optimizers["encoder"].state
 
 
@@ -300,9 +300,23 @@ def test_layers_under_other_names_are_matched_by_the_order_of_the_losses():
 
 def test_initialize_also_serves_validation(tmp_path):
     def error(module):
-        trainer = lightning.Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
+        trainer = make_trainer()
         return trainer.validate(module, DataLoader(BATCHES, batch_size=None))[0]["val_error"]
 
     fit(trained := make("base", num_steps=20))
     (restored := make("base", Model())).initialize(FOLDER / "base")
     assert error(restored) == pytest.approx(error(trained), rel=1e-4)
+
+
+def test_load_from_checkpoint_gives_the_weights_and_the_step(tmp_path):
+    trained = make("base")
+    fit(trained, max_steps=3).save_checkpoint(tmp_path / "a.ckpt")
+    loaded = Base.load_from_checkpoint(tmp_path / "a.ckpt", config=CONFIG, model=Model())
+    assert_same_weights(loaded.model, trained.model)
+    assert loaded.global_step == 3
+
+
+def test_starting_afresh_in_another_runs_folder_is_warned_of(tmp_path):
+    fit(make("base", root=tmp_path), max_steps=3)
+    with pytest.warns(TorchportWarning, match="holds a run that reached step 3"):
+        fit(make("base", root=tmp_path), max_steps=2)

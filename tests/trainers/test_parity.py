@@ -7,18 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.trainers.ports import (
-    BATCHES,
-    CASES,
-    FOLDER,
-    INDEX,
-    Model,
-    assert_weights,
-    events,
-    fit,
-    make,
-    recorded_weights,
-)
+from tests.helpers.events import read_events
+from tests.helpers.weights import assert_same_weights
+from tests.trainers.ports import BATCHES, CASES, FOLDER, INDEX, Model, fit, make, recorded_weights
 from torchport import trainers
 from torchport.demo import load_digits
 from torchport.runtime import Engine
@@ -32,8 +23,8 @@ def test_reaches_edflows_weights_and_logs_in_40_steps(case, tmp_path):
     trainer = fit(module)
 
     assert module.global_step == trainer.global_step == 40
-    assert_weights(module, recorded_weights(case, "last"), atol=1e-5)
-    logged = events(tmp_path)
+    assert_same_weights(module.model, recorded_weights(case, "last"), atol=1e-5)
+    logged = read_events(tmp_path)
     for tag, expected in INDEX["logs"][case].items():
         ours = [[event.step, event.value] for event in logged.Scalars(tag.removesuffix("_1"))]
         if tag == "error":  # at step 0, edflow's races with the run-once operation
@@ -47,7 +38,7 @@ def test_reaches_them_through_an_engine_with_a_restart(case, tmp_path):
     module = make(case, Model())
     Engine(module, tmp_path).train(lambda: BATCHES)
     assert module.global_step == 40
-    assert_weights(module, recorded_weights(case, "last"), atol=1e-5)
+    assert_same_weights(module.model, recorded_weights(case, "last"), atol=1e-5)
 
 
 def batches_after_checkpoint(case):
@@ -62,7 +53,7 @@ def test_carries_on_from_edflows_checkpoint(case, tmp_path):
     module.initialize(FOLDER / case / "model.ckpt-20")
     fit(module, batches_after_checkpoint(case))
     assert module.global_step == 40
-    assert_weights(module, recorded_weights(case, "last"), atol=1e-5)
+    assert_same_weights(module.model, recorded_weights(case, "last"), atol=1e-5)
 
 
 @pytest.mark.parametrize("case", ["nested", "turns", "staged"])
@@ -70,7 +61,7 @@ def test_an_engine_carries_on_in_edflows_folder(case, tmp_path):
     shutil.copytree(FOLDER / case, tmp_path, dirs_exist_ok=True)
     module = make(case, Model())
     Engine(module, tmp_path).train(lambda: batches_after_checkpoint(case))
-    assert_weights(module, recorded_weights(case, "last"), atol=1e-5)
+    assert_same_weights(module.model, recorded_weights(case, "last"), atol=1e-5)
 
 
 @pytest.mark.parametrize(("start", "limit", "expected"), INDEX["intervals"])

@@ -8,45 +8,14 @@ import torch
 from torch import nn
 
 import torchport.nn
-from tests.trainers.ports import (
-    BATCHES,
-    STAGES,
-    Base,
-    Model,
-    assert_weights,
-    first_model,
-    fit,
-    make,
-)
+from tests.helpers.weights import assert_same_weights
+from tests.trainers.ports import BATCHES, STAGES, Base, Model, first_model, fit, make
+from tests.trainers.two_weights import SGD, Numbers, own_losses, subclass, train
 from torchport import optim, trainers
 from torchport.runtime import Engine
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport.trainers.parameters import matching_parameters
 from torchport_compat.errors import ConfigError
-
-SGD = {"lr": 1.0, "optimizer": "GradientDescentOptimizer"}
-
-
-class Numbers(trainers.MultiStageModel):
-    """Two weights, `a` and `b`."""
-
-    def __init__(self):
-        super().__init__()
-        self.a, self.b = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(3.0))
-
-
-def subclass(kind, make_losses, **attributes):
-    return type("Mine", (kind,), {"make_losses": make_losses, **attributes})
-
-
-def own_losses(self, batch):
-    """Under gradient descent, each weight falls by its rate on each of its turns."""
-    return {"a": self.model.a * 1, "b": self.model.b * 1}
-
-
-def train(module, steps):
-    Engine(module).train(lambda: BATCHES, steps=steps)
-    return module.model.a.item(), module.model.b.item()
 
 
 def test_all_gradients_come_from_the_weights_before_the_step():
@@ -165,7 +134,7 @@ def test_a_yaml_file_with_other_keys_works_like_a_dictionary(tmp_path):
     from_file = Base(path, copy.deepcopy(from_dictionary.model))
     fit(from_file)
     fit(from_dictionary)
-    assert_weights(from_file, from_dictionary.model.state_dict())
+    assert_same_weights(from_file.model, from_dictionary.model)
     assert (from_file.global_step, from_file.config["batch_size"]) == (10, 8)
 
 
@@ -179,7 +148,7 @@ def test_evaluates_every_loss_and_predicts_by_argument_name():
     assert results["error"] == results["loss/0/model"] == pytest.approx(error)
     others = results["loss/1/critic"] + results["loss/1/decoder"]
     assert results["loss"] == pytest.approx(error + others)
-    assert_weights(copy.deepcopy(module), module.model.state_dict())
+    assert_same_weights(copy.deepcopy(module).model, module.model)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +221,7 @@ def test_faulty_losses_are_refused_before_any_update(kind, losses, attributes, m
     start = copy.deepcopy(module.model.state_dict())
     with pytest.raises(ConfigError, match=message):
         Engine(module).train(lambda: BATCHES, steps=3)
-    assert_weights(module, start)
+    assert_same_weights(module.model, start)
 
 
 def test_keys_may_not_change_between_steps():
@@ -289,3 +258,9 @@ def test_run_once_leaves_every_rank_with_rank_zeros_weights():
     kind = subclass(trainers.BaseTrainer, own_losses, run_once=run_once, after_step=after_step)
     Engine(module := kind(SGD, Numbers()), config={"devices": 2}).train(lambda: BATCHES, steps=1)
     assert module.model.a == BATCHES[0]["x"][0, 0]
+
+
+def test_a_run_once_op_that_was_not_ported_is_refused():
+    kind = subclass(trainers.BaseTrainer, own_losses, make_run_once_op=lambda self: None)
+    with pytest.raises(ConfigError, match="Port it as run_once"):
+        kind(SGD, Numbers())

@@ -164,3 +164,9 @@ def test_any_value_under_any_key_works_or_gets_a_message(is_native, index, value
     except ConfigError as error:
         message = str(error)
     assert "<recipe>:" in message or message.lstrip().startswith("epoch")
+
+
+@pytest.mark.parametrize(("params", "line"), [("params: []", 3), ("params:", 3), ("", 2)])
+def test_a_pruner_that_names_nothing_is_refused(params, line):
+    with pytest.raises(ConfigError, match=f"<recipe>:{line}: this pruner has no params"):
+        load_recipe(recipe(pruner()).replace("params: [fc.weight]", params))

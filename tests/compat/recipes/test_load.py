@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 
@@ -189,3 +190,15 @@ def test_showing_a_recipe_imports_no_torch(fixtures):
         [sys.executable, "-c", script, "recipe", "show", path], capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_native_recipes_format_may_be_quoted():
+    native = load_recipe(recipe(pruner()))
+    assert load_recipe(native.to_yaml().replace("recipe: 1", "recipe: '1'")) == native
+    with pytest.raises(ConfigError, match="Upgrade"):
+        load_recipe(native.to_yaml().replace("recipe: 1", "recipe: '2'"))
+
+
+def test_a_variable_may_be_overridden_with_a_numpy_number():
+    text = "epochs: 1\n" + recipe(modifier("EpochRange", end_epoch="eval(epochs + 1)"))
+    assert load_recipe(text, variables={"epochs": np.int64(5)}).end_epoch == 6

@@ -7,9 +7,9 @@ import os
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
 
 import torchport
+from tests.helpers.callbacks import Losses
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights
 from tests.translation.training.cases import CARRIED, case_of, folder_of, translated
@@ -20,15 +20,6 @@ PUBLIC = [
     *("bert-tiny", "cartpole-dqn", "dcscn-x2", "fsrcnn-x3", "lyrics-static-rnn", "mnist-ema"),
     *("phasenet-unet", "stock-rnn", "tf2onnx-regression", "thai-bigru"),
 ]
-
-
-class Losses(Callback):
-    def __init__(self):
-        self.values = []
-
-    def on_train_batch_end(self, trainer, module, *_):
-        if module.last_loss is not None:  # a step may take several batches
-            self.values.append(module.last_loss.item())
 
 
 def batches_of(recorded, inputs):
