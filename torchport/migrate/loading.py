@@ -24,6 +24,7 @@ from torchport_compat.mapping.rules import NameMap, draft_map, read_rules
 from torchport_compat.mapping.trace import module_tensors, trace_module
 from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
 from torchport_compat.printing import listed
+from torchport_compat.torch_utils.optimizers import parameters_of
 from torchport_compat.torch_utils.wrappers import unwrap
 
 
@@ -124,9 +125,7 @@ def _checked(module: object, optimizer: Any) -> list[Optimizer]:
                 f"optimizer must be a torch optimizer or a list of them, not {item!r}. Make one "
                 "with torchport.optim.create(name, module.parameters())."
             )
-    if optimizers and ours.isdisjoint(
-        id(p) for item in optimizers for group in item.param_groups for p in group["params"]
-    ):
+    if optimizers and ours.isdisjoint(map(id, parameters_of(*optimizers))):
         raise ConfigError(
             "The optimizer holds none of this module's parameters. Give it module.parameters()."
         )

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.utils.hooks import RemovableHandle
 
+from torchport_compat.torch_utils.torch_internals import writable_values
+
 
 @dataclass
 class _Sums:
@@ -128,7 +130,7 @@ def clip_by_global_norm(
     gradients = {p: p.grad for p in parameters if p.grad is not None}
     if not gradients:
         return
-    values = [g.copy_(g.coalesce())._values() if g.is_sparse else g for g in gradients.values()]
+    values = [writable_values(g) for g in gradients.values()]
     norms = list(torch._foreach_norm(values))
     if lookups is not None:
         norms = [n * lookups.take_ratio(p) ** 0.5 for n, p in zip(norms, gradients, strict=True)]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from torchport.recipes.schedule import Schedule
 from torchport_compat.recipes.modifiers import Rate, Trainable, WeightDecay
+from torchport_compat.torch_utils.optimizers import parameters_of
 
 
 class OptimizerSettings:
@@ -87,7 +88,7 @@ class OptimizerSettings:
                             f"there is no parameter group {index}",
                             f"The optimizer has {count}, counted from 0.",
                         )
-        trained = {p for o in self._optimizers for g in o.param_groups for p in g["params"]}
+        trained = set(parameters_of(*self._optimizers))
         for switch in recipe.of_type(Trainable):
             for name in (pattern.text for pattern in switch.params if switch.trainable):
                 if name in self._thawed and self._parameters[name] not in trained:

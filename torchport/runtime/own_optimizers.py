@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torchport.runtime.logic import StepLogic, overrides
 from torchport.runtime.optimizer_state import OtherOptimizersError, could_have_saved
 from torchport_compat.errors import ConfigError, TorchportWarning
+from torchport_compat.torch_utils.optimizers import parameters_of
 
 
 def adopt_optimizers(module: StepLogic, trainer: Trainer, *, is_resuming: bool) -> None:
@@ -50,8 +51,7 @@ def _carry_slots(old: Optimizer, new: Optimizer) -> None:
     if old is new or not any(slots.keys() - {"step"} for slots in old.state.values()):
         return
     if type(old) is type(new):
-        parameters = [p for group in new.param_groups for p in group["params"]]
-        new.state.update({p: old.state[p] for p in parameters if p in old.state})
+        new.state.update({p: old.state[p] for p in parameters_of(new) if p in old.state})
     else:
         warnings.warn(
             f"The run's {type(old).__name__} state is dropped, because configure_optimizers "

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.printing import listed, table
+from torchport_compat.torch_utils.optimizers import parameters_of
 from torchport_compat.torch_utils.wrappers import uncompiled_name
 
 _ROOT = "model"
@@ -35,10 +36,7 @@ def matching_parameters(model: nn.Module, key: str) -> list[nn.Parameter]:
 def parameter_names(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[str, list[str]]:
     """For each optimizer, the names of its parameters, in the order of its state dictionary."""
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-    held = {
-        name: [p for group in optimizer.param_groups for p in group["params"]]
-        for name, optimizer in optimizers.items()
-    }
+    held = {name: parameters_of(optimizer) for name, optimizer in optimizers.items()}
     if any(p not in names for parameters in held.values() for p in parameters):
         raise ConfigError(
             "get_trainable_variables returned a tensor that is not a parameter of the model, so it "

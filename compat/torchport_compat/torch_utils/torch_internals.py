@@ -49,6 +49,11 @@ def makes_sparse_gradient(node: torch.autograd.graph.Node) -> bool:
     return any(getattr(node, name, False) for name in ("_saved_sparse", "_saved_sparse_grad"))
 
 
+def writable_values(gradient: Tensor) -> Tensor:
+    """A gradient's values, coalesced in place if it is sparse. `values` would join autograd."""
+    return gradient.copy_(gradient.coalesce())._values() if gradient.is_sparse else gradient
+
+
 def has_step_observers(optimizer: Optimizer) -> bool:
     """Whether a hook or the profiler awaits a step. If not, torch's costly wrapper has no use."""
     return bool(

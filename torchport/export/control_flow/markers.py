@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.onnx.ops import symbolic, symbolic_multi_out
 
 from torchport.export.control_flow.subgraphs import DOMAIN
+from torchport_compat.torch_utils.torch_internals import assume
 
 _NUMBERS = {
     torch.bool: bool | SymBool,
@@ -65,7 +66,7 @@ def operator(
                 f"{DOMAIN}::Size", inputs[:1], {"number": number}, dtype=torch.int64, shape=[]
             )
             shape[axis] = stand_in.item()
-            torch._check(shape[axis] >= 0)
+            assume(shape[axis] >= 0)
             places += [number, index, axis]
     attributes |= {"unknown_sizes": places} if places else {}
     dtypes = [spec.dtype for spec in results]
@@ -105,7 +106,7 @@ def loop(turn: Turn, initial: Sequence[Any], going: Any, limit: Any) -> tuple[An
         types = [Spec(torch.int64, []), *specs]
         number, *states = operator(f"{DOMAIN}::LoopStart", inputs, types, number=next(_numbering))
         index = number.item()
-        torch._check(index >= 0)
+        assume(index >= 0)
         held = [_like(a, result=b) for a, b in zip(initial, states, strict=True)]
         going, values, collected = turn(index, held)
         following = [*map(as_tensor, values)]

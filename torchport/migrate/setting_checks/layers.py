@@ -23,6 +23,7 @@ from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.plan import Plan
 from torchport_compat.mapping.windows import Window
 from torchport_compat.printing import listed
+from torchport_compat.torch_utils.optimizers import parameters_of
 from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
 
 _L1_L2 = "l1_regularization_strength l2_regularization_strength"
@@ -117,7 +118,7 @@ def _norm_problems(layer: nn.Module, settings: Mapping[str, Any]) -> Iterator[st
 def _twice_trained_biases(
     plan: Plan, module: nn.Module, optimizers: Sequence[Optimizer]
 ) -> Iterator[str]:
-    held = {id(p) for item in optimizers for group in item.param_groups for p in group["params"]}
+    held = set(map(id, parameters_of(*optimizers)))
     twice = [
         name
         for name, parameter in module.named_parameters()

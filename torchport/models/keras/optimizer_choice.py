@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from torchport import optim
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.optimizers import parameters_of
 
 _KERAS_RATES: dict[type, float] = {torch.optim.SGD: 0.01, optim.GradientDescentOptimizer: 0.01}
 
@@ -43,7 +44,7 @@ class OptimizerChoice:
             return optim.create(optimizer, module.parameters(), **self._arguments)
         if not isinstance(optimizer, Optimizer):
             return optimizer(module.parameters(), **self._arguments)
-        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        held = set(parameters_of(optimizer))
         if held.isdisjoint(module.parameters()):
             raise ConfigError(
                 "The optimizer holds none of this model's parameters. Make one that does."

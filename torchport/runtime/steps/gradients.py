@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
+from torchport_compat.torch_utils.torch_internals import writable_values
+
 # For each optimizer's name, the gradient of each parameter that its loss reached.
 Gradients = dict[str, dict[Tensor, Tensor]]
 
@@ -124,7 +126,7 @@ class StepSum:
 
 def clip_gradients(gradients: Sequence[Tensor], limit: float, algorithm: str) -> None:
     """Clip in place, as `tf.clip_by_global_norm` ("norm") or `tf.clip_by_value` ("value")."""
-    values = [g.copy_(g.coalesce())._values() if g.is_sparse else g for g in gradients]
+    values = [writable_values(g) for g in gradients]
     if algorithm == "value":
         for value in values:
             value.clamp_(-limit, limit)

@@ -20,6 +20,7 @@ from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.logic import StepLogic
 from torchport.runtime.steps.base import TrainStep, bound_hooks
 from torchport.runtime.steps.gradients import Gradients, StepSum, take_gradients, trainable
+from torchport_compat.torch_utils.optimizers import parameters_of
 
 # One Lightning iteration costs about as much as a small model's step, so steps share it this long.
 _BURST_SECONDS = 0.1
@@ -41,7 +42,7 @@ class ManualStep(TrainStep):
         self._before_backward = bound_hooks(callbacks, "on_before_backward", Callback)
         self._after_backward = bound_hooks(callbacks, "on_after_backward", Callback)
         self._before_zero_grad = bound_hooks(callbacks, "on_before_zero_grad", Callback)
-        owned = {p for o in self._optimizers.values() for g in o.param_groups for p in g["params"]}
+        owned = set(parameters_of(*self._optimizers.values()))
         self._restrict = len(self._optimizers) > 1 or any(
             p.requires_grad and p not in owned for p in module.parameters()
         )

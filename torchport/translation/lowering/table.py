@@ -1,6 +1,6 @@
 """The table from ops to expressions."""
 
-import sys
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -30,7 +30,8 @@ def lowers(*kinds: str) -> Callable[[Entry], Entry]:
 
 
 def _family() -> str:
-    frame = sys._getframe()
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and frame.f_globals["__name__"] == __name__:
         frame = frame.f_back
     return str(frame.f_globals["__name__"]).rpartition(".")[2]
