@@ -196,7 +196,7 @@ def test_a_native_recipes_format_may_be_quoted():
     native = load_recipe(recipe(pruner()))
     assert load_recipe(native.to_yaml().replace("recipe: 1", "recipe: '1'")) == native
     with pytest.raises(ConfigError, match="Upgrade"):
-        load_recipe(native.to_yaml().replace("recipe: 1", "recipe: '2'"))
+        load_recipe(native.to_yaml().replace("recipe: 1", "recipe: '99'"))
 
 
 def test_a_variable_may_be_overridden_with_a_numpy_number():
