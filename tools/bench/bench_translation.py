@@ -5,6 +5,7 @@ tensor, so it takes those as inputs.
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -130,6 +131,8 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="numbers of nodes")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    for package in ("torchport", "compat"):  # as installing does, and has done for tf2onnx
+        compileall.compile_dir(Path(__file__).parents[2] / package, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         if "public" in options.parts:
             public(Path(folder), options.rounds, options.models)

@@ -1,6 +1,8 @@
 """The `torchport` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -30,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), leaving_cleanly():
             warnings.showwarning = _show_warning
+            if argv is None and sys.argv[1:2] == ["translate"]:
+                _collect_rarely()
             return _run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         return 130
@@ -61,6 +65,12 @@ def _run(argv: list[str]) -> int:
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return command.run(args) or 0
+
+
+def _collect_rarely() -> None:
+    """For a process of our own. Searching torch's objects for cycles is a third of a short run."""
+    gc.set_threshold(500_000, 5)
+    atexit.register(gc.freeze)
 
 
 def _describe(error: Exception) -> str:
