@@ -124,13 +124,19 @@ def test_sampling_moves_neither_the_data_nor_the_generators():
 
 
 @pytest.mark.parametrize("entry", all_entries(), ids=lambda entry: entry.name)
-def test_every_front_end_is_pruned_by_obs_and_quantized(entry):
+def test_every_front_end_is_pruned_by_obs_and_quantized_and_resumes(entry, tmp_path):
     text = obs(params=[entry.pruned]) + modifier("Quantization", start_epoch=1)
-    driver, callback = entry.open(), RecipeCallback(text, steps_per_epoch=2)
-    driver.train(entry.input_fn(), hooks=[callback], max_steps=5)
-    kept = torch.cat([mask.flatten() for mask in callback.masks.values()])
+
+    def train(folder, steps):
+        driver, callback = entry.open(folder), RecipeCallback(text, steps_per_epoch=2)
+        driver.train(entry.input_fn(), hooks=[callback], max_steps=steps)
+        return driver.module.state_dict(), torch.cat([m.flatten() for m in callback.masks.values()])
+
+    _, kept = train(tmp_path, 5)
     assert kept.float().mean() == pytest.approx(0.25, abs=0.02)
-    assert any(key.endswith("weights.high") for key in driver.module.state_dict())
+    resumed, whole = train(tmp_path, 12)[0], train(None, 12)[0]
+    assert any(key.endswith("weights.high") for key in whole)
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
 def test_what_cannot_fit_or_be_sampled_is_refused_before_the_first_step():

@@ -6,13 +6,16 @@ import safetensors.torch
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
+from tests.contract.entries import models
 from tests.helpers.callbacks import Losses
 from tests.helpers.trainers import make_trainer
 from tests.recipes.compression import Front, Student, front, loader, trained
 from tests.recipes.helpers import modifier, pruner, recipe, zeros
 from tools.record._compression_cases import CASES, Convolutional, Dense, Textual, batches, build
+from torchport import demo
 from torchport.quantization import restore_quantizers
 from torchport.quantization.layers import quantizers_in
 from torchport.quantization.rounding import Grid
@@ -243,3 +246,22 @@ def test_torchs_kernels_and_the_arithmetic_agree_in_values_and_gradients():
         )
         assert torch.equal(single.double(), double)
         assert 0 < zeros(single) < 1000
+
+
+def test_a_translated_model_is_quantized_and_exports(tmp_path):
+    net = torchport.load_tf_model(demo.copy_run(tmp_path)).train()
+    x, y = map(torch.from_numpy, demo.load_digits())
+    x = x[..., None]
+    trained(quantizing(), net, DataLoader(TensorDataset(x[:100], y[:100]), 50))
+    report = torchport.export_onnx(net, tmp_path / "model.onnx", (x[:8],))
+    assert report.quantized == 3
+    assert (net.eval()(x).argmax(1) == y).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("entry", models.ENTRIES, ids=lambda entry: entry.name)
+def test_the_base_classes_save_and_load_their_quantizers(entry, tmp_path):
+    module, fresh = entry.module(), entry.module()
+    torchport.Estimator(module).train(entry.input_fn(), [RecipeCallback(quantizing())], steps=2)
+    fresh.load(module.save(tmp_path / "saved"))
+    assert len(rounded(fresh)) == 7
+    torch.testing.assert_close(fresh.state_dict(), module.state_dict(), rtol=0, atol=0)

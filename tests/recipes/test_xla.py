@@ -5,8 +5,9 @@ from torch.utils.data import DataLoader
 
 import torchport
 from tests.helpers.trainers import make_trainer
-from tests.recipes.helpers import Plain, loader, pruner, recipe
+from tests.recipes.helpers import Plain, loader, modifier, pruner, recipe
 from tests.recipes.recorded import LAST_STEP, Port, Run, batches
+from tools.record import _compression_cases as cases
 from torchport.recipes import RecipeCallback
 from torchport.runtime import XLAAccelerator
 
@@ -82,3 +83,16 @@ def test_a_second_fit_masks_the_parameters_that_the_moves_made():
             )
     assert torch.equal(on_xla.net.fc.weight.cpu() == 0, on_cpu.net.fc.weight == 0)
     torch.testing.assert_close(on_xla.cpu().state_dict(), on_cpu.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_quantizing_and_distilling_stay_on_the_device_and_follow_the_cpu():
+    text = recipe(modifier("Quantization", start_epoch=0), modifier("Distillation", hardness=0.5))
+    runs, work = [], CountWork(5, 7)
+    for accelerator, more in (("cpu", []), (XLAAccelerator(), [work])):
+        callback = RecipeCallback(text, teacher=cases.build(cases.Dense, seed=1))
+        fitting = make_trainer(callback, *more, accelerator=accelerator, devices=1, max_epochs=1)
+        module = Plain()
+        fitting.fit(module, loader(8))
+        runs.append(module.net.eval()(torch.ones(1, 8)))
+    assert work.work == []
+    torch.testing.assert_close(*runs, atol=0.03, rtol=0)

@@ -16,6 +16,7 @@ from torchport.adanet.history import (
 )
 from torchport.adanet.reports import MaterializedReport
 from torchport.adanet.search import Search
+from torchport.quantization import restore_quantizers
 from torchport.runtime.checkpointing.partial import under_prefix
 from torchport_compat.errors import CheckpointError
 
@@ -80,6 +81,7 @@ def _read(data: Mapping[str, Any]) -> IterationResult:
 
 
 def _load(module: nn.Module, weights: Mapping[str, Any], prefix: str) -> None:
+    restore_quantizers(module, weights, prefix)
     try:
         module.load_state_dict(under_prefix(weights, prefix))
     except RuntimeError as error:

@@ -23,6 +23,7 @@ from torchport.recipes.quantizing import Quantizers
 from torchport.recipes.schedule import Schedule
 from torchport.recipes.teacher import DISABLE, Call, Teacher, TeacherSource, check_teacher
 from torchport.recipes.timeline import describe_form
+from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import ComputeLosses
 from torchport.runtime.callbacks.masks import MaskKeeper
 from torchport.runtime.distributed.collectives import all_sum
@@ -280,6 +281,11 @@ class RecipeCallback(MaskKeeper):
             for modifier, plan in quantizers.plans:
                 logger.info("%s", describe_form(modifier))
                 run_warnings.warn_of_float_weights(modifier, plan.left_float)
+            is_left_behind = lightning_internals.is_spawned(trainer) and not isinstance(
+                module, StepLogic
+            )
+            if quantizers.plans and is_left_behind:
+                run_warnings.warn_of_spawned_quantization()
             if is_imported:
                 run_warnings.warn_of_leaving_tensorflow(schedule, step, settings.learning_rate)
             if settings.learning_rate is not None and module_adapter.has_scheduler(trainer):

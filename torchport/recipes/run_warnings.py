@@ -91,6 +91,13 @@ def warn_of_last_update(pruner: RankedPruning) -> None:
     )
 
 
+def warn_of_spawned_quantization() -> None:
+    _warn(
+        "This strategy trains in other processes, and brings only the float weights back to this "
+        "module. For the quantized model, load a checkpoint with restore_quantizers."
+    )
+
+
 def warn_of_scheduler() -> None:
     _warn(
         "The recipe's learning rate overrides the module's scheduler. "
