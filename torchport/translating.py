@@ -1,5 +1,6 @@
 """Translating what TensorFlow saved: into a folder of source and weights, or into a module."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -92,7 +93,7 @@ def translate(
     if recipe is not None and train_op is False:
         raise ConfigError("A recipe needs a training op. Leave out one of the two.")
     pruning = None if recipe is None else load_recipe(recipe)
-    with _progress_bar(progress) as begin, _opened(path, begin) as graph:
+    with _collecting_rarely(), _progress_bar(progress) as begin, _opened(path, begin) as graph:
         if not (inputs or outputs) and (draft := draft_estimator(graph)):
             with atomic_folder(folder, overwrite=overwrite) as partial:
                 (partial / DRAFT_FILE).write_text(draft.source, encoding="utf-8")
@@ -160,7 +161,7 @@ def load_tf_model(
 
     It takes the arguments of `translate`. A training op only helps to choose inputs and outputs.
     """
-    with _opened(path) as graph:
+    with _collecting_rarely(), _opened(path) as graph:
         choice = choose(
             graph,
             inputs=inputs,
@@ -219,6 +220,17 @@ def _opened(path: StrPath, begin: Callable[[str], None] = lambda stage: None) ->
     finally:
         if graph.checkpoint is not None:
             graph.checkpoint.close()
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Nearly all objects live to the end, and looking through them takes a third of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 200_000), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The self-check notices a wrong lift, and the report claims no more than was shown."""
 
+import gc
+
 import pytest
 import torch
 
@@ -68,10 +70,22 @@ def test_a_check_that_saw_no_numbers_does_not_pass(tmp_path):
     assert report.check.passed is None
 
 
-def test_the_check_leaves_the_weights_and_the_generator_alone(tmp_path):
+def test_the_check_leaves_the_weights_and_the_process_alone(tmp_path):
+    thresholds = gc.get_threshold()
     source, state = unpacked(MODELS) / "keras-cnn", torch.get_rng_state()
     for check in (True, False):
         translate_model(source, tmp_path / str(check), check=check)
     assert torch.equal(state, torch.get_rng_state())
+    assert gc.get_threshold() == thresholds
     for name in ("model.py", "weights.safetensors"):
         assert (tmp_path / "True" / name).read_bytes() == (tmp_path / "False" / name).read_bytes()
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_is_shown_only_on_a_terminal(monkeypatch, capsys, tmp_path, is_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    translate_model(unpacked(MODELS) / "file-meta", tmp_path, progress=True)
+    out, err = capsys.readouterr()
+    assert not out
+    assert ("Writing" in err) == is_terminal

@@ -5,6 +5,8 @@ from typing import Any
 
 from torchport.translation.code import Code, code, leaves, map_leaves, templates
 from torchport.translation.ir import Value
+from torchport.translation.layers import Layer
+from torchport.translation.writing.constructors import kind_of
 from torchport.translation.writing.statements import Local, Member, Statement, reads, walk
 
 _WIDEST = 80  # of an expression, by a rough count
@@ -93,7 +95,23 @@ def _fits(earlier: Statement, statement: Statement) -> bool:
     # A layer with its activation is a line of its own, and so is each of several results.
     if inner and ((outer and not is_bare) or type(statement.value) is tuple):
         return False
+    if inner and _is_main(statement.value) and not _prepares(earlier.value):
+        return False
     return inner + outer <= _MOST_LAYERS and not (outer and _is_layout(earlier))
+
+
+def _kinds(item: Any) -> set[str]:
+    called = (x.target for x in leaves(item) if type(x) is Member)
+    return {kind_of(layer) for layer in called if isinstance(layer, Layer)}
+
+
+def _is_main(item: Any) -> bool:
+    """Whether it calls a layer that begins a line, as against one that follows another."""
+    return not _kinds(item).isdisjoint(("conv", "deconv", "dense", "rnn", "bidirectional"))
+
+
+def _prepares(item: Any) -> bool:
+    return bool(kinds := _kinds(item)) and kinds <= {"flatten", "pad"}
 
 
 def _is_layout(statement: Statement) -> bool:

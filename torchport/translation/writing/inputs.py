@@ -1,5 +1,7 @@
 """The names of a program's inputs: their nodes' or a signature's, or else what they are used as."""
 
+import re
+
 from torchport.translation.identifiers import Namespace, identifier
 from torchport.translation.ir import Program, Request, Value
 from torchport_compat.graph import Graph, Ref
@@ -32,6 +34,8 @@ def _use(given: Value, program: Program) -> str:
     values = [given]
     for value in values:
         for op in program.users.get(value, ())[:_FARTHEST]:
+            if column := re.search(r"(?:input_layer|input_from_feature_columns)/([^/]+)/", op.name):
+                return identifier(column[1], "input")
             if found := _USES.get((op.kind, op.inputs.index(value))):
                 return found
             if op.kind == "OneHot" and value is op.inputs[0]:

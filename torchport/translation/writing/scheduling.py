@@ -4,7 +4,7 @@ Operations are lowered from the results backwards, so that only what an expressi
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from torchport.translation.ir import (
     Program,
     Value,
     loop_parts,
-    ordered,
     python_data,
     uniform,
 )
@@ -30,6 +29,7 @@ from torchport.translation.lowering.operands import (
     number,
 )
 from torchport.translation.lowering.table import Unsupported
+from torchport.translation.writing.ordering import in_order, loops_around
 from torchport.translation.writing.statements import Global, Local, Member, Statement, reads, walk
 from torchport.translation.writing.views import Homes, find_homes, view
 from torchport_compat.errors import CheckpointError, ConfigError, printable
@@ -39,7 +39,6 @@ from torchport_compat.graph.registry import is_stateful
 Region = tuple[Any, ...]
 
 _MOST_UNPACKED = 4  # more results than this stay in one sequence
-_STAYING = ("After", "Assign", "If", "Loop", "While")
 _MOST_LOOPS = 16  # Python's compiler stops at 20
 
 
@@ -70,7 +69,8 @@ class Scheduler:
 
     def statements(self, results: Sequence[Value]) -> list[Statement]:
         """The body of a function that returns `results`."""
-        ops = self._in_order(results)
+        ops = in_order(results, self._given, self._positions)
+        self._loops = loops_around(ops, results, self._given)
         returned = [self._resolve(value, ()) for value in results]
         written = {op: self._write(op) for op in reversed(ops) if op in self._regions}
         blocks: dict[Region, list[Statement]] = defaultdict(list)
@@ -85,29 +85,6 @@ class Scheduler:
         value = returned[0] if len(returned) == 1 else tuple(returned)
         self.missing.reverse()
         return [*blocks[()], Statement("return", (), value)]
-
-    def _in_order(self, results: Sequence[Value]) -> list[Op]:
-        """The author's order, as far as the operations' inputs allow."""
-
-        def needs(op: Op) -> list[Op]:
-            return [value.op for value in (*op.inputs, *op.after) if value not in self._given]
-
-        places: dict[Op, int] = {}
-        for op in ordered((value.op for value in results if value not in self._given), needs):
-            earlier = needs(op)
-            is_prompt = not op.inputs or _regroups_a_layer(op)
-            own = 0 if is_prompt else self._positions.get(op.name, 0)
-            places[op] = max([own, *(places[source] for source in earlier)])
-            loops = frozenset().union(*(self._loops[source] for source in earlier))
-            if op.kind in ("Loop", "While"):
-                loops = loops | {op} if op.kind == "Loop" else loops - {op.inputs[1].op}
-            self._loops[op] = loops
-        if inner := [value for value in results if self._loops.get(value.op)]:
-            raise ConfigError(
-                printable(f"{inner[0].op.name!r} lies inside a loop. Choose one of its results.")
-            )
-        _postpone(places, needs)
-        return sorted(places, key=places.__getitem__)
 
     def _use(self, op: Op, region: Region) -> None:
         # What does not change from turn to turn is computed before the loop.
@@ -278,37 +255,6 @@ def find_missing(program: Program) -> list[Missing]:
     scheduler = Scheduler(given, program.positions, find_homes(program.ops))
     scheduler.statements([value for values in program.results.values() for value in values])
     return scheduler.missing
-
-
-def _postpone(places: dict[Op, int], needs: Callable[[Op], list[Op]]) -> None:
-    """A change of an input's layout, and what is made of weights alone, wait until needed."""
-    of_weights: set[Op] = set()
-    changed = {op.inputs[0] for op in places if op.kind == "Assign"}  # these are read in order
-    for op in places:
-        parts = [x.op for x in op.inputs if not x.host]
-        is_stored = (
-            op.kind in ("Variable", "Code") and not op.inputs and op.outputs[0] not in changed
-        )
-        if is_stored or (parts and of_weights.issuperset(parts) and op.kind not in _STAYING):
-            of_weights.add(op)
-    users: dict[Op, list[Op]] = defaultdict(list)
-    for op in reversed(places):
-        is_layout = op.kind == "Transpose" and not op.name and op.inputs[0].kind == "Input"
-        if users[op] and (is_layout or (op in of_weights and len(users[op]) == 1)):
-            places[op] = min(places[user] for user in users[op])
-        for source in needs(op):
-            users[source].append(op)
-
-
-def _regroups_a_layer(op: Op) -> bool:
-    """Whether it only moves the axes of a layer's result, and so belongs in that layer's line."""
-    for _ in range(3):
-        if op.kind not in ("Reshape", "Transpose"):
-            return False
-        op = op.inputs[0].op
-        if op.attrs.get("layers"):
-            return True
-    return False
 
 
 def _is_indexed(op: Op) -> bool:
