@@ -25,7 +25,7 @@ from torchport_compat import CheckpointError, open_checkpoint
 from torchport_compat.checkpoint import protos
 from torchport_compat.checkpoint.locate import TABLE_MAGIC
 from torchport_compat.checkpoint.roles import classify
-from torchport_compat.checkpoint.table import Table
+from torchport_compat.checkpoint.table import TableFile
 from torchport_compat.checkpoint.tensor_info import OBJECT_GRAPH_KEY
 
 FIXTURES = Path(__file__).parents[2] / "tests/fixtures/checkpoints"
@@ -59,7 +59,7 @@ def mutate(data: bytes, rng: random.Random) -> bytes:
 
 def reseal(file: Path, rng: random.Random) -> None:
     """Damage a table's content, and give it checksums that hide the damage."""
-    records = list(Table(file).items())
+    records = list(TableFile(file).items())
     choice, at = rng.randrange(5), rng.randrange(len(records))
     if choice < 3:
         records[at] = (records[at][0], mutate(records[at][1], rng))
@@ -72,7 +72,7 @@ def reseal(file: Path, rng: random.Random) -> None:
 
 def damage_object_graph(index: Path, rng: random.Random) -> None:
     """Append a damaged object graph to the only shard, and point the index at it."""
-    records, key = dict(Table(index).items()), OBJECT_GRAPH_KEY.encode()
+    records, key = dict(TableFile(index).items()), OBJECT_GRAPH_KEY.encode()
     with open_checkpoint(index) as checkpoint:
         graph = mutate(checkpoint[OBJECT_GRAPH_KEY].item(), rng)
     shard, entry = index.with_suffix(".data-00000-of-00001"), protos.BundleEntry()

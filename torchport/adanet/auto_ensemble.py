@@ -21,12 +21,12 @@ from torchport_compat.errors import ConfigError
 
 
 @runtime_checkable
-class CannedEstimator(Protocol):
+class CandidateSource(Protocol):
     def as_candidate(self) -> tuple[nn.Module, OptimizerFn, str]:
         """Its network, its optimizer and the reduction of its loss."""
 
 
-Entry = nn.Module | CannedEstimator | tuple[nn.Module, OptimizerFn | None]
+Entry = nn.Module | CandidateSource | tuple[nn.Module, OptimizerFn | None]
 Pool = Mapping[str, Entry] | Sequence[Entry]
 Extractor = Callable[[Any], Logits]
 
@@ -154,7 +154,7 @@ class _PoolGenerator(Generator):
         for key in sorted(pool) if isinstance(pool, Mapping) else range(len(pool)):
             entry, power = pool[key], 0
             kind = type(entry[0] if isinstance(entry, tuple) else entry).__name__
-            if isinstance(entry, CannedEstimator):
+            if isinstance(entry, CandidateSource):
                 network, own_optimizer, reduction = entry.as_candidate()
                 entry = (network, own_optimizer)
                 power = (reduction == "sum") - (getattr(self.head, "loss_reduction", "") == "sum")

@@ -18,7 +18,7 @@ from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import ConfigError, TorchportWarning, printable
 from torchport_compat.files import StrPath
 from torchport_compat.mapping.checkpoint_metadata import read_metadata
-from torchport_compat.mapping.plan import Plan
+from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import NameMap, draft_map, read_rules
 from torchport_compat.mapping.trace import module_tensors, trace_module
@@ -150,7 +150,7 @@ def _materialized(module: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _report(checkpoint: Checkpoint, plan: Plan) -> LoadReport:
+def _report(checkpoint: Checkpoint, plan: MappingPlan) -> LoadReport:
     return LoadReport(
         checkpoint.path,
         checkpoint.step or 0,
@@ -166,7 +166,7 @@ def _report(checkpoint: Checkpoint, plan: Plan) -> LoadReport:
 
 
 def _averages(
-    roles: Mapping[str, Role], plan: Plan, report: LoadReport, *, chosen: bool
+    roles: Mapping[str, Role], plan: MappingPlan, report: LoadReport, *, chosen: bool
 ) -> dict[str, str]:
     """The moving average to read in place of each variable."""
     loaded = {match.variable for match in plan.matches}.difference(plan.ignored)
@@ -193,7 +193,7 @@ def _averages(
 
 def _read_values(
     checkpoint: Checkpoint,
-    plan: Plan,
+    plan: MappingPlan,
     tensors: Mapping[str, Tensor],
     averages: Mapping[str, str],
     report: LoadReport,
@@ -216,7 +216,7 @@ def _read_values(
     return values
 
 
-def _read_mask(checkpoint: Checkpoint, plan: Plan, variable: str) -> Tensor:
+def _read_mask(checkpoint: Checkpoint, plan: MappingPlan, variable: str) -> Tensor:
     mask = torch.ones(checkpoint.info(variable).shape, dtype=torch.bool)
     for name in plan.masks.get(variable, ()):
         mask &= read_tensor(checkpoint, name) != 0

@@ -30,7 +30,7 @@ LAYER = re.compile(
 ATTRIBUTES = ("padding", "strides", "epsilon", "align_corners", "half_pixel_centers")
 
 
-class Model(NamedTuple):
+class RestoredModel(NamedTuple):
     """A restored graph, with the inputs and outputs that its signature names, if it has one."""
 
     session: Any
@@ -46,7 +46,7 @@ def warn(message: str) -> None:
     print("warning: " + message, file=sys.stderr)
 
 
-def load_checkpoint(tf: Any, path: str, meta: str) -> Model:
+def load_checkpoint(tf: Any, path: str, meta: str) -> RestoredModel:
     if path.endswith((".h5", ".hdf5", ".keras")):
         raise fail(f"{path} is a Keras file. Export the model as a SavedModel, and give that.")
     prefix = re.sub(r"\.(meta|index|data-\d+-of-\d+)$", "", path)
@@ -67,10 +67,10 @@ def load_checkpoint(tf: Any, path: str, meta: str) -> Model:
         saver = tf.train.import_meta_graph(meta, clear_devices=True)
         saver.restore(session, os.path.abspath(prefix))
         session.run(tf.tables_initializer())
-    return Model(session, {}, {})
+    return RestoredModel(session, {}, {})
 
 
-def load_graph(tf: Any, path: str) -> Model:
+def load_graph(tf: Any, path: str) -> RestoredModel:
     """A frozen graph, or an Estimator's `graph.pbtxt` with the checkpoint beside it."""
     from google.protobuf import text_format
 
@@ -88,10 +88,10 @@ def load_graph(tf: Any, path: str) -> Model:
     prefix = tf.train.latest_checkpoint(os.path.dirname(path) or ".")
     if prefix and any(node.name == "save/restore_all" for node in graph_def.node):
         session.run("save/restore_all", {"save/Const:0": prefix})
-    return Model(session, {}, {})
+    return RestoredModel(session, {}, {})
 
 
-def load_saved_model(tf: Any, path: str, key: str) -> Model:
+def load_saved_model(tf: Any, path: str, key: str) -> RestoredModel:
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         signatures = tf.saved_model.load(session, ["serve"], path, clear_devices=True).signature_def
@@ -99,7 +99,7 @@ def load_saved_model(tf: Any, path: str, key: str) -> Model:
     key = key or ("serving_default" if "serving_default" in keys else ", ".join(keys))
     if not keys:
         warn("This SavedModel has no signature. TensorFlow 2 needs one: save it with signatures=.")
-        return Model(session, {}, {})
+        return RestoredModel(session, {}, {})
     if key not in keys:
         raise fail("Choose a --signature from: " + ", ".join(keys))
     sides = signatures[key].inputs, signatures[key].outputs
@@ -107,7 +107,7 @@ def load_saved_model(tf: Any, path: str, key: str) -> Model:
         {name: find(session.graph, infos[name].name) for name in sorted(infos) if infos[name].name}
         for infos in sides
     )
-    model = Model(session, inputs, outputs)
+    model = RestoredModel(session, inputs, outputs)
     sparse = [name for infos in sides for name in infos if not infos[name].name]
     if sparse:
         warn(f"Sparse or ragged, and left out: {sparse}. --inputs can name dense tensors instead.")
@@ -119,7 +119,7 @@ def load_saved_model(tf: Any, path: str, key: str) -> Model:
     return model
 
 
-def inlined(tf: Any, path: str, key: str, model: Model) -> Model:
+def inlined(tf: Any, path: str, key: str, model: RestoredModel) -> RestoredModel:
     """TensorFlow 2 hides the whole model in one call. Open it up, so that layers can be fetched."""
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
@@ -134,7 +134,7 @@ def inlined(tf: Any, path: str, key: str, model: Model) -> Model:
     inputs = {name: find(session.graph, placeholders[name.lower()]) for name in model.inputs}
     results = [find(session.graph, tensor.name) for tensor in function.outputs]
     outputs = dict(zip(model.outputs, results))  # both are sorted by name
-    return Model(session, inputs, outputs)
+    return RestoredModel(session, inputs, outputs)
 
 
 def find(graph: Any, name: str) -> Any:
@@ -296,7 +296,7 @@ def storable(value: Any) -> Any:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def record(model: Model, args: argparse.Namespace) -> Dict[str, Any]:
+def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
     graph = model.session.graph
     outputs = choose(graph, args.outputs, model.outputs) or model.outputs
     if not outputs:

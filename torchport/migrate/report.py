@@ -12,7 +12,7 @@ from torch import Tensor
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.mapping.pairing import Basis
-from torchport_compat.mapping.plan import Match, Mismatch, Plan
+from torchport_compat.mapping.plan import MappingPlan, Match, Mismatch
 from torchport_compat.mapping.transforms import Shape, describe
 from torchport_compat.mapping.values import by_parameter
 from torchport_compat.printing import counted, first_lines, listed, table
@@ -142,7 +142,9 @@ class LoadReport:
         yield from (f"Warning: {warning}" for warning in self.warnings)
 
 
-def explain(plan: Plan, variables: Mapping[str, Shape], tensors: Mapping[str, Tensor]) -> list[str]:
+def explain(
+    plan: MappingPlan, variables: Mapping[str, Shape], tensors: Mapping[str, Tensor]
+) -> list[str]:
     """A line for each thing that keeps a plan from being complete."""
     lines = [f"{a} does not fit {b}: {reason}." for a, b, reason in plan.mismatched]
     lines += ambiguities(plan)
@@ -162,7 +164,7 @@ def explain(plan: Plan, variables: Mapping[str, Shape], tensors: Mapping[str, Te
     return lines
 
 
-def ambiguities(plan: Plan) -> list[str]:
+def ambiguities(plan: MappingPlan) -> list[str]:
     return [
         f"It is ambiguous which of {listed([layer.name for layer in sources])} goes to which of "
         f"{listed([layer.name for layer in targets])}: they have one shape, and neither names nor "

@@ -31,7 +31,7 @@ from torchport.translation.writing.source import SourceFile, name
 from torchport.translation.writing.statements import Function, Local
 from torchport_compat.errors import TorchportError, printable
 from torchport_compat.graph import Graph, Ref, TensorSpec
-from torchport_compat.mapping.plan import Match, Plan
+from torchport_compat.mapping.plan import MappingPlan, Match
 from torchport_compat.mapping.rules import Rules, draft_map
 from torchport_compat.printing import counted, listed
 
@@ -122,7 +122,7 @@ class Translation:
 
     def map_text(self) -> str:
         """`map.yaml`."""
-        return draft_map(Plan(), self.rules)
+        return draft_map(MappingPlan(), self.rules)
 
     def source(self) -> str:
         """`model.py`."""

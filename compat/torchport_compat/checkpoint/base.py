@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from torchport_compat.checkpoint.damage import Damage, Unsupported, reading
-from torchport_compat.checkpoint.locate import Source
+from torchport_compat.checkpoint.locate import CheckpointSource
 from torchport_compat.checkpoint.step import find_step
 from torchport_compat.checkpoint.tensor_info import OBJECT_GRAPH_KEY, TensorInfo
 
@@ -27,7 +27,7 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         graph_path: The `.meta`, `saved_model.pb` or `graph.pbtxt` that belongs to it, or None.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointSource) -> None:
         self.path: Path = source.path
         self.graph_path: Path | None = source.graph_path()
         is_saved_model = self.graph_path is not None and self.graph_path.stem == "saved_model"

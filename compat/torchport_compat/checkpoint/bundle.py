@@ -17,8 +17,8 @@ from torchport_compat.checkpoint import protos, slices
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, reading
 from torchport_compat.checkpoint.dtypes import describe
-from torchport_compat.checkpoint.locate import Source
-from torchport_compat.checkpoint.table import Table, masked, read_varint
+from torchport_compat.checkpoint.locate import CheckpointSource
+from torchport_compat.checkpoint.table import TableFile, masked, read_varint
 from torchport_compat.checkpoint.tensor_info import TensorInfo, tensor_name
 from torchport_compat.paths import with_ending
 
@@ -41,14 +41,14 @@ class _Entry(NamedTuple):
 class BundleCheckpoint(Checkpoint):
     """A V2 checkpoint. It keeps no file open, so threads and forked processes can share it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointSource) -> None:
         super().__init__(source)
         self._index = source.files[0]
         self._keys: dict[str, bytes] = {}
         self._entries: dict[bytes, _Entry] = {}
         self._shard_sizes: dict[int, int] = {}
         with reading(self._index):
-            records = Table(self._index).items()
+            records = TableFile(self._index).items()
             key, value = next(records, (None, b""))
             header = protos.parse(protos.BundleHeader, value)
             if key != b"":

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torchport_compat.checkpoint import archive, hdf5, limits
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, Unsupported, head, reading
-from torchport_compat.checkpoint.locate import Source, natural_key
+from torchport_compat.checkpoint.locate import CheckpointSource, natural_key
 from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE, is_training_state
 from torchport_compat.paths import copy_file, is_local
 
@@ -28,7 +28,7 @@ from torchport_compat.paths import copy_file, is_local
 class KerasCheckpoint(Checkpoint):
     """A Keras file. Zipped or remote weights lie in a temporary file until `close`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointSource) -> None:
         super().__init__(source)
         self._file, self._config = self.path, b""
         self._remove: Callable[[], object] = lambda: None

@@ -24,7 +24,7 @@ _V1_SHARD = re.compile(r"(.+)(?<!\.data)-[\d?]{5}-of-(\d{5})", re.DOTALL)
 _MOST_LISTED = 20
 
 
-class Source(NamedTuple):
+class CheckpointSource(NamedTuple):
     """A checkpoint on disk: its format, its prefix or file, and the files to open first."""
 
     format: str
@@ -46,7 +46,7 @@ class Source(NamedTuple):
         return next(filter(is_file, choices), None)
 
 
-def locate(path: StrPath) -> Source:
+def locate(path: StrPath) -> CheckpointSource:
     """Find the one checkpoint that `path` means, or raise CheckpointError."""
     given = model_path(path)
     with reading(given):
@@ -83,16 +83,16 @@ def natural_key(name: str) -> list[tuple[str, int, str]]:
     return [(text, len(digits), digits) for text, digits in runs]
 
 
-def _bundle(prefix: Path) -> Source:
-    return Source("bundle", prefix, (with_ending(prefix, ".index"),))
+def _bundle(prefix: Path) -> CheckpointSource:
+    return CheckpointSource("bundle", prefix, (with_ending(prefix, ".index"),))
 
 
-def _v1_shards(prefix: Path, count: int) -> Source:
+def _v1_shards(prefix: Path, count: int) -> CheckpointSource:
     files = (with_ending(prefix, f"-{shard:05d}-of-{count:05d}") for shard in range(max(count, 1)))
-    return Source("v1", prefix, tuple(files))
+    return CheckpointSource("v1", prefix, tuple(files))
 
 
-def _in_folder(folder: Path) -> Source:
+def _in_folder(folder: Path) -> CheckpointSource:
     if _has_state_file(folder):
         return _from_state_file(folder / STATE_FILE)
     if variables := _variables_folder(folder):
@@ -110,7 +110,7 @@ def _in_folder(folder: Path) -> Source:
     raise _error(f"{folder} holds no TensorFlow checkpoint.{_present(folder)}")
 
 
-def _from_file(file: Path) -> Source:
+def _from_file(file: Path) -> CheckpointSource:
     if companion := _COMPANION.fullmatch(file.name):
         return _from_prefix(file.with_name(companion[1]))
     if file.name in (*_SAVED_MODEL_GRAPHS, "graph.pbtxt", "keras_metadata.pb"):
@@ -120,29 +120,29 @@ def _from_file(file: Path) -> Source:
     if file.name == STATE_FILE or read_latest(file):
         return _from_state_file(file)
     if head(file).startswith(_ZIP_MAGIC):  # a Keras archive, or a file of PyTorch's
-        return Source("keras", file, (file,))
+        return CheckpointSource("keras", file, (file,))
     if file.suffix in (".pb", ".pbtxt", ".tflite"):
         raise _error(f"{file} is a graph. Give the checkpoint or SavedModel it was made from.")
     raise Damage("it is cut short, or is not a TensorFlow checkpoint or a Keras file")
 
 
-def _from_prefix(prefix: Path) -> Source:
+def _from_prefix(prefix: Path) -> CheckpointSource:
     if source := _at_prefix(prefix):
         return source
     raise _error(f"There is no checkpoint at {prefix}.{_present(prefix.parent)}")
 
 
-def _at_prefix(prefix: Path) -> Source | None:
+def _at_prefix(prefix: Path) -> CheckpointSource | None:
     if is_file(with_ending(prefix, ".index")):
         return _bundle(prefix)
     if is_file(prefix):
-        return _self_contained(prefix) or Source("v1", prefix, (prefix,))
+        return _self_contained(prefix) or CheckpointSource("v1", prefix, (prefix,))
     if shard := _V1_SHARD.fullmatch(prefix.name):  # a state file writes -?????-of-00002
         prefix = prefix.with_name(shard[1])
     return next((source for source in _sources(prefix.parent) if source.path == prefix), None)
 
 
-def _from_state_file(file: Path) -> Source:
+def _from_state_file(file: Path) -> CheckpointSource:
     named = read_latest(file)
     if named is None:
         if len(sources := _sources(file.parent)) == 1:
@@ -163,24 +163,24 @@ def _variables_folder(folder: Path) -> Path | None:
     return variables if is_folder(variables) and _at_prefix(variables / "variables") else None
 
 
-def _self_contained(file: Path) -> Source | None:
+def _self_contained(file: Path) -> CheckpointSource | None:
     """The V1 checkpoint or the Keras file that `file` is, or is a shard of."""
     shard = _V1_SHARD.fullmatch(file.name)
     if _is_table(file) or (shard and is_lfs_pointer(file)):
         if shard:
             return _v1_shards(file.with_name(shard[1]), int(shard[2]))
-        return Source("v1", file, (file,))
+        return CheckpointSource("v1", file, (file,))
     magic = head(file)
     if magic.startswith(_HDF5_MAGIC):
-        return Source("hdf5", file, (file,))
+        return CheckpointSource("hdf5", file, (file,))
     if kind := _KERAS_SUFFIXES.get(file.suffix.lower()):
-        return Source("keras" if magic.startswith(_ZIP_MAGIC) else kind, file, (file,))
+        return CheckpointSource("keras" if magic.startswith(_ZIP_MAGIC) else kind, file, (file,))
     return None
 
 
-def _sources(folder: Path) -> list[Source]:
+def _sources(folder: Path) -> list[CheckpointSource]:
     """Every checkpoint in a folder, with those that have lost a file."""
-    found: dict[Path, Source] = {}
+    found: dict[Path, CheckpointSource] = {}
     for name in _names(folder):
         file, companion = folder / name, _COMPANION.fullmatch(name)
         if companion is None:

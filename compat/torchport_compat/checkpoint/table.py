@@ -37,7 +37,7 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
     raise Damage("a length field is malformed")
 
 
-class Table:
+class TableFile:
     """One table file. Only its index block is read on opening."""
 
     def __init__(self, path: Path) -> None:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torchport_compat.checkpoint import arrays, protos, slices
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, reading
-from torchport_compat.checkpoint.locate import Source
-from torchport_compat.checkpoint.table import Table
+from torchport_compat.checkpoint.locate import CheckpointSource
+from torchport_compat.checkpoint.table import TableFile
 from torchport_compat.checkpoint.tensor_info import TensorInfo, tensor_name
 
 _PACKED_FIELDS = {
@@ -32,7 +32,7 @@ _VARINT_FIELDS = {  # the other integers are in int_val
 
 
 class _Part(NamedTuple):
-    table: Table
+    table: TableFile
     key: bytes
     region: slices.Region
 
@@ -40,12 +40,12 @@ class _Part(NamedTuple):
 class V1Checkpoint(Checkpoint):
     """A V1 checkpoint, in one file or in shards."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointSource) -> None:
         super().__init__(source)
         self._parts: dict[str, list[_Part]] = {}
         for file in source.files:
             with reading(file):
-                table = Table(file)
+                table = TableFile(file)
                 record = protos.parse(protos.SavedRecord, table.get(b"") or b"")
                 if not record.HasField("header"):
                     raise Damage("it has no V1 header. If it is a V2 index, end its name in .index")
@@ -59,7 +59,7 @@ class V1Checkpoint(Checkpoint):
             with reading(self.path, name):
                 slices.check_volume([part.region for part in parts], self._infos[name].shape)
 
-    def _add(self, table: Table, tensor: Any) -> None:
+    def _add(self, table: TableFile, tensor: Any) -> None:
         name = tensor_name(tensor.name)
         with reading(table.path, name):
             info = protos.tensor_info(tensor.shape, tensor.dtype)

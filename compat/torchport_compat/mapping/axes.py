@@ -59,7 +59,7 @@ class Flat(NamedTuple):
         return any(run.root.layout for run in self.runs)
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """One of the axes that a run of features was reshaped into."""
 
     features: Features
@@ -74,7 +74,7 @@ class WeightAxis(NamedTuple):
     axis: int
 
 
-Label = Mark | Flat | Part | WeightAxis | None
+Label = Mark | Flat | AxisPart | WeightAxis | None
 Labels = tuple[Label, ...]
 
 
@@ -135,9 +135,9 @@ def reshaped(labels: Labels, old: Sequence[int], new: Sequence[int]) -> Labels:
 def unflattened(labels: Labels) -> Features | None:
     """If a [batch, channels, ...] tensor is a run of features reshaped, give them that layout."""
     channels = labels[1]
-    if not isinstance(channels, Part):
+    if not isinstance(channels, AxisPart):
         return None
-    parts = [p for p in labels[1:] if isinstance(p, Part) and p.features is channels.features]
+    parts = [p for p in labels[1:] if isinstance(p, AxisPart) and p.features is channels.features]
     if len(parts) != len(channels.sizes):
         return None
     features, sizes, place = channels.features.root, channels.sizes, channels.place
@@ -180,7 +180,7 @@ def _split(label: Label, sizes: tuple[int, ...]) -> list[Label]:
             return [Mark.LOST] * len(sizes)
         features = Features(math.prod(sizes), is_whole=False)
     if features.layout is None:
-        return [Part(features, place, sizes) for place in range(len(sizes))]
+        return [AxisPart(features, place, sizes) for place in range(len(sizes))]
     outer, channels, _ = features.layout
     labels: list[Label] = []
     for place, size in enumerate(sizes):

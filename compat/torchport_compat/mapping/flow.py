@@ -10,15 +10,15 @@ from typing import NamedTuple
 from torchport_compat.mapping.layers import Layer, LayerKind
 
 
-class Value(NamedTuple):
+class FlowValue(NamedTuple):
     """An activation (`node` is set), a function of `weights` alone, or a constant (neither)."""
 
     node: int | None = None
     weights: tuple[str, ...] = ()
 
 
-CONSTANT = Value()
-INPUT = Value(node=0)
+CONSTANT = FlowValue()
+INPUT = FlowValue(node=0)
 
 # TensorFlow and torch call these alike.
 _ACTIVATIONS = frozenset({"elu", "exp", "relu", "sigmoid", "softplus", "tanh"})
@@ -32,7 +32,9 @@ class Flow:
         self._activations: dict[int | None, str] = {}
         self.first_use: dict[str, int] = {}
 
-    def apply(self, inputs: Sequence[Value], operation: str, *, is_layer: bool = False) -> Value:
+    def apply(
+        self, inputs: Sequence[FlowValue], operation: str, *, is_layer: bool = False
+    ) -> FlowValue:
         """Note one operation and return its output.
 
         Args:
@@ -48,13 +50,13 @@ class Flow:
         nodes = tuple({value.node: None for value in inputs if value.node is not None})
         weights = tuple({name: None for value in inputs for name in value.weights})
         if not nodes and not (is_layer and weights and CONSTANT in inputs):
-            return Value(weights=weights)
+            return FlowValue(weights=weights)
         if len(nodes) == 1 and not weights:
-            return Value(nodes[0])
+            return FlowValue(nodes[0])
         for name in weights:
             self.first_use.setdefault(name, len(self.first_use))
         self._nodes.append((nodes, weights))
-        return Value(len(self._nodes) - 1)
+        return FlowValue(len(self._nodes) - 1)
 
     def side_by_side(self, layers: Sequence[Layer]) -> list[tuple[Layer, Layer]]:
         """The neighbours in `layers`, which come in run order, that lie on different branches."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorboard.util.tensor_util import make_ndarray
 
-from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, Value
+from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, FlowValue
 
 NodeDef = Any  # TensorBoard's message has no types
 
@@ -62,7 +62,7 @@ class ForwardGraph:
         }
         self.flow = Flow()
         self.uses: dict[str, Use] = {}
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, FlowValue] = {}
         self._transposed: set[str] = set()
         self._channel_axes: dict[str, int] = {}  # 1, -1 or another, for what derives from a map
         for name, inputs in self._inputs_first():
@@ -186,11 +186,11 @@ class ForwardGraph:
             names = _input_names(self.nodes[names[0]]) if names and names[0] in self.nodes else []
         return names
 
-    def _visit(self, node: NodeDef, names: list[str]) -> Value:
+    def _visit(self, node: NodeDef, names: list[str]) -> FlowValue:
         op = node.op
         names = self._loop_result(names) if op == "Exit" else names
         if op in _VARIABLES:
-            return Value(weights=(re.sub(r"/part_\d+$", "", node.name),))
+            return FlowValue(weights=(re.sub(r"/part_\d+$", "", node.name),))
         if _INPUTS.fullmatch(op):
             return INPUT
         if not names or _NO_DATA.fullmatch(op):

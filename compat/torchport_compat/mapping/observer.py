@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchport_compat.mapping import axes
 from torchport_compat.mapping.axes import Features, Flat, Label, Labels, Mark, WeightAxis
-from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, Value
+from torchport_compat.mapping.flow import CONSTANT, INPUT, Flow, FlowValue
 from torchport_compat.mapping.windows import (
     Padding,
     Window,
@@ -63,7 +63,7 @@ class Trace:
 
 class _Known(NamedTuple):
     tensor: Tensor  # held so that its id is not used again
-    value: Value
+    value: FlowValue
     labels: Labels
     padding: Padding = ()
 
@@ -79,7 +79,7 @@ class Observer(DispatchMode):
         self._regrouped: set[int] = set()
         for name, weight in weights.items():
             labels = tuple(WeightAxis(name, axis) for axis in range(weight.ndim))
-            self._known[id(weight)] = _Known(weight, Value(weights=(name,)), labels)
+            self._known[id(weight)] = _Known(weight, FlowValue(weights=(name,)), labels)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

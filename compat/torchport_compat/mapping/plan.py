@@ -54,7 +54,7 @@ class Ambiguity(NamedTuple):
 
 
 @dataclass
-class Plan:
+class MappingPlan:
     """Accounts for every weight of a checkpoint and every parameter of a module.
 
     Attributes:

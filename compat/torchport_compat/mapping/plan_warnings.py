@@ -11,12 +11,12 @@ from torchport_compat.mapping.match_tensors import TensorMatcher
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.ordering import compare_as_made
 from torchport_compat.mapping.pairing import Basis, Pairing, shape_keys
-from torchport_compat.mapping.plan import Plan
+from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.printing import listed
 
 
 def layout_warnings(
-    plan: Plan,
+    plan: MappingPlan,
     targets: Sequence[Layer],
     trace: Trace | None,
     matcher: TensorMatcher,
@@ -93,7 +93,7 @@ def order_warnings(pairing: Pairing, flow: Flow) -> Iterator[str]:
 
 
 def matching_warnings(
-    plan: Plan, targets: Sequence[Layer], matcher: TensorMatcher
+    plan: MappingPlan, targets: Sequence[Layer], matcher: TensorMatcher
 ) -> Iterator[str]:
     """Where the evidence conflicts, or TensorFlow's files leave something out."""
     if swapped := _declared_otherwise(plan, targets):
@@ -124,7 +124,7 @@ def matching_warnings(
         )
 
 
-def _crossed(plan: Plan) -> list[str]:
+def _crossed(plan: MappingPlan) -> list[str]:
     """Layers that feed each other one way in the module, and the other way in the graph."""
     named = {match.parameter for match in plan.matches if match.evidence is Basis.NAME}
     sources = {target: source for source, target in plan.pairs if target.ports[0].name in named}
@@ -136,7 +136,7 @@ def _crossed(plan: Plan) -> list[str]:
     ]
 
 
-def _declared_otherwise(plan: Plan, targets: Sequence[Layer]) -> list[str]:
+def _declared_otherwise(plan: MappingPlan, targets: Sequence[Layer]) -> list[str]:
     """Layers paired by run order with variables that were not made by running a layer."""
     guessed = {match.parameter for match in plan.matches if match.evidence is Basis.ORDER}
     declared = {layer: place for place, layer in enumerate(targets)}

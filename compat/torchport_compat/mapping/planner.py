@@ -17,7 +17,7 @@ from torchport_compat.mapping.match_tensors import TensorMatcher
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.overrides import Overrides, select
 from torchport_compat.mapping.pairing import Basis, Pairing
-from torchport_compat.mapping.plan import Ambiguity, Match, Mismatch, Plan
+from torchport_compat.mapping.plan import Ambiguity, MappingPlan, Match, Mismatch
 from torchport_compat.mapping.plan_warnings import (
     layout_warnings,
     matching_warnings,
@@ -47,7 +47,7 @@ def make_plan(
     *,
     scope: str | None = None,
     forget_bias: float | None = None,
-) -> Plan:
+) -> MappingPlan:
     """Match the checkpoint's weights to the module's parameters.
 
     Args:
@@ -59,7 +59,7 @@ def make_plan(
         forget_bias: The constant in TensorFlow 1's LSTM cells, in place of what the graph says.
     """
     tensors = module_tensors(module)
-    plan = Plan(kept=select(rules.keep, tensors, "parameter"))
+    plan = MappingPlan(kept=select(rules.keep, tensors, "parameter"))
     plan.ignored = select(rules.ignore, variables.shapes, "variable")
     weights = _weights(variables, scope, plan)
     kept = set(plan.kept)
@@ -103,7 +103,7 @@ def make_plan(
 class _Usage:
     """Enters outcomes in the plan, and never over what a rule has said."""
 
-    def __init__(self, plan: Plan, matcher: TensorMatcher, ruled: Sequence[Match]) -> None:
+    def __init__(self, plan: MappingPlan, matcher: TensorMatcher, ruled: Sequence[Match]) -> None:
         self.plan, self._matcher = plan, matcher
         plan.matches += ruled
         self._parameters = {match.parameter for match in ruled}
@@ -125,7 +125,7 @@ class _Usage:
                 self.plan.matches.append(outcome)
 
 
-def _weights(variables: Variables, scope: str | None, plan: Plan) -> dict[str, Shape]:
+def _weights(variables: Variables, scope: str | None, plan: MappingPlan) -> dict[str, Shape]:
     names = [name for name, role in variables.roles.items() if role.kind is Kind.WEIGHT]
     if scope and (scope := scope.strip("/")):
         inside = {name for name in names if f"{name}/".replace("\\", "/").startswith(f"{scope}/")}
@@ -190,7 +190,10 @@ def _pair_lone_tensors(
 
 
 def _account_for_parameters(
-    targets: Sequence[Layer], tensors: Mapping[str, Tensor], plan: Plan, settled: Collection[str]
+    targets: Sequence[Layer],
+    tensors: Mapping[str, Tensor],
+    plan: MappingPlan,
+    settled: Collection[str],
 ) -> None:
     loaded = {target.name for _, target in plan.pairs}
     for layer in targets:
@@ -216,7 +219,7 @@ def _account_for_parameters(
 
 
 def _attach_masks(
-    variables: Variables, weights: Mapping[str, Shape], rules: Rules, plan: Plan
+    variables: Variables, weights: Mapping[str, Shape], rules: Rules, plan: MappingPlan
 ) -> None:
     for name in (*rules.masks, *rules.masks.values()):
         if name not in variables.shapes:

@@ -15,7 +15,7 @@ from torchport_compat.documents import read_settings
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.files import StrPath
 from torchport_compat.mapping.layers import Region
-from torchport_compat.mapping.plan import Plan
+from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.transforms import STEP_NAMES, TRANSPOSE, Steps
 from torchport_compat.patterns import TimedRegex
 
@@ -108,7 +108,7 @@ def read_rules(name_map: NameMap | Rules | None) -> Rules:
         raise ConfigError(f"{name_map if is_file else 'name_map'}: {error}") from error
 
 
-def draft_map(plan: Plan, rules: Rules) -> str:
+def draft_map(plan: MappingPlan, rules: Rules) -> str:
     """A map that settles what `plan` left open, for the user to correct. It includes `rules`."""
     lines = [f"format_version: {FORMAT_VERSION}"]
     entries = [f"  - {_flow(_as_data(rule))}" for rule in rules.rules]

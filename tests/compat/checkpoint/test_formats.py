@@ -21,7 +21,7 @@ from tests.compat.checkpoint.samples import (
 from tools.fuzz import tables
 from tools.fuzz.checkpoints import SEEDS
 from torchport_compat import CheckpointError, open_checkpoint
-from torchport_compat.checkpoint.table import Table
+from torchport_compat.checkpoint.table import TableFile
 
 
 @pytest.mark.parametrize("name", SEEDS)
@@ -48,14 +48,14 @@ def test_public_checkpoints_match_tensorflow(shared):
 
 
 def test_an_index_of_several_blocks():
-    assert len(Table(RECORDED / "many_blocks/model.index")._blocks) > 1
+    assert len(TableFile(RECORDED / "many_blocks/model.index")._blocks) > 1
     checkpoint = open_checkpoint(RECORDED / "many_blocks")
     expected = {f"{number:03d}{'x' * 2000}": number for number in range(140)}
     assert {name: value.item() for name, value in checkpoint.items()} == expected
 
 
 def test_a_snappy_index(tmp_path):
-    records = Table(RECORDED / "types_v2/model.index").items()
+    records = TableFile(RECORDED / "types_v2/model.index").items()
     compressed = tables.table(tables.snappy(tables.block(records)), tables.SNAPPY)
     (tmp_path / "model.index").write_bytes(compressed)
     shard = "model.data-00000-of-00001"

@@ -20,7 +20,7 @@ from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.forward_graph import ForwardGraph, NodeDef
 from torchport_compat.mapping.layers import Layer
 from torchport_compat.mapping.observer import Trace
-from torchport_compat.mapping.plan import Plan
+from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.windows import Window
 from torchport_compat.printing import listed
 from torchport_compat.torch_utils.optimizers import parameters_of
@@ -46,7 +46,7 @@ _TORCH_SETTINGS = {"eps": "epsilon", "nesterov": "use_nesterov", "alpha": "decay
 
 
 def setting_problems(
-    plan: Plan,
+    plan: MappingPlan,
     module: nn.Module,
     trace: Trace | None,
     metadata: CheckpointMetadata,
@@ -116,7 +116,7 @@ def _norm_problems(layer: nn.Module, settings: Mapping[str, Any]) -> Iterator[st
 
 
 def _twice_trained_biases(
-    plan: Plan, module: nn.Module, optimizers: Sequence[Optimizer]
+    plan: MappingPlan, module: nn.Module, optimizers: Sequence[Optimizer]
 ) -> Iterator[str]:
     held = set(map(id, parameters_of(*optimizers)))
     twice = [
@@ -132,7 +132,7 @@ def _twice_trained_biases(
 
 
 def _optimizer_problems(
-    plan: Plan, module: nn.Module, graph: ForwardGraph, optimizers: Sequence[Optimizer]
+    plan: MappingPlan, module: nn.Module, graph: ForwardGraph, optimizers: Sequence[Optimizer]
 ) -> Iterator[str]:
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     variables = {match.parameter: match.variable for match in plan.matches}

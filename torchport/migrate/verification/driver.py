@@ -124,7 +124,7 @@ def _choose_outputs(
 def _report(
     pairs: list[TensorPair],
     layers: int,
-    run: running.Run,
+    run: running.ForwardPass,
     tolerance: float,
     recorded: list[Recorded],
 ) -> VerifyReport:
@@ -166,7 +166,7 @@ def _confirmed(pairs: list[TensorPair], recorded: list[Recorded], tolerance: flo
     return upstream(telling) | (after.keys() - upstream(asked_for))
 
 
-def _other_output(pair: TensorPair, run: running.Run, tolerance: float) -> str | None:
+def _other_output(pair: TensorPair, run: running.ForwardPass, tolerance: float) -> str | None:
     for key, value in run.outputs.items():
         if key != pair.partner and difference(pair.recorded.value, value).error <= tolerance:
             return f"It matches the module's output {key!r}. Pair them with outputs= (--outputs)."
@@ -174,7 +174,7 @@ def _other_output(pair: TensorPair, run: running.Run, tolerance: float) -> str |
 
 
 def _notes(
-    pairs: list[TensorPair], layers: int, run: running.Run, recorded: list[Recorded]
+    pairs: list[TensorPair], layers: int, run: running.ForwardPass, recorded: list[Recorded]
 ) -> tuple[str, ...]:
     notes = ["The inputs were fed with channels first."] if run.channels_first else []
     compared, partners = {p.recorded.name for p in pairs}, {p.partner for p in pairs[layers:]}

@@ -15,7 +15,7 @@ from torchport.migrate.verification.difference import (
     sampled_gap,
 )
 from torchport.migrate.verification.recording import Recorded
-from torchport.migrate.verification.running import Run, leaf
+from torchport.migrate.verification.running import ForwardPass, leaf
 from torchport_compat.errors import ConfigError, suggest
 
 _MOST_COMPARED = 8  # of the candidates that a sample ranks highest
@@ -46,7 +46,7 @@ class TensorPair(NamedTuple):
 
 
 def pair_outputs(
-    recorded: list[Recorded], run: Run, keys: Mapping[str, str], may_move_channels: bool
+    recorded: list[Recorded], run: ForwardPass, keys: Mapping[str, str], may_move_channels: bool
 ) -> list[TensorPair]:
     """Pair outputs by the given keys, then by name, then in order."""
     chosen = {}
@@ -78,7 +78,7 @@ def pair_outputs(
 
 
 def pair_layers(
-    recorded: list[Recorded], run: Run, paths: Mapping[str, str], tolerance: float
+    recorded: list[Recorded], run: ForwardPass, paths: Mapping[str, str], tolerance: float
 ) -> list[TensorPair]:
     """Pair intermediate tensors by the given submodules, or else by their values.
 
@@ -110,7 +110,7 @@ def _holds(activation: CapturedTensor, output: Array) -> bool:
     return value is not None and value.shape == output.shape and bool((value == output).all())
 
 
-def _outputs_of(path: str, run: Run) -> list[CapturedTensor]:
+def _outputs_of(path: str, run: ForwardPass) -> list[CapturedTensor]:
     outputs = [activation for activation in run.activations if activation.function is None]
     if found := [activation for activation in outputs if activation.path == path]:
         return found

@@ -25,7 +25,7 @@ _TENSOR_INDEXED_BY_NAME = "Using a non-tuple sequence for multidimensional index
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Run(NamedTuple):
+class ForwardPass(NamedTuple):
     """One forward pass. An output's key is its place in what `forward` returned: "0", "logits"."""
 
     channels_first: bool
@@ -78,7 +78,7 @@ def arguments(
 
 def run_module(
     module: nn.Module, inputs: list[Recorded], channels_first: bool, sizes: Collection[int] = ()
-) -> Run:
+) -> ForwardPass:
     """Run in evaluation mode, keep the activations of the given sizes, and put everything back."""
     errors = []
     for values in arguments(module, inputs, channels_first):
@@ -99,7 +99,7 @@ def run_module(
                 for path, value in leaves_with_paths(result)
                 if isinstance(value, Tensor)
             }
-            return Run(channels_first, values, outputs, activations)
+            return ForwardPass(channels_first, values, outputs, activations)
     # A KeyError shows that a dictionary was the right form, and names the feature that it lacks.
     raise next((error for error in errors if isinstance(error, KeyError)), errors[0])
 
@@ -123,7 +123,7 @@ def runs_that_work(
     inputs: list[Recorded],
     channels_first: bool | None,
     sizes: Collection[int] = (),
-) -> Iterator[Run]:
+) -> Iterator[ForwardPass]:
     """Run on the inputs as recorded and then with channels first, unless the layout is given."""
     layouts = [bool(channels_first)]
     if channels_first is None and any(tensor.value.ndim > 2 for tensor in inputs):

@@ -20,7 +20,7 @@ from torchport.models.keras import inputs
 from torchport.models.keras.epochs import EpochReporter, History, Validation, training_limits
 from torchport.models.keras.forward_call import ForwardCall
 from torchport.models.keras.model_fn import ModelFn, ModelFnObjective
-from torchport.models.keras.objective import Objective, RunningMetrics
+from torchport.models.keras.objective import CompiledObjective, RunningMetrics
 from torchport.models.keras.optimizer_choice import OptimizerChoice
 from torchport.models.keras.outputs import PerOutputObjective
 from torchport.models.settings import RunSettings, session_config
@@ -108,7 +108,7 @@ class Model(FrontEnd):
             session_cfg: A RunConfig, or its settings or tensorlib's, as a dictionary or a file.
             tf_options: For `load_tf_checkpoint`, if `checkpoint_dir` holds a TensorFlow run.
         """
-        objective: Objective
+        objective: CompiledObjective
         if model_fn is None:
             objective = PerOutputObjective(self.__call, loss, loss_weights, metrics)
         elif all(each is None for each in (loss, loss_weights, metrics)):

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from torchport.metrics import keep_logits
 from torchport.metrics.names import metric_name
 from torchport.metrics.torchmetrics_internals import count_update
-from torchport.models.keras.objective import Objective, RunningMetrics, unique_name
+from torchport.models.keras.objective import CompiledObjective, RunningMetrics, unique_name
 from torchport.runtime import StepModule
 from torchport.runtime.callbacks.defaults import as_callbacks
 from torchport_compat.errors import ConfigError, TorchportError
@@ -41,7 +41,7 @@ class EstimatorSpec(NamedTuple):
 ModelFn = Callable[[Any, Any, Any], EstimatorSpec]
 
 
-class ModelFnObjective(Objective):
+class ModelFnObjective(CompiledObjective):
     def __init__(self, model_fn: ModelFn) -> None:
         super().__init__(has_loss=True)
         if not callable(model_fn):

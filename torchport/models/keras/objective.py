@@ -45,7 +45,7 @@ class RunningMetrics:
         return plain_results(self.metrics)
 
 
-class Objective:
+class CompiledObjective:
     """One of the two styles of `compile`.
 
     Attributes:

@@ -17,7 +17,7 @@ from torchport.metrics import Loss, get_loss, get_metric, keep_logits
 from torchport.metrics.logits import detached, has_logits
 from torchport.metrics.names import class_axis, feed_metric, metric_name, takes_probabilities
 from torchport.models.keras.forward_call import ForwardCall
-from torchport.models.keras.objective import Objective, RunningMetrics, unique_name
+from torchport.models.keras.objective import CompiledObjective, RunningMetrics, unique_name
 from torchport.runtime import StepModule
 from torchport_compat.errors import ConfigError, TorchportWarning, suggest
 from torchport_compat.torch_utils.trees import leaves
@@ -52,7 +52,7 @@ class _ScoredOutput:
         return loss if self.weight == 1 else self.weight * loss
 
 
-class PerOutputObjective(Objective):
+class PerOutputObjective(CompiledObjective):
     """The arguments of `compile`, matched to the outputs once the model has given some."""
 
     def __init__(self, call: ForwardCall, loss: Any, loss_weights: Any, metrics: Any) -> None:
