@@ -21,12 +21,12 @@ from tests.helpers.processes import in_child
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights, weights
 from torchport import data
-from torchport.data.batches import leaves
 from torchport.runtime import NanLossError
 from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport.runtime.distributed.collectives import gather_objects
 from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport_compat.errors import TorchportError, TorchportWarning
+from torchport_compat.torch_utils.trees import leaves
 
 
 def train(entry, folder, max_steps=STEPS, hooks=(), **settings):

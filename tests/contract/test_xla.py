@@ -16,9 +16,9 @@ from tests.contract.xla_work import ROWS, Work
 from tests.helpers.events import read_events
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights, weights
-from torchport.data.batches import leaves
 from torchport.runtime import Engine, NanLossError, StepCallback, XLAAccelerator
 from torchport.runtime.checkpointing.files import list_checkpoints
+from torchport_compat.torch_utils.trees import leaves
 
 pytestmark = pytest.mark.xla
 

@@ -9,7 +9,7 @@ import torch
 from tests.contract.entry import BATCH, all_entries
 from tests.contract.xla_work import ROWS
 from tests.helpers.weights import weights
-from torchport.data.batches import leaves
+from torchport_compat.torch_utils.trees import leaves
 
 
 class Layouts(lightning.Callback):

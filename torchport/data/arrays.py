@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchport.data.batches import leaves, map_arrays, to_tensors
+from torchport.data.batches import to_tensors
 from torchport_compat.checks import count, optional_count
 from torchport_compat.errors import ConfigError
 from torchport_compat.records import Ragged
 from torchport_compat.torch_utils.rng import derive_seed
+from torchport_compat.torch_utils.trees import leaves, map_arrays
 
 
 def array_input_fn(

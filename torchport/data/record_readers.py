@@ -77,10 +77,11 @@ class SeekingReader:
             parts = [numbers_of(batch) for batch, *_ in together]
             numbers = np.concatenate(parts)
             records, files = index.read(numbers), index.firsts.searchsorted(numbers, "right") - 1
-            whole, end = (records, files, numbers - index.firsts[files]), 0
-            for (_, *place), part in zip(together, parts, strict=True):
+            whole: tuple[Any, ...] = (records, files, numbers - index.firsts[files])
+            end = 0
+            for shard, part in zip(together, parts, strict=True):
                 rows = slice(end, end := end + len(part))
-                yield Shard(RecordBatch(*(field[rows] for field in whole)), *place)
+                yield Shard(RecordBatch(*(field[rows] for field in whole)), *shard[1:])
 
     def _window_and_block(self, *, shuffled: bool) -> tuple[int, int]:
         """How many records are read together, and how many of them are neighbours."""
@@ -113,8 +114,8 @@ class StreamingReader:
         else:
             order = generator(seed, "files").permutation(len(self._files)).tolist()
             given = self._batching.buffer_size
-            limits = (given, math.inf) if given else (_BUFFER_RECORDS, _STREAM_BUFFER_BYTES)
-            pieces = shuffled_stream(self._interleaved(order, _OPEN_FILES), *limits, seed)
+            most, size = (given, math.inf) if given else (_BUFFER_RECORDS, _STREAM_BUFFER_BYTES)
+            pieces = shuffled_stream(self._interleaved(order, _OPEN_FILES), most, size, seed)
         for shard in shard_stream(self._batches(pieces), start, rank, world):
             rows = shard.batch
             batch = RecordBatch(rows["record"].tolist(), rows["file"], rows["number"])

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from torchport.data.batches import leaves
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.trees import leaves
 
 MAX_REPLAY_BYTES = 256 * 2**20
 _OVERHEAD_BYTES = 256  # of each array and its place in a container

@@ -74,8 +74,8 @@ def read_rows(features: Features, key: str) -> Ragged:
         return Ragged(_as_array(value.lengths), _typed(key, _as_array(value.values)))
     if isinstance(value, Tensor) and value.is_sparse:
         value = value.coalesce()
-        lengths = torch.bincount(value.indices()[0], minlength=len(value))
-        return Ragged(_as_array(lengths), _typed(key, _as_array(value.values())))
+        counts = torch.bincount(value.indices()[0], minlength=len(value))
+        return Ragged(_as_array(counts), _typed(key, _as_array(value.values())))
     if is_sparse(value):
         if not all(isinstance(row, _ROW_TYPES) for row in value):
             raise ConfigError(f"The feature {key!r} mixes lists and single values. Give lists.")

@@ -90,7 +90,7 @@ class Table(nn.Embedding):
         if max_norm is None:
             return vectors
         # Unlike nn.Embedding's max_norm, TensorFlow's leaves the table as it is.
-        norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+        norms: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
         return vectors * max_norm / norms.clamp(min=max_norm)
 
     def _load(self, path: StrPath, name: str) -> None:

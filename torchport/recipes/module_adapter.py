@@ -55,7 +55,7 @@ class RecipeClock:
                 "The recipe counts in epochs, but the input has no length. Give steps_per_epoch."
             )
         scheduler = find_callback(trainer, GradientAccumulationScheduler)
-        return cls(steps, scheduler and scheduler.scheduling)
+        return cls(steps, scheduler.scheduling if scheduler else None)
 
     def at(self, step: int) -> int:
         """The recipe's step once the run has taken `step`."""

@@ -186,7 +186,7 @@ class Surgeon:
     @torch.no_grad()
     def _apply(self, name: str, pruned: Tensor, move: Tensor) -> None:
         parameter = self._parameters[name]
-        parameter -= self._share(move.reshape(parameter.shape).to(parameter))
+        parameter.sub_(self._share(move.reshape(parameter.shape).to(parameter)))
         self._masks.replace(name, self._share(pruned.to(parameter)).bool())
 
     def _unpruned(self, tensors: Iterable[Tensor]) -> Tensor:

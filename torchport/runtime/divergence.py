@@ -42,7 +42,7 @@ class Divergence:
 
 
 def _non_finite(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[tuple[str, int]]:
-    names = {parameter: name for name, parameter in module.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
     for parameter, name in names.items():
         if count := _count(parameter):
             yield name, count

@@ -41,7 +41,7 @@ class BlockInverse:
 
     def diagonal_blocks(self, width: int) -> Tensor:
         """The squares of this width along the diagonal, as [squares, width, width]."""
-        squares = self._inverses.unflatten(2, (-1, width)).unflatten(1, (-1, width))
+        squares: Tensor = self._inverses.unflatten(2, (-1, width)).unflatten(1, (-1, width))
         return squares.diagonal(dim1=1, dim2=3).movedim(-1, 1).flatten(0, 1)[: self._size // width]
 
     def times(self, vector: Tensor) -> Tensor:

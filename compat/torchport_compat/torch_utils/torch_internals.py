@@ -41,7 +41,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 def has_script_code() -> bool:
     """Whether this process has scripted or traced anything with TorchScript."""
-    return bool(torch.jit._state._python_cu.get_functions())
+    return bool(torch.jit._state._python_cu.get_functions())  # type: ignore[func-returns-value]
 
 
 def makes_sparse_gradient(node: torch.autograd.graph.Node) -> bool:
@@ -94,7 +94,7 @@ def undo_compile(module: nn.Module) -> None:
 
 def check_input_axes(layer: BatchNormBase, input: Tensor) -> None:
     """Refuse an input of the wrong rank, as the `forward` that ours replaces does."""
-    layer._check_input_dim(input)  # type: ignore[no-untyped-call]
+    layer._check_input_dim(input)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

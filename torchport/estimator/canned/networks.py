@@ -70,7 +70,7 @@ class CannedNetwork(nn.Module):
 
     @property
     def columns(self) -> list[Column]:
-        layers = [self.dnn and self.dnn.input_layer, self.linear]
+        layers = [None if self.dnn is None else self.dnn.input_layer, self.linear]
         return [column for layer in layers if layer is not None for column in layer.columns]
 
     def parts(self) -> dict[str, list[nn.Parameter]]:

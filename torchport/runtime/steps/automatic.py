@@ -93,7 +93,7 @@ class AutomaticStep(TrainStep):
     def _joined_loss(self) -> Tensor | None:
         if not self._rounds:
             return None
-        weight, total = torch.stack(self._rounds).sum(0)
+        weight, total = torch.stack(self._rounds).sum(0).unbind()
         return total if self._is_summed else total / weight
 
     def _idle(self) -> Tensor | None:

@@ -55,7 +55,7 @@ class _ChannelsLast(Tensor):
                 return result
             for operand in operands:
                 if type(operand) is cls:
-                    operand.__class__ = Tensor
+                    operand.__class__ = Tensor  # type: ignore[assignment]
                     operand.data = operand.detach().clone(memory_format=torch.contiguous_format)
         return function(*args, **kwargs)
 
@@ -87,7 +87,7 @@ def _convert_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | Non
         return None
     converted = x.to(memory_format=torch.channels_last, copy=True)
     if converted.requires_grad:
-        converted.register_hook(Tensor.contiguous)  # type: ignore[no-untyped-call]
+        converted.register_hook(Tensor.contiguous)
     _mark(converted)
     return (converted, *args[1:])
 

@@ -12,11 +12,12 @@ from lightning.pytorch.strategies import SingleDeviceXLAStrategy, XLAStrategy
 from torch import Tensor
 
 from torchport._tpu import count_chips
-from torchport.data.batches import count_examples, map_arrays
+from torchport.data.batches import count_examples
 from torchport.runtime.config import RunConfig
 from torchport.runtime.xla import devices as xla
 from torchport_compat.checks import optional_count
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.trees import map_arrays
 
 T = TypeVar("T")
 
