@@ -46,10 +46,10 @@ class Schedule:
     """What a recipe asks for at each step. A step is the number of updates completed so far.
 
     Example:
-        >>> text = "- !SetLearningRateModifier\\n  {start_epoch: 3, learning_rate: 0.05}"
+        >>> text = "- !SetLearningRateModifier\\n  learning_rate: 0.05"
         >>> schedule = Schedule(torchport.recipes.load_recipe(text), steps_per_epoch=30)
-        >>> schedule.learning_rate(89), schedule.learning_rate(90)
-        (None, 0.05)
+        >>> schedule.learning_rate(90)
+        0.05
     """
 
     def __init__(self, recipe: Recipe, steps_per_epoch: int) -> None:

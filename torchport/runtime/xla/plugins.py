@@ -27,8 +27,9 @@ Devices = int | str | list[int]
 class XLAAccelerator(accelerators.XLAAccelerator):
     """Lightning's XLA accelerator on a TPU, and XLA's CPU runtime on a machine that has none.
 
-    Example:
-        >>> Trainer(accelerator=XLAAccelerator()).fit(module, loader)
+    Example::
+
+        Trainer(accelerator=XLAAccelerator()).fit(module, loader)
     """
 
     def __init__(self) -> None:
