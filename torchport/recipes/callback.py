@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -223,10 +224,10 @@ class RecipeCallback(MaskKeeper):
         self._fit.quantizers.stop_observing()  # a pruner may run batches of its own
         self._fit.late_pruners.update(self._fit.step)
 
-    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._fit is not None and trainer.is_global_zero:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._fit is not None:
             for pruner in self._fit.late_pruners.unfinished(self._fit.step):
-                run_warnings.warn_of_last_update(pruner)
+                rank_zero_only(run_warnings.warn_of_last_update)(pruner)
         super().on_train_end()
 
     def __getstate__(self) -> dict[str, Any]:
