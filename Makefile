@@ -7,7 +7,7 @@ BIN := .venv/bin
 XLA := $(TORCHPORT_ENVS)/xla
 MINIO := $(TORCHPORT_ENVS)/minio
 
-.PHONY: install demo test test-xla test-install check format tf-envs fixtures bench
+.PHONY: install demo test test-xla test-gpu test-oldest test-newest test-install check format tf-envs fixtures bench
 
 install: .venv/installed
 
@@ -47,6 +47,15 @@ test-xla: export PJRT_DEVICE := CPU
 test-xla:
 	tools/environment.sh xla
 	PYTHONPATH=$(CURDIR):$(CURDIR)/compat $(XLA)/bin/python -m pytest -m xla
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+	$(BIN)/python tools/bench/bench_training.py gpu
+
+test-oldest test-newest: test-%: $(MINIO)/bin/minio
+	tools/environment.sh $*
+	PYTHONPATH=$(CURDIR):$(CURDIR)/compat $(TORCHPORT_ENVS)/$*/bin/python -m pytest \
+		--numprocesses 2 --dist worksteal -m 'not xla'
 
 test-install: install
 	PYTHON=$(PYTHON) tools/test_install.sh

@@ -18,6 +18,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and find_spec("torch_xla") is None:
         pytest.skip("needs torch-xla: run `make test-xla`")
+    if item.get_closest_marker("gpu") and item.config.getoption("markexpr") != "gpu":
+        pytest.skip("needs a GPU: run `make test-gpu`")
 
 
 @pytest.fixture(scope="session", autouse=True)

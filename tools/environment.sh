@@ -5,6 +5,8 @@
 #   tf1       Python 3.7 with TensorFlow 1.15 and the original libraries
 #   tf2       Python 3.11 with current TensorFlow
 #   sparseml  Python 3.9 with SparseML's PyTorch side
+#   oldest    Python 3.11 with the lower bound of each dependency
+#   newest    Python 3.14 with the newest release of each
 set -euo pipefail
 
 name=${1:-}
@@ -19,10 +21,11 @@ fail() {
 }
 
 case $name in
-    xla | tf2) version=3.11 ;;
+    xla | tf2 | oldest) version=3.11 ;;
+    newest) version=3.14 ;;
     tf1) version=3.7 ;;
     sparseml) version=3.9 ;;
-    *) fail "give one of xla, tf1, tf2 and sparseml" ;;
+    *) fail "give one of xla, tf1, tf2, sparseml, oldest and newest" ;;
 esac
 
 is_wanted_python() {
@@ -48,15 +51,21 @@ find_python() {
 
 # Prints what to install. The project itself stays out, so that every checkout can use the result.
 list_requirements() {
-    cat "$project/tools/requirements-$name.txt"
-    if [[ $name == xla ]]; then
-        "$python" - "$project/pyproject.toml" <<'END'
+    case $name in
+        xla) cat "$project/tools/requirements-xla.txt" && list_dependencies ;;
+        oldest) list_dependencies | sed 's/>=/==/' ;;
+        newest) list_dependencies && date '+# Looked up anew each week: %G-%V' ;;
+        *) cat "$project/tools/requirements-$name.txt" ;;
+    esac
+}
+
+list_dependencies() {
+    "$python" - "$project/pyproject.toml" <<'END'
 import sys, tomllib
 with open(sys.argv[1], "rb") as file:
     project = tomllib.load(file)["project"]
 print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 END
-    fi
 }
 
 list_constraints() {
@@ -106,6 +115,8 @@ case $name in
         "${install[@]}"
         link_libpython
         ;;
+    oldest) "${install[@]}" ;;
+    newest) "${install[@]}" --upgrade --upgrade-strategy eager ;;
     tf1) "${install[@]}" --no-deps ;;
     tf2 | sparseml) "${install[@]}" ;;
 esac

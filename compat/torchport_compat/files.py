@@ -162,7 +162,8 @@ def _publish(partial: Path, target: Path, *, sync: bool) -> None:
         _sync(partial, os.O_RDWR)
     os.replace(partial, target)
     if sync and os.name == "posix":
-        _sync(target.parent, os.O_RDONLY)
+        with suppress(OSError):  # some file systems cannot sync a folder, and the file is in place
+            _sync(target.parent, os.O_RDONLY)
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -30,7 +30,13 @@ def during(step, action):
 
 
 def train(folder, hooks=(), max_steps=12, workers=0, **settings):
-    loader = DataLoader(TensorDataset(*data(64)), 2, shuffle=True, num_workers=workers)
+    loader = DataLoader(
+        TensorDataset(*data(64)),
+        2,
+        shuffle=True,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
+    )
     run = torchport.Estimator(Toy(dropout=0.2), folder, {"seed": 0, **settings})
     return run.train(loader, hooks, max_steps=max_steps).module
 
@@ -74,7 +80,7 @@ def test_the_whole_group_is_signalled(number, workers, devices, tmp_path):
 
 def test_a_job_that_signals_its_own_group_under_a_stock_trainer(tmp_path):
     stop = during(2, lambda: (os.killpg(0, signal.SIGTERM), time.sleep(0.3)))
-    loader = DataLoader(TensorDataset(*data(64)), 2, num_workers=1)
+    loader = DataLoader(TensorDataset(*data(64)), 2, num_workers=1, multiprocessing_context="fork")
     trainer = make_trainer(stop, Checkpointer(tmp_path), max_steps=9, accumulate_grad_batches=5)
     assert status_of(job(lambda: trainer.fit(Toy(), loader))) == 143
     assert list(list_checkpoints(tmp_path)) == [2]

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -61,6 +62,36 @@ def check_training_in_a_replica(folder):
     assert results == pytest.approx(on_cpu.evaluate(data), abs=1e-5)
     assert engine.module.last_evaluation["loss"] == results["loss"]
     assert not devices.has_started()
+
+
+def check_a_host_without_rank_zero(folder):
+    def broadcast(rank=0):
+        mask = torch.tensor([-torch.inf, 1.0], device="xla")
+        with mock.patch("torch_xla.runtime.global_ordinal", return_value=rank):
+            devices.copy_from_first_replica([mask])
+        return mask.tolist()
+
+    assert call_in_processes(broadcast) == [-torch.inf, 1]
+    engine = Engine(ENTRY.module(), folder / "pod")
+    # One replica stands for rank 4. What it adds to the sum is all that it gets back.
+    join = devices.join_replicas
+    with mock.patch.object(devices, "join_replicas", lambda *args: join(*args) + 4):
+        assert call_in_processes(lambda: broadcast(4)) == [0, 0]
+    assert not engine.save().exists()
+    call_in_processes(broadcast)
+    assert engine.save().exists()
+
+
+def check_full_precision():
+    def train():
+        from torch_xla.backends import get_mat_mul_precision as precision
+
+        module, seen = ENTRY.module(), []
+        module.get_network().register_forward_hook(lambda *_: seen.append(precision()))
+        Engine(module, config={"accelerator": "xla"}).train(ENTRY.input_fn(rows=ROWS), steps=1)
+        return seen[-1], precision()
+
+    assert call_in_processes(train) == ("highest", "default")
 
 
 def check_collectives_and_errors():
@@ -121,11 +152,15 @@ def check_a_base_models_towers():
         model.fit(7)
         return weights(model), model.steps_per_epoch
 
-    assert_same_weights(fit(BATCH // 2, accelerator="xla", devices=2), fit(BATCH), atol=1e-5)
+    towers, whole = fit(BATCH // 2, accelerator="xla", devices=2), fit(BATCH)
+    assert_same_weights(towers[0], whole[0], atol=1e-5)
+    assert towers[1] == whole[1]
 
 
 if __name__ == "__main__":
     check_training_in_a_replica(Path(sys.argv[1]))
     check_collectives_and_errors()
+    check_a_host_without_rank_zero(Path(sys.argv[1]))
+    check_full_precision()
     check_spmd_under_a_stock_trainer(Path(sys.argv[1]))
     check_a_base_models_towers()

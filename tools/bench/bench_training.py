@@ -27,7 +27,7 @@ def ours(contender, model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=[*WINDOWS, "scaling", "memory"])
+    parser.add_argument("jobs", nargs="*", default=[*WINDOWS, "stock", "scaling", "memory"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for model in (job for job in args.jobs if job in WINDOWS):
@@ -35,16 +35,30 @@ def main():
         contenders = {
             "TensorFlow 1.15 Estimator": partial(sample, *peer),
             "torchport Estimator": ours("estimator", model),
+            "the same with keep_freed_memory": ours("keep-freed", model),
             "plain Lightning": ours("lightning", model),
             "bare torch loop": ours("bare", model),
         }
         compare(f"Training step: {model}", contenders, args.rounds)
+    for model in WINDOWS if "stock" in args.jobs else ():
+        contenders = {
+            "plain LightningModule": ours("lightning", model),
+            "torchport's module": ours("stock", model),
+        }
+        compare(f"Step under a stock Trainer: {model}", contenders, args.rounds)
     for model in ("mlp", "conv") if "scaling" in args.jobs else ():
         contenders = {
             "one process, 64 examples": ours("one-thread", model),
             "two processes, 128 examples": ours("two-processes", model),
         }
         compare(f"Step with one thread per process: {model}", contenders, args.rounds)
+    for model in WINDOWS if "gpu" in args.jobs else ():
+        contenders = {
+            "bare torch loop, with torch's default TF32": ours("bare-gpu", model),
+            "torchport Estimator": ours("gpu", model),
+            "torchport Estimator, asked for TF32": ours("gpu-tf32", model),
+        }
+        compare(f"Training step on CUDA: {model}", contenders, args.rounds)
     if "memory" in args.jobs:
         sizes = run_process(*OURS, "memory", 100_000).output
         print(f"\nResident MB at every 10,000th of 100,000 steps\n  {sizes}")

@@ -39,6 +39,8 @@ class Clock(StepCallback):
         self.times = []
 
     def on_step_end(self, *_):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.times.append(time.perf_counter())
 
 
@@ -60,17 +62,32 @@ def plain_lightning(net, x, y, steps, clock):
         def configure_optimizers(self):
             return torch.optim.Adam(net.parameters())
 
+    fit(Plain(), x, y, steps)
+
+
+def stock_trainer(net, x, y, steps, clock):
+    fit(torchport.ClassificationEstimatorModule(net), x, y, steps, clock)
+
+
+def fit(module, x, y, steps, *callbacks):
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), BATCH)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = lightning.Trainer(max_steps=steps, default_root_dir=folder, accelerator="cpu")
-        trainer.fit(Plain(), loader)
+        trainer = lightning.Trainer(
+            max_steps=steps, default_root_dir=folder, accelerator="cpu", callbacks=list(callbacks)
+        )
+        trainer.fit(module, loader)
 
 
-def bare_loop(net, x, y, steps, clock):
-    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+def with_tf32(*args):
+    torch.set_float32_matmul_precision("high")
+    estimator(*args, accelerator="gpu")
+
+
+def bare_loop(net, x, y, steps, clock, device="cpu"):
+    optimizer = torch.optim.Adam(net.to(device).parameters(), fused=True)
     for features, labels in islice(cycle(zip(x.split(BATCH), y.split(BATCH), strict=True)), steps):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(net(features), labels).backward()
+        nn.functional.cross_entropy(net(features.to(device)), labels.to(device)).backward()
         optimizer.step()
         clock.on_step_end()
 
@@ -79,6 +96,11 @@ CONTENDERS = {
     "estimator": estimator,
     "lightning": plain_lightning,
     "bare": bare_loop,
+    "stock": stock_trainer,
+    "keep-freed": lambda *args: estimator(*args, keep_freed_memory=True),
+    "bare-gpu": lambda *args: bare_loop(*args, device="cuda"),
+    "gpu": lambda *args: estimator(*args, accelerator="gpu"),
+    "gpu-tf32": with_tf32,
     "one-thread": lambda *args: estimator(*args, threads=1),
     "two-processes": lambda *args: estimator(*args, threads=1, devices=2),
 }

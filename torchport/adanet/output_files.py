@@ -17,9 +17,8 @@ def write_result(iteration: Iteration, engine: Engine, report_dir: Path | None) 
     _write_files(iteration, engine, report_dir)
     if engine.model_dir is not None:
         engine.save()
-        if dist.is_initialized():  # or another rank could take the new file for a stranger's
+        if dist.is_initialized():  # so that every rank finds the file
             dist.barrier()
-            engine.files.trust_module()
 
 
 @rank_zero_only

@@ -3,11 +3,25 @@
 That is a batch of one value, a batch spread over processes, and Bessel's correction on XLA.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+
+_ALONE = threading.local()
+
+
+@contextmanager
+def without_peers() -> Iterator[None]:
+    """Keep batch norms to their own batch, for a trial run that may be on another device."""
+    before, _ALONE.is_set = getattr(_ALONE, "is_set", False), True
+    try:
+        yield
+    finally:
+        _ALONE.is_set = before
 
 
 def has_peers() -> bool:
@@ -16,6 +30,7 @@ def has_peers() -> bool:
         distributed.is_available()
         and distributed.is_initialized()
         and distributed.get_world_size() > 1
+        and not getattr(_ALONE, "is_set", False)
     )
 
 

@@ -35,7 +35,7 @@ def run_cell(
         states = states or zero_states(cell, inputs)
         return _loop(cell.advance, cell.project(inputs), states, lengths)
     if states:
-        hidden = [state.unsqueeze(0) for state in states]
+        hidden = [state.unsqueeze(0).contiguous() for state in states]  # as cuDNN requires
     else:
         hidden = [inputs.new_zeros(1, inputs.shape[0], cell.units)] * 2
     outputs, *hidden = kernel(

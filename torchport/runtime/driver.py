@@ -16,6 +16,7 @@ from torchport.runtime import lightning_internals, refusals
 from torchport.runtime.callbacks.base import StepCallback, sort_callbacks
 from torchport.runtime.callbacks.masks import keep_masks
 from torchport.runtime.callbacks.resume import Resume
+from torchport.runtime.distributed.agreement import check_same_start
 from torchport.runtime.distributed.collectives import connect_metrics
 from torchport.runtime.fit_state import FitState
 from torchport.runtime.logic import StepLogic
@@ -26,6 +27,7 @@ from torchport.runtime.steps.reducer import Reducer
 from torchport.runtime.steps.routes import choose_step
 from torchport.runtime.xla.devices import restore_gru
 from torchport_compat.errors import TorchportWarning
+from torchport_compat.torch_utils.precision import full_precision
 from torchport_compat.torch_utils.rng import preserve_rng
 
 # What Lightning says of any StepModule, under any Trainer, and what does not apply to one.
@@ -79,6 +81,8 @@ class StepDriver(StepCallback):
         self.awaits_setup, module = False, self._module
         sort_callbacks(trainer)
         refusals.check_strategy(module, trainer)
+        if trainer.precision == "32-true":
+            self._undo.enter_context(full_precision(trainer.strategy.root_device))
         with lightning_internals.present_device(module):
             module.ensure_built(partial(self._first_batch, trainer))
             if stage != "fit":  # which waits to see whether it resumes
@@ -93,6 +97,8 @@ class StepDriver(StepCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = self._module
         module.ensure_started(partial(self._first_batch, trainer))
+        if not module.engine_settings:  # an Engine has checked by now
+            check_same_start(trainer, module.run_progress)
         adopt_optimizers(module, trainer, is_resuming=self._is_resuming)
         refusals.check_features(module, trainer)
         self._enter_training_mode()

@@ -23,14 +23,15 @@ from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.model_dir import ModelDir, load_any
 from torchport.runtime.checkpointing.module_state import take_snapshot
 from torchport.runtime.config import RunConfig
+from torchport.runtime.distributed.agreement import check_same_start
 from torchport.runtime.distributed.tpu_launcher import call_with_hooks
 from torchport.runtime.event_files import EventFiles
 from torchport.runtime.module import StepModule
 from torchport.runtime.predictions import predict_batches
 from torchport.runtime.trainer_factory import (
-    make_trainer,
     quiet_lightning,
     running_trainer,
+    single_device_trainer,
     widen,
 )
 from torchport.runtime.training import run_training, step_limits
@@ -160,6 +161,7 @@ class Engine:
             own = evaluation_batches(trainer, input_fn, steps)
             head = list(islice(own, 1))
             self._load(module, checkpoint_path, lambda: head[0] if head else first_batch(input_fn))
+            check_same_start(trainer, module.run_progress)
             batches.source = chain(head, own)
 
         callbacks = [AtSetup(prepare), KeepSignals(), *as_callbacks(hooks)]
@@ -213,7 +215,7 @@ class Engine:
         """Kept between calls, because making one costs more than predicting one example."""
         if self._predictor is None or self._predictor[0] is not self.config:
             with quiet_lightning():
-                trainer = make_trainer(self.config, [], devices=1, num_nodes=1, strategy="auto")
+                trainer = single_device_trainer(self.config)
             self._predictor = (self.config, trainer)
         return self._predictor[1]
 

@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from torchport.data.batches import to_tensors
 from torchport.nn import regularization_loss
+from torchport.nn.batch_statistics import without_peers
 from torchport.runtime.config import RunConfig
 from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.divergence import Divergence
@@ -205,7 +206,8 @@ class StepLogic(LightningModule):
         if not self._is_built and type(self).build is not StepLogic.build:
             batch = get_batch()
             if batch is not None:
-                self.build(batch)
+                with without_peers():  # it is still on the CPU, whose tensors NCCL refuses
+                    self.build(batch)
                 self._is_built = True
 
     def ensure_started(self, get_batch: Callable[[], Any]) -> None:

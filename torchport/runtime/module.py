@@ -149,6 +149,7 @@ class StepModule(StepLogic):
         progress = self.run_progress
         ranks = max(len(progress.random), 1)
         checkpoint.update(
+            progress.precision_states,
             epoch=progress.epoch,
             global_step=progress.step,
             loops=lightning_internals.loop_states(progress, ranks, checkpoint.get("loops")),

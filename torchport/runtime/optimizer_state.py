@@ -73,6 +73,8 @@ def following(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[No
             for key, slot in _slots(optimizer, new).items():
                 if slot.dtype == dtypes[name]:
                     optimizer.state[new][key] = slot.to(new.dtype)
+    for optimizer in optimizers:
+        _move_step_counts(optimizer)
 
 
 def follow_parameters(
@@ -90,6 +92,15 @@ def follow_parameters(
             optimizer.state[new] = optimizer.state.pop(old)
             if hasattr(new, "device_mesh"):
                 _shard_like(new, optimizer)
+
+
+def _move_step_counts(optimizer: Optimizer) -> None:
+    """Lightning leaves `step` on the CPU, where torch's fused and capturable kernels refuse it."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+            state = optimizer.state.get(parameter, {})
+            if isinstance(state.get("step"), Tensor):
+                state["step"] = state["step"].to(parameter.device)
 
 
 def _shard_like(parameter: Any, optimizer: Optimizer) -> None:

@@ -1,6 +1,7 @@
 """Predictions: batch by batch, as a module to export, and in `tf.estimator`'s form."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchport.data.batches import take_examples, to_numpy
 from torchport.runtime.callbacks.base import notify
 from torchport.runtime.xla.devices import run_pending
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.precision import full_precision
 from torchport_compat.torch_utils.state import evaluation_mode
 from torchport_compat.torch_utils.trees import leaves
 
@@ -39,9 +41,10 @@ def predict_batches(
                 module.to(device)
             batch = trainer.strategy.batch_to_device(precision.convert_input(batch))
             notify(callbacks, "on_predict_batch_start", trainer, module, batch, index)
-            with evaluation_mode(module), precision.forward_context():
-                outputs = module.predict_step(batch, index)
-            run_pending(device)
+            with full_precision(device) if precision.precision == "32-true" else nullcontext():
+                with evaluation_mode(module), precision.forward_context():
+                    outputs = module.predict_step(batch, index)
+                run_pending(device)
             outputs = move_data_to_device(outputs, "cpu")
             notify(callbacks, "on_predict_batch_end", trainer, module, outputs, batch, index)
             yield outputs

@@ -27,6 +27,7 @@ class RunProgress:
     def __post_init__(self) -> None:
         # Lightning files have a place of their own for these.
         self.callback_states: dict[str, Any] = {}
+        self.precision_states: dict[str, Any] = {}  # a gradient scaler's, by its plugin's class
         # These two wait here for the optimizers that a user's `configure_optimizers` will make.
         self.optimizer_states: list[dict[str, Any]] = []
         self.scheduler_states: list[dict[str, Any]] = []
@@ -51,6 +52,7 @@ class RunProgress:
             **{item.name: stored[item.name] for item in fields(cls) if item.name in stored}
         )
         progress.callback_states = dict(checkpoint.get("callbacks") or {})
+        progress.precision_states = {k: v for k, v in checkpoint.items() if k.endswith("Precision")}
         return progress
 
     def __getstate__(self) -> dict[str, Any]:

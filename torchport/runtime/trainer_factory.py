@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import (
     Checkpoint,
     DeviceStatsMonitor,
@@ -123,6 +124,18 @@ def widen(module: nn.Module, config: RunConfig, get_batch: Callable[[], Any]) ->
         return get_batch
     module.double()
     return lambda: DoublePrecision().convert_input(get_batch())
+
+
+def single_device_trainer(config: RunConfig) -> Trainer:
+    """A Trainer on the one of the run's devices that belongs to this process."""
+    devices: int | list[int] = 1
+    has_gpus = config.accelerator == "auto" and torch.cuda.is_available()
+    if has_gpus or config.accelerator in ("gpu", "cuda"):
+        given = -1 if config.devices == "auto" else config.devices
+        indices = CUDAAccelerator.parse_devices(given) if torch.cuda.device_count() else []
+        rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+        devices = [indices[rank % len(indices)]] if indices else 1
+    return make_trainer(config, [], devices=devices, num_nodes=1, strategy="auto")
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from torchport.runtime.callbacks.defaults import (
 from torchport.runtime.checkpointing.model_dir import ModelDir
 from torchport.runtime.config import RunConfig
 from torchport.runtime.data_module import DataModuleInput, replaced_hook
+from torchport.runtime.distributed.agreement import check_same_start
 from torchport.runtime.distributed.collectives import gather_objects, has_xla_ranks
 from torchport.runtime.logic import overrides
 from torchport.runtime.module import StepModule
@@ -121,6 +122,9 @@ def _restore_and_open(
         return input_fn.transferred(batch) if isinstance(input_fn, DataModuleInput) else batch
 
     checkpoint = files.restore(widen(module, config, peek))
+    has_slots = module.global_step and not overrides(module, "configure_optimizers")
+    optimizers = module.named_optimizers.values() if has_slots else ()
+    check_same_start(trainer, module.run_progress, optimizers)
     rounds = open_input().rounds_per_epoch()
     module.steps_per_epoch = rounds and math.ceil(rounds / config.accumulate_grad_batches)
     _warn_if_inputs_differ(trainer, module.run_progress.input_fingerprint)

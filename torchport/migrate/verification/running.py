@@ -17,7 +17,8 @@ from torchport.migrate.verification.recording import Recorded, named
 from torchport_compat.errors import ConfigError
 from torchport_compat.printing import listed
 from torchport_compat.torch_utils.binding import TRAINING_FLAGS, bind_inputs, forward_signature
-from torchport_compat.torch_utils.state import dry_run
+from torchport_compat.torch_utils.precision import full_precision
+from torchport_compat.torch_utils.state import device_of, dry_run
 from torchport_compat.torch_utils.trees import leaves_with_paths
 
 _USUAL_INPUT = re.compile(r"x\d*|inputs?(_\w+|\d+)?|features|images?")
@@ -86,6 +87,7 @@ def run_module(
             with (
                 warnings.catch_warnings(),
                 dry_run(module),
+                full_precision(device_of(module)),
                 capture(module, sizes) as activations,
             ):
                 warnings.filterwarnings("ignore", _TENSOR_INDEXED_BY_NAME)

@@ -377,6 +377,7 @@ class Model(FrontEnd):
 
     def __dry_run(self, batch: Any, *, training: bool, score: bool = True) -> None:
         batch = self.__split(move_data_to_device(batch, device_of(self)), to_score=score)
+        on_device(self.__evaluation.metrics, device_of(self))
         with dry_run(self):
             self.training = training  # the model's own flag, and not its layers'
             self.example_inputs(batch)

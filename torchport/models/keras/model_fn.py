@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -139,5 +140,5 @@ def _take_over(metric: Metric, name: str, running: RunningMetrics, *, counts: bo
     total = running.copy_of(metric, name, metric.device)
     if counts:
         count_update(total)
-        total.merge_state(metric)
+        total.merge_state(move_data_to_device(metric.metric_state, total.device))
     metric.reset()

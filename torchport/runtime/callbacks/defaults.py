@@ -63,9 +63,6 @@ def _restore_callbacks(
     trainer: Trainer, progress: RunProgress, checkpoint: dict[str, Any] | None
 ) -> None:
     """Give each callback the state that one of its kind last had in this run."""
-    precision = trainer.precision_plugin
-    if checkpoint and (state := checkpoint.get(type(precision).__qualname__)):
-        precision.load_state_dict(state)
     for callback in lightning_internals.callbacks(trainer):
         if checkpoint and not isinstance(callback, Resume):
             callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)

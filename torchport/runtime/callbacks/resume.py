@@ -43,6 +43,8 @@ class Resume(StepCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         progress = self._module.run_progress
+        if state := progress.precision_states.get(type(trainer.precision_plugin).__qualname__):
+            trainer.precision_plugin.load_state_dict(state)
         if self._is_resuming:  # Lightning opens the loader next, which draws its order
             self._restore(trainer, progress.epoch_random if progress.batches else progress.random)
         # `estimated_stepping_batches` opens it sooner, in `configure_optimizers`.
@@ -106,6 +108,8 @@ class Resume(StepCallback):
             _, random, states = self._epoch_start
             progress.epoch_random = gather_objects(trainer, random) if progress.batches else []
             progress.loader_states = states if progress.batches else _loader_states(trainer)
+        if state := trainer.precision_plugin.state_dict():
+            progress.precision_states[type(trainer.precision_plugin).__qualname__] = state
         for callback in lightning_internals.callbacks(trainer):
             if state := callback.state_dict():
                 progress.callback_states[callback.state_key] = state

@@ -8,7 +8,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -178,4 +178,5 @@ def remove_old(folder: StrPath, newest_step: int, keep: int | None, prefix: str 
     older = [path for step, path in list_checkpoints(folder, prefix).items() if step <= newest_step]
     unfinished = as_path(folder).glob(f".{glob.escape(prefix)}-*.ckpt.*{PARTIAL_SUFFIX}")
     for path in [*(older[:-keep] if keep else []), *unfinished]:
-        path.unlink(missing_ok=True)
+        with suppress(PermissionError):  # Windows keeps a file that is being read
+            path.unlink(missing_ok=True)

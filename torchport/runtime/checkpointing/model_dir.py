@@ -107,6 +107,8 @@ class ModelDir:
         module = self._module
         newest_file: object = self._newest_file()
         is_stale = self._seen is _UNSEEN or newest_file not in (None, self._seen)
+        if self._seen is not _UNSEEN and self._is_rank_zeros_copy():
+            is_stale = False
         found = read_newest(self.folder) if is_stale and self.folder else None
         if found:
             # The position in the input comes first, since building takes a batch from there.
@@ -183,6 +185,12 @@ class ModelDir:
         """Make the next call load from the files again."""
         self._seen = _UNSEEN
         self._module.run_progress.open_input = None
+
+    def _is_rank_zeros_copy(self) -> bool:
+        """Whether the newest file is one that rank 0 wrote of the state that this rank has too."""
+        if not (self.folder and rank_zero_only.rank):  # type: ignore[attr-defined]
+            return False
+        return max(list_checkpoints(self.folder), default=None) == self._module.global_step
 
     def _newest_file(self) -> tuple[int, str] | None:
         found = list_checkpoints(self.folder) if self.folder else {}

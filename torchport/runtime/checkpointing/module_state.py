@@ -31,9 +31,6 @@ def take_snapshot(module: StepLogic) -> Checkpoint:
     if module.fit_state.is_running:
         schedulers = module.trainer.lr_scheduler_configs
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in schedulers]
-        precision = module.trainer.precision_plugin
-        if state := precision.state_dict():
-            checkpoint[type(precision).__qualname__] = state
         for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_save_checkpoint(module.trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)

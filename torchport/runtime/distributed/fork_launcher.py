@@ -6,6 +6,7 @@ the trained module and the hooks' state in the caller's hands.
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -50,6 +51,8 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
             else:
                 rank = next_rank
                 warnings.simplefilter("ignore")  # rank 0 gives the same ones
+                if multiprocessing.get_start_method() == "forkserver":  # which serves rank 0
+                    multiprocessing.set_start_method("fork", force=True)
                 break
         failure: BaseException | None = None
         try:

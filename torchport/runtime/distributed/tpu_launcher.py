@@ -69,6 +69,8 @@ def call_in_processes(function: Callable[[], T]) -> T:
                 process.kill()
         if request.number:
             leave(request.number)
+        # On a pod, only the caller on the host of rank 0 may write files from now on.
+        rank_zero_only.rank = min(int(file.stem) for file in folder.glob("*.rank"))  # type: ignore[attr-defined]
         result: T = pickle.loads((folder / "result").read_bytes())
     return result
 
@@ -98,6 +100,7 @@ def _run_replica(
     rank = xla.join_replicas(local_rank, processes)
     ReplicaStrategy.is_inside_replica = True
     rank_zero_only.rank = rank  # type: ignore[attr-defined]
+    (folder / f"{rank}.rank").touch()
     try:
         result = function()
     except TorchportError as error:

@@ -20,6 +20,7 @@ from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.logic import StepLogic
 from torchport.runtime.steps.base import TrainStep, bound_hooks
 from torchport.runtime.steps.gradients import Gradients, StepSum, take_gradients, trainable
+from torchport.runtime.steps.scaling import DivergedOptimizers
 from torchport_compat.torch_utils.optimizers import parameters_of
 
 # One Lightning iteration costs about as much as a small model's step, so steps share it this long.
@@ -47,6 +48,9 @@ class ManualStep(TrainStep):
             p.requires_grad and p not in owned for p in module.parameters()
         )
         self._sum: StepSum | None = None
+        self._diverged: DivergedOptimizers | None = None
+        if self._scaler is not None and module.tolerates_nan:
+            self._diverged = DivergedOptimizers(self._scaler, self._optimizers)
 
     def run(self, batch: Any) -> Tensor | None:
         state, loader = self._state, self._loader
@@ -100,13 +104,18 @@ class ManualStep(TrainStep):
         return total.over_ranks(parameters, partial(all_sum, self._trainer))
 
     def _update(self, gradients: Gradients) -> None:
-        trainer, module = self._trainer, self._module
+        trainer, module, scaler = self._trainer, self._module, self._scaler
+        scaled = {name for name, own in gradients.items() if own} if scaler else set()
+        next_scale = None
+        if self._diverged is not None:
+            next_scale = self._diverged.look_at(gradients)
+            scaled -= self._diverged.names
         for name, own in gradients.items():
             optimizer = self._optimizers[name]
             for parameter, gradient in own.items():
                 parameter.grad = gradient
-            if self._scaler is not None and own:
-                self._scaler.unscale_(optimizer)
+            if scaler and name in scaled:
+                scaler.unscale_(optimizer)
             for hook in self._before_update:
                 hook(trainer, module, optimizer)
             module.on_before_optimizer_step(optimizer)
@@ -115,8 +124,8 @@ class ManualStep(TrainStep):
                 gradient_clip_val=trainer.gradient_clip_val,
                 gradient_clip_algorithm=trainer.gradient_clip_algorithm,
             )
-            if self._scaler is not None and own:
-                self._scaler.step(optimizer)
+            if scaler and name in scaled:
+                scaler.step(optimizer)
             else:
                 optimizer.step()
             for hook in self._before_zero_grad:
@@ -124,8 +133,8 @@ class ManualStep(TrainStep):
             module.on_before_zero_grad(optimizer)
             for parameter in own:
                 parameter.grad = None
-        if self._scaler is not None and any(gradients.values()):
-            self._scaler.update()
+        if scaler and scaled:
+            scaler.update(next_scale)
 
 
 def _total(losses: Mapping[str, Tensor], joined: Mapping[str, Tensor]) -> Tensor | None:

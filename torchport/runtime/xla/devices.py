@@ -131,11 +131,17 @@ def gather_replicas(value: T) -> list[T]:
 
 def copy_from_first_replica(tensors: list[Tensor]) -> None:
     """Give `tensors` the values that they have on rank 0."""
-    from torch_xla.core import xla_model
+    from torch_xla import runtime
 
-    if tensors:
-        xla_model.collective_broadcast(tensors)
-        run_pending(tensors[0].device)
+    if not tensors:
+        return
+    # torch-xla's broadcast multiplies the other ranks' values by 0, which turns infinities to NaN.
+    # The flag is sent as data, and not as a constant, so that every rank compiles the same graph.
+    is_first = torch.tensor([runtime.global_ordinal() == 0] * 2).to(tensors[0].device)[0]
+    with torch.no_grad():
+        for tensor in tensors:
+            tensor.copy_(sum_replicas(torch.where(is_first, tensor, torch.zeros_like(tensor))))
+    run_pending(tensors[0].device)
 
 
 def connect_metrics(modules: Iterable[nn.Module]) -> None:

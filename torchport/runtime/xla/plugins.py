@@ -116,8 +116,13 @@ class ReplicaStrategy(XLAStrategy):
     is_inside_replica = False
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(sync_module_states=False)
         self._launched = True
+
+    def model_to_device(self) -> None:
+        super().model_to_device()
+        assert self.model is not None
+        xla.copy_from_first_replica([*self.model.parameters(), *self.model.buffers()])
 
     def _configure_launcher(self) -> None:
         self._launcher = None
