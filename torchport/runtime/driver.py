@@ -35,6 +35,7 @@ _NOISE = [
     "You defined a `validation_step` but have no `val_dataloader`",
     "You're resuming from a checkpoint that ended before",
     "Using ModelCheckpoint with manual optimization",
+    "Total length of `list` across ranks is zero",  # a module that has nothing to validate on
 ]
 
 
