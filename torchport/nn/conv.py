@@ -73,7 +73,12 @@ class _TensorFlowConv(ConvBase):
         add_regularizers(self, weight=kernel_regularizer, bias=bias_regularizer)
 
     def reset_parameters(self) -> None:
-        initialize(self.weight, self.kernel_initializer)
+        kernel: Tensor = self.weight
+        is_depthwise = self.groups == self.in_channels > 1 and not self.transposed
+        if is_depthwise and isinstance(self.kernel_initializer, str):
+            # TensorFlow counts the channels as the inputs, and the multiplier as the outputs.
+            kernel = kernel.detach().unflatten(0, (self.groups, -1)).squeeze(2).transpose(0, 1)
+        initialize(kernel, self.kernel_initializer)
         initialize(self.bias, self.bias_initializer)
 
 
