@@ -1,6 +1,6 @@
 """Clipping gradients as TensorFlow does, which keeps a row for each lookup of an embedding."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,18 +14,37 @@ from torchport_compat.torch_utils.torch_internals import writable_values
 
 @dataclass
 class _Sums:
-    """Of one table's gradients since the last step."""
+    """Of one table's gradients since the last step. They are sparse if the table's are."""
 
     whole: Tensor
-    hook: RemovableHandle
+    hook: RemovableHandle | None = None
     lookups: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # ids, and their rows
+
+    def add_whole(self, gradient: Tensor) -> None:
+        self.whole = gradient + self.whole if self.whole.is_sparse else self.whole.add_(gradient)
+
+    def add_rows(self, ids: Tensor, padding: int | None, gradient: Tensor) -> None:
+        ids = ids.flatten().long()
+        rows = gradient.reshape(len(ids), self.whole.shape[1]).to(self.whole.dtype, copy=True)
+        if padding is not None:
+            rows.masked_fill_((ids == padding)[:, None], 0)
+        self.lookups.append((ids, rows))
+
+    def added(self, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """The sum of this rank's rows, each changed first."""
+        total = torch.zeros_like(self.whole)
+        for ids, rows in self.lookups:
+            if total.is_sparse:
+                total += torch.sparse_coo_tensor(
+                    ids[None], change(rows), total.shape, check_invariants=False
+                )
+            else:
+                total.index_add_(0, ids, change(rows))
+        return total
 
     def unlooked(self) -> Tensor:
         """What came by other ways than lookups, such as tied output weights."""
-        rest = self.whole.clone()
-        for ids, rows in self.lookups:
-            rest.index_add_(0, ids, rows, alpha=-1)
-        return _over_ranks(rest)
+        return _over_ranks(self.whole + self.added(torch.neg))
 
 
 class LookupGradients:
@@ -38,8 +57,9 @@ class LookupGradients:
     def __init__(self, *embeddings: nn.Embedding) -> None:
         self._embeddings = embeddings
         self._sums: dict[nn.Module, _Sums] = {}
-        for embedding in embeddings:
-            embedding.register_forward_hook(self._note_lookup)
+        self._hooks = [
+            layer.register_forward_hook(self._note_lookup, with_kwargs=True) for layer in embeddings
+        ]
 
     def take_ratio(self, parameter: Tensor) -> Tensor | float:
         """TensorFlow's squared norm of a parameter's gradient, over the true one. Starts anew.
@@ -48,56 +68,80 @@ class LookupGradients:
         """
         if (sums := self._take(parameter)) is None:
             return 1.0
-        squares = sum((rows.square().sum() for _, rows in sums.lookups), sums.whole.new_zeros(()))
-        theirs = sums.unlooked().square().sum() + _over_ranks(squares)
-        true = _over_ranks(sums.whole).square().sum()
+        zero = parameter.new_zeros(())
+        squares = sum((rows.square().sum() for _, rows in sums.lookups), zero)
+        theirs = writable_values(sums.unlooked()).square().sum() + _over_ranks(squares)
+        true = writable_values(_over_ranks(sums.whole)).square().sum()
         return torch.where(true > 0, theirs / true, 1.0)
 
     @torch.no_grad()
     def clip_by_value(self, parameters: Iterable[Tensor], low: float, high: float) -> None:
-        """Clip each lookup's row before they are added, as TensorFlow 1.15's `clip_by_value`."""
+        """Clip each lookup's row before they are added, as TensorFlow 1.15's `clip_by_value`.
+
+        The gradient of any other parameter is simply clamped.
+        """
         for parameter in parameters:
-            if parameter.grad is None or (sums := self._take(parameter)) is None:
+            if (gradient := parameter.grad) is None:
                 continue
-            rest, whole = sums.unlooked(), _over_ranks(sums.whole).norm()
-            # Ranks, accumulation and mixed precision have scaled the gradient since.
-            scale = torch.where(whole > 0, parameter.grad.to_dense().norm() / whole, 0.0)
-            clipped = torch.zeros_like(rest)
-            for ids, rows in sums.lookups:
-                clipped.index_add_(0, ids, (scale * rows).clamp(low, high))
-            clipped = _over_ranks(clipped) + (scale * rest).clamp(low, high)
-            is_sparse = parameter.grad.is_sparse
-            parameter.grad = (
-                clipped.sparse_mask(parameter.grad.coalesce()) if is_sparse else clipped
-            )
+            if (sums := self._take(parameter)) is not None:
+                rest, whole = sums.unlooked(), writable_values(_over_ranks(sums.whole)).norm()
+                if whole > 0:
+                    # Ranks, accumulation and mixed precision have scaled the gradient since.
+                    scale = writable_values(gradient).norm() / whole
+                    writable_values(rest).mul_(scale).clamp_(low, high)
+                    rows = sums.added(partial(_scaled_and_clamped, scale, low, high))
+                    parameter.grad = _over_ranks(rows) + rest
+                    continue
+            writable_values(gradient).clamp_(low, high)
+
+    def clear(self) -> None:
+        """Forget the lookups so far, for a step that was not clipped."""
+        for sums in self._sums.values():
+            if sums.hook is not None:
+                sums.hook.remove()
+        self._sums.clear()
+
+    def remove(self) -> None:
+        """Stop following the embeddings."""
+        self.clear()
+        for hook in self._hooks:
+            hook.remove()
 
     def _take(self, parameter: Tensor) -> _Sums | None:
-        layer = next((layer for layer in self._sums if layer.weight is parameter), None)
-        if layer is None:
+        layers = [layer for layer in self._embeddings if layer.weight is parameter]
+        if not layers or parameter.grad is None:
             return None
-        self._sums[layer].hook.remove()
-        return self._sums.pop(layer)
+        # A rank that looked nothing up must still take part in the sums over ranks.
+        sums = self._sums.pop(layers[0], None) or _Sums(torch.zeros_like(parameter.grad))
+        if sums.hook is not None:
+            sums.hook.remove()
+        if not parameter.grad.is_sparse:
+            sums.whole = sums.whole.to_dense()
+        return sums
 
-    def _note_lookup(self, layer: Any, args: tuple[Tensor, ...], rows: Tensor) -> None:
+    def _note_lookup(
+        self, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], rows: Tensor
+    ) -> None:
         if not (layer.training and rows.requires_grad):
             return
-        if layer not in self._sums:
-            whole = torch.zeros_like(layer.weight)
-            hook = layer.weight.register_hook(partial(_add_to, whole))
-            self._sums[layer] = _Sums(whole, hook)
-        rows.register_hook(partial(_add_rows, self._sums[layer], args[0]))
+        weight = layer.weight
+        first = next((other for other in self._embeddings if other.weight is weight), layer)
+        if first not in self._sums:  # layers that share a table share its sums
+            layout = torch.sparse_coo if layer.sparse else torch.strided
+            whole = torch.zeros(
+                weight.shape, dtype=weight.dtype, device=weight.device, layout=layout
+            )
+            sums = self._sums[first] = _Sums(whole)
+            sums.hook = weight.register_hook(sums.add_whole)
+        ids = (*args, *kwargs.values())[0]
+        rows.register_hook(partial(self._sums[first].add_rows, ids, layer.padding_idx))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sums": {}}
 
 
-def _add_to(total: Tensor, gradient: Tensor) -> None:
-    total.add_(gradient)
-
-
-def _add_rows(sums: _Sums, ids: Tensor, gradient: Tensor) -> None:
-    rows = gradient.reshape(ids.numel(), -1).to(sums.whole.dtype, copy=True)
-    sums.lookups.append((ids.flatten().long(), rows))
+def _scaled_and_clamped(scale: Tensor, low: float, high: float, rows: Tensor) -> Tensor:
+    return (scale * rows).clamp(low, high)
 
 
 def _over_ranks(tensor: Tensor) -> Tensor:

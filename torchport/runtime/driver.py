@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchport.data.arrays import ArrayInput
+from torchport.optim import LookupGradients
 from torchport.runtime import lightning_internals, refusals
 from torchport.runtime.callbacks.base import StepCallback, sort_callbacks
 from torchport.runtime.callbacks.masks import keep_masks
@@ -57,6 +58,7 @@ class StepDriver(StepCallback):
         self._step: TrainStep | None = None
         self._reducer: Reducer | None = None
         self._is_resuming = False
+        self._lookups_step = 0
         self._undo = ExitStack()
         for message in _NOISE:
             _ignore_warning(message, self._undo)
@@ -127,6 +129,7 @@ class StepDriver(StepCallback):
         if not module.tolerates_nan:
             module.divergence.start(module, trainer.optimizers)
         module.fit_state = FitState(is_running=True)
+        self._follow_lookups(trainer)
         self._step = choose_step(module, trainer, self._reducer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -145,6 +148,10 @@ class StepDriver(StepCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         assert self._step is not None
         self._step.after_batch()
+        lookups, step = self._module.fit_state.lookups, self._module.global_step
+        if lookups is not None and step != self._lookups_step:
+            lookups.clear()  # a clipping hook of the user's own leaves them behind
+            self._lookups_step = step
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = self._module
@@ -159,6 +166,19 @@ class StepDriver(StepCallback):
         self._undo.close()
 
     on_exception = teardown
+
+    def _follow_lookups(self, trainer: Trainer) -> None:
+        """Clipping needs each lookup's gradient. XLA's replicas could not share them."""
+        module = self._module
+        if trainer.gradient_clip_val and module.device.type != "xla":
+            # A subclass with a `forward` of its own may return more than the rows.
+            tables: list[Any] = [
+                layer for layer in module.modules() if type(layer).forward is nn.Embedding.forward
+            ]
+            if tables:
+                module.fit_state.lookups = LookupGradients(*tables)
+                self._lookups_step = module.global_step
+                self._undo.callback(module.fit_state.lookups.remove)
 
     def _enter_training_mode(self) -> None:
         """Undo an `eval()` of the whole network. One of a part is a choice, and stays."""

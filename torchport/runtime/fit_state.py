@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchport.optim import LookupGradients
 from torchport_compat.errors import TorchportError
 
 
@@ -32,6 +33,7 @@ class FitState:
     burst_deadline: float = 0.0  # until then, steps share one of Lightning's iterations
     penalty: Tensor | None = None  # what `regularized` added to the latest loss
     on_outputs: Callable[[Any, tuple[Any, ...]], None] | None = None  # set while a teacher listens
+    lookups: LookupGradients | None = None  # set while embeddings' gradients are clipped
     _unchecked: tuple[Tensor, int] | None = None
 
     def end_burst(self) -> None:

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.optim import LookupGradients, clip_by_global_norm
 from torchport.quantization import restore_quantizers
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import find_callback
@@ -18,7 +19,7 @@ from torchport.runtime.evaluation import LoaderEvaluations, numbers_in
 from torchport.runtime.logic import StepLogic
 from torchport.runtime.optimizer_state import follow_parameters, keep_edits
 from torchport.runtime.progress import RunProgress
-from torchport.runtime.steps.gradients import clip_gradients, trainable
+from torchport.runtime.steps.gradients import trainable
 from torchport_compat.errors import ConfigError
 
 
@@ -101,10 +102,14 @@ class StepModule(StepLogic):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Clip as TensorFlow does: with no epsilon in the norm, and sparse gradients too."""
-        if gradient_clip_val:
-            gradients = [p.grad for p in trainable(optimizer) if p.grad is not None]
-            clip_gradients(gradients, gradient_clip_val, gradient_clip_algorithm or "norm")
+        """Clip as TensorFlow does: with no epsilon in the norm, and each lookup's row apart."""
+        if not gradient_clip_val:
+            return
+        lookups = self.fit_state.lookups or LookupGradients()
+        if gradient_clip_algorithm == "value":
+            lookups.clip_by_value(trainable(optimizer), -gradient_clip_val, gradient_clip_val)
+        else:
+            clip_by_global_norm(trainable(optimizer), gradient_clip_val, self.fit_state.lookups)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         if self._driver is None:

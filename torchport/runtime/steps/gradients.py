@@ -1,13 +1,11 @@
 """One step's gradients: taken per loss, summed over batches and averaged over ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
-
-from torchport_compat.torch_utils.torch_internals import writable_values
 
 # For each optimizer's name, the gradient of each parameter that its loss reached.
 Gradients = dict[str, dict[Tensor, Tensor]]
@@ -122,19 +120,6 @@ class StepSum:
             elif used:
                 gradients[name][parameter] = _in_layout_of(parameter, part)
         return gradients, dict(zip(self.losses, losses.clone().unbind(), strict=True))
-
-
-def clip_gradients(gradients: Sequence[Tensor], limit: float, algorithm: str) -> None:
-    """Clip in place, as `tf.clip_by_global_norm` ("norm") or `tf.clip_by_value` ("value")."""
-    values = [writable_values(g) for g in gradients]
-    if algorithm == "value":
-        for value in values:
-            value.clamp_(-limit, limit)
-    elif values:
-        norm = torch.nn.utils.get_total_norm(values)
-        scale = limit / norm.clamp(min=limit)
-        for value in values:
-            value.mul_(scale)
 
 
 def _dense_part(gradient: Tensor | None, parameter: Tensor) -> Tensor:
