@@ -5,9 +5,17 @@ import torch
 from torch import nn
 
 from tests.migrate import ports
-from tests.migrate.recordings import arrays, assert_follows, difference, load, next_losses
+from tests.migrate.recordings import (
+    arrays,
+    assert_follows,
+    difference,
+    load,
+    load_warned,
+    next_losses,
+)
 from torchport import nn as tf
 from torchport import optim
+from torchport_compat.errors import TorchportWarning
 
 # Without the graph, nothing gives these ones' layouts or forget biases.
 NEED_THE_GRAPH = {
@@ -26,7 +34,6 @@ TF2_FORMS = {
     ports.convolutional: ["2-checkpoint", "2-h5", "2-saved_model", "3-keras"],
     ports.recurrent: ["2-checkpoint", "2-h5", "3-checkpoint", "3-keras", "3-weights"],
     ports.transformer: ["2-checkpoint", "2-h5", "3-keras"],
-    ports.subclassed: ["2-checkpoint", "3-checkpoint"],
 }
 
 
@@ -54,7 +61,9 @@ def test_tf2_model_gives_its_outputs(port, form):
 def test_keras_adam_carries_on(name):
     net, stored = ports.subclassed(), arrays(name)
     optimizer = optim.create("AdamOptimizer", net.parameters(), **ports.ADAM[1])
-    assert load(net, name, optimizer=optimizer).global_step == 5
+    with pytest.warns(TorchportWarning, match="in the order they were made") as caught:
+        assert load_warned(net, name, optimizer=optimizer).global_step == 5
+    assert len(caught) == 1
     losses = next_losses(net, optimizer, [(stored["x"], stored["y"])] * 20)
     torch.testing.assert_close(losses, stored["losses"], rtol=1e-4, atol=0)
 

@@ -6,11 +6,11 @@ from torch import nn
 
 from tests.helpers.weights import assert_same_weights, snapshot
 from tests.migrate import ports
-from tests.migrate.recordings import difference, load, recording
+from tests.migrate.recordings import difference, load, load_warned, recording
 from torchport import load_tf_checkpoint
 from torchport.migrate import MappingError
 from torchport_compat import open_checkpoint
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportWarning
 from torchport_compat.mapping.rules import read_rules
 
 
@@ -114,7 +114,10 @@ def test_the_offered_map_keeps_the_rules_given_and_loads_as_it_is(tmp_path):
 
 def test_names_in_an_object_checkpoint_need_no_suffix():
     net = ports.subclassed()
-    report = load(net, "subclassed-2-checkpoint", name_map={"model/zebra/kernel": "0.weight"})
+    with pytest.warns(TorchportWarning, match="in the order they were made"):
+        report = load_warned(
+            net, "subclassed-2-checkpoint", name_map={"model/zebra/kernel": "0.weight"}
+        )
     assert report.matches[0].evidence == "rule"
 
 

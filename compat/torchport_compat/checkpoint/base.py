@@ -70,7 +70,14 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         return None
 
     def keras_layers(self) -> dict[str, list[str]]:
-        """A Keras file's layers that have weights, each with its tensors' names, in model order."""
+        """A Keras file's layers that have weights, each with its tensors' names.
+
+        They come as they are stored, which is often the model's order, but is no proof of it.
+        """
+        return {}
+
+    def keras_names(self) -> dict[str, str]:
+        """The own name of each object that Keras 3 stored, by its path. The model's path is ""."""
         return {}
 
     def stream(self, names: Iterable[str]) -> Iterator[bytes | memoryview]:

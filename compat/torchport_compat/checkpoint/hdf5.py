@@ -42,7 +42,7 @@ _KERAS_ATTRIBUTES = (
 
 
 class Dataset(NamedTuple):
-    """One entry. Addresses rise in the order in which the entries were written."""
+    """One entry. Addresses mostly rise in the order in which the entries were written."""
 
     info: TensorInfo
     link: bytes

@@ -62,6 +62,13 @@ class KerasCheckpoint(Checkpoint):
     def keras_layers(self) -> dict[str, list[str]]:
         return {layer: list(names) for layer, names in self._layers.items() if names}
 
+    def keras_names(self) -> dict[str, str]:
+        return {
+            group.removesuffix("vars").rstrip("/\\").replace("\\", "/"): found["name"][0]
+            for group, found in self._attributes.items()
+            if re.search(r"(^|[/\\])vars$", group) and found.get("name")
+        }
+
     def close(self) -> None:
         self._remove()
 
@@ -94,6 +101,6 @@ class KerasCheckpoint(Checkpoint):
                 numbered = NUMBERED_VARIABLE.fullmatch(name)
                 groups[numbered[1] if numbered else name.rpartition("/")[0]].append(name)
         if all(NUMBERED_VARIABLE.fullmatch(names[0]) for names in groups.values()):
-            # Nothing lists these layers, but Keras writes them in the model's order.
+            # Nothing lists these layers. Addresses suit a listing, but HDF5 reuses freed space.
             return dict(sorted(groups.items(), key=lambda item: self._datasets[item[1][0]].address))
         return dict(groups)  # before Keras 1.0: layer_0/param_0

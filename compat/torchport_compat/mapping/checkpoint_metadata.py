@@ -2,18 +2,20 @@
 
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
+from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE
 from torchport_compat.errors import TorchportWarning
 from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.mapping.forward_graph import ForwardGraph
+from torchport_compat.mapping.keras_config import KerasLayer, KerasModel, settings_of
 from torchport_compat.mapping.names import NameParts
 
 MAX_TEXT_GRAPH_BYTES = 32 * 2**20  # text is parsed in Python, at about a megabyte a second
@@ -22,6 +24,8 @@ MAX_TEXT_GRAPH_BYTES = 32 * 2**20  # text is parsed in Python, at about a megaby
 _LISTS = re.compile(
     r"_?(all_|(non_)?trainable_)?(variables|weights)|keras_api|signatures|.*optimizer.*"
 )
+_STOCK_MODEL = re.compile(r"(sequential|functional|model)(_\d+)?")
+_LISTED_LAYERS = re.compile(r"(.*/)?(layer(_with_weights)?-\d+|_operations/\d+|_layers/\d+)/")
 
 
 @dataclass
@@ -33,6 +37,9 @@ class CheckpointMetadata:
         paths: For a variable whose name is only a key, a path that names its layer.
         aliases: Another path of a variable.
         order: Each variable's place in an object graph or a Keras file.
+        unordered_in: For a variable, the object inside which nothing records the order of running,
+            such as a subclassed model.
+        channel_axes: For a variable, where Keras had the channels of the map that it reads.
         configs: Keras's settings for each layer, by its name.
         is_tf1: Whether TensorFlow 1's saver wrote it.
         keras_version: The version of Keras that wrote an HDF5 file.
@@ -42,6 +49,8 @@ class CheckpointMetadata:
     paths: dict[str, NameParts] = field(default_factory=dict)
     aliases: dict[str, NameParts] = field(default_factory=dict)
     order: dict[str, int] = field(default_factory=dict)
+    unordered_in: dict[str, NameParts] = field(default_factory=dict)
+    channel_axes: dict[str, int] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_tf1: bool = False
     keras_version: str | None = None
@@ -54,6 +63,10 @@ class CheckpointMetadata:
         path = self.aliases.get(variable) or self.path(variable)
         found = (self.configs.get(part) for part in reversed(path))
         return next(filter(None, found), {})
+
+    def note_layout(self, variable: str, layer: KerasLayer) -> None:
+        if layer.channel_axis is not None:
+            self.channel_axes[variable] = layer.channel_axis
 
     @property
     def channels_first(self) -> bool:
@@ -72,20 +85,23 @@ def read_metadata(checkpoint: Checkpoint) -> CheckpointMetadata:
         # Keras 3 does not track a list of layers. Only its optimizer then has them all in order.
         unnamed = {key for key, path, _ in found if not path}
         trained = _trained_variables(objects.nodes)
-        keys = [*(() if unnamed.isdisjoint(trained) else trained), *(key for key, _, _ in found)]
+        is_untracked = not unnamed.isdisjoint(trained)
+        keys = [*(trained if is_untracked else ()), *(key for key, _, _ in found)]
         metadata.order = {key: place for place, key in enumerate(dict.fromkeys(keys))}
         for key, path, full_name in found:
             metadata.paths[key] = path or split_name(full_name or key)
             metadata.aliases[key] = split_name(full_name or key)
+            if path or is_untracked or not _STOCK_MODEL.fullmatch(metadata.aliases[key][0]):
+                metadata.unordered_in[key] = _outermost_custom_object(path)
     else:
         metadata.is_tf1 = checkpoint.format not in ("hdf5", "keras")
         metadata.graph = _read_graph(checkpoint.graph_path) if checkpoint.graph_path else None
-    names = (name for layer in checkpoint.keras_layers().values() for name in layer)
-    metadata.order |= {name: place for place, name in enumerate(names)}
-    config = checkpoint.keras_config()
-    metadata.configs = dict(_layer_configs(config))
-    metadata.keras_version = checkpoint.keras_version()
-    metadata.aliases.update(_keras_aliases(checkpoint if config else (), config))
+    if layers := checkpoint.keras_layers():
+        config = checkpoint.keras_config()
+        metadata.configs = dict(_layer_configs(config))
+        metadata.keras_version = checkpoint.keras_version()
+        is_numbered = all(NUMBERED_VARIABLE.fullmatch(names[0]) for names in layers.values())
+        (_read_numbered if is_numbered else _read_listed)(metadata, checkpoint, KerasModel(config))
     return metadata
 
 
@@ -143,40 +159,60 @@ def _layer_configs(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         if isinstance(item, dict):
             settings = item.get("config")
             if isinstance(settings, dict) and isinstance(settings.get("name"), str):
-                wrapped = _settings(settings.get("layer")) | _settings(settings.get("cell"))
+                wrapped = settings_of(settings.get("layer")) | settings_of(settings.get("cell"))
                 yield settings["name"], wrapped | settings | {"class_name": item.get("class_name")}
             pending += item.values()
         elif isinstance(item, list):
             pending += item
 
 
-def _settings(layer: Any) -> dict[str, Any]:
-    settings = layer.get("config") if isinstance(layer, dict) else None
-    return settings if isinstance(settings, dict) else {}
-
-
-def _given_names(model: Any) -> Iterator[tuple[NameParts, NameParts]]:
-    """Each layer's path in a `.keras` file, which numbers each class afresh, and its own names."""
-    pending: list[tuple[Any, NameParts, NameParts]] = [(model, (), ())]
-    while pending:
-        model, stored, names = pending.pop()
-        layers, counts = _settings(model).get("layers"), Counter[str]()
-        for layer in filter(_settings, layers if isinstance(layers, list) else ()):
-            kind = str(layer.get("class_name")).lower()
-            path = (*stored, "layers", f"{kind}{counts[kind] or ''}")
-            pending.append((layer, path, (*names, str(_settings(layer).get("name")))))
-            counts[kind] += 1
-            yield pending[-1][1:]
-
-
-def _keras_aliases(variables: Iterable[str], config: Any) -> Iterator[tuple[str, NameParts]]:
-    given = dict(_given_names(config))
-    for variable in variables:
+def _read_numbered(metadata: CheckpointMetadata, checkpoint: Checkpoint, model: KerasModel) -> None:
+    """Keras 3 stores attributes by the alphabet, so only its configuration and names give order."""
+    own_names = checkpoint.keras_names()
+    for variable in chain.from_iterable(checkpoint.keras_layers().values()):
         path = split_name(variable)
-        plain = tuple(part.replace("_", "") for part in path)
-        scopes = (plain[:length] for length in range(len(path) - 2, 0, -1))
-        if path[-2:-1] == ("vars",) and (scope := next(filter(given.__contains__, scopes), None)):
-            yield variable, (*given[scope], *path[len(scope) : -2], path[-1])
+        layer, rest = model.find_numbered(path)
+        start, scope = len(path) - len(rest), path[:-2]
+        inner = [
+            own_names.get("/".join(scope[: at + 1]), "" if scope[at] == "layers" else scope[at])
+            for at in range(start, len(scope))
+        ]
+        if layer.names or own_names:
+            metadata.aliases[variable] = (*layer.names, *filter(None, inner), path[-1])
+        if layer.names:
+            metadata.order[variable] = layer.place
+            metadata.note_layout(variable, layer)
+        else:
+            while start + 2 <= len(scope) and _lists_its_layers(scope[: start + 1], own_names):
+                start += 2
+        metadata.unordered_in[variable] = path[:start]
+
+
+def _lists_its_layers(path: NameParts, own_names: Mapping[str, str]) -> bool:
+    """Whether `path` leads to the layers of a sequential or functional model, as far as is told."""
+    model = "/".join(path[:-1])
+    is_functional = "/".join([*path, "input_layer"]) in own_names
+    names = (*path[-2:-1], own_names.get(model, "model"))
+    return path[-1] == "layers" and (is_functional or any(map(_STOCK_MODEL.fullmatch, names)))
+
+
+def _read_listed(metadata: CheckpointMetadata, checkpoint: Checkpoint, model: KerasModel) -> None:
+    """The file lists the outermost layers in order, but a nested model's frozen weights last."""
+    places = {}
+    for number, (group, variables) in enumerate(checkpoint.keras_layers().items()):
+        for variable in variables:
+            layer = model.find_named(split_name(variable))
+            places[variable] = (number, layer.place)
+            metadata.unordered_in[variable] = layer.names or (group,)
+            metadata.note_layout(variable, layer)
+    ordered = sorted(places, key=places.__getitem__)
+    metadata.order |= {variable: place for place, variable in enumerate(ordered)}
+
+
+def _outermost_custom_object(path: NameParts) -> NameParts:
+    """The start of an object's path, for as long as it leads through lists of a model's layers."""
+    found = _LISTED_LAYERS.match("".join(f"{part}/" for part in path))
+    return path[: found[0].count("/")] if found else ()
 
 
 def _read_graph(path: Path) -> ForwardGraph | None:

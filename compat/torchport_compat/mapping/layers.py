@@ -69,6 +69,9 @@ class Layer:
         activation: The first function that its output goes through, where that was seen.
         free_layout: Whether it is a bare parameter whose layout nothing reveals.
         channels_first: Whether TensorFlow flattened the feature map it reads channels-first.
+        unknown_flatten: Whether TensorFlow moved that map's axes in a way that was not followed.
+        unordered_in: The object of TensorFlow's, such as a subclassed model, that holds it and
+            does not record in which order its layers run.
     """
 
     name: str
@@ -84,6 +87,8 @@ class Layer:
     activation: str | None = None
     free_layout: bool = False
     channels_first: bool = False
+    unknown_flatten: bool = False
+    unordered_in: tuple[str, ...] | None = None
 
     def port(self, role: str) -> Port | None:
         return next((port for port in self.ports if port.role == role), None)

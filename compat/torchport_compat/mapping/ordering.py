@@ -125,24 +125,52 @@ def _as_keras_numbered(sources: Sequence[Layer]) -> list[Layer] | None:
     It stores a functional model's layers by depth, which interleaves branches. Only these numbers
     say in which order they were made.
     """
-    numbers, kinds = {}, set()
-    for source in sources:
-        path = (source.aliases or (source.path,))[0]
-        found = (re.fullmatch(_DEFAULT_NAME, part) for part in reversed(path))
-        name = next(filter(None, found), None)
-        if name is None or source.position is None or source.parents is not None:
-            return None
-        numbers[source] = int(name[2] or 0)
-        kinds.add(name[1])
-    if len(kinds) > 1 or len(set(numbers.values())) < len(sources):
+    names = {source: name for source in sources if (name := _default_name(source))}
+    is_keras = all(source.parents is None and _is_from_objects(source) for source in sources)
+    if not is_keras or len(set(names.values())) < len(sources):
         return None
-    return sorted(sources, key=numbers.__getitem__)
+    kinds = {kind for kind, _ in names.values()}
+    return sorted(sources, key=names.__getitem__) if len(kinds) == 1 else None
+
+
+def _is_from_objects(source: Layer) -> bool:
+    return source.position is not None or source.unordered_in is not None
+
+
+def _default_name(source: Layer) -> tuple[str, int] | None:
+    """The kind and the number in the name that Keras gave a layer: `dense_3`."""
+    path = (source.aliases or (source.path,))[0]
+    name = next(filter(None, (re.fullmatch(_DEFAULT_NAME, part) for part in reversed(path))), None)
+    return (name[1], int(name[2] or 0)) if name else None
+
+
+def _compare_default_names(a: Layer, b: Layer) -> int:
+    first, second = _default_name(a), _default_name(b)
+    if first is None or second is None or first[0] != second[0]:
+        return 0
+    return (first > second) - (first < second)
+
+
+def is_order_guessed(a: Layer, b: Layer) -> bool:
+    """Whether the file says only when two layers were made or stored, and not when they run."""
+    if a.unordered_in is None or b.unordered_in is None:
+        return False
+    if a.unordered_in == b.unordered_in:
+        return True
+    # With no configuration, Keras 3 numbers each class by itself.
+    scopes = _first_distinct_scopes(a, b) if a.position is None else None
+    return scopes is not None and not compare_parts(scopes[0][-1], scopes[1][-1])
 
 
 def compare_as_made(a: Layer, b: Layer) -> int:
     """Which TensorFlow made first, by its records or by their names. 0 if neither says."""
-    if a.position is not None and b.position is not None and a.position != b.position:
-        return -1 if a.position < b.position else 1
+    has_places = a.position is not None and b.position is not None and a.position != b.position
+    # Without aliases, a Keras 3 file's paths hold its own numbers, which start anew in each list.
+    has_names = has_places or bool(a.aliases and b.aliases)
+    if has_names and is_order_guessed(a, b) and (by_number := _compare_default_names(a, b)):
+        return by_number
+    if has_places:
+        return -1 if (a.position or 0) < (b.position or 0) else 1
     if (a.parents is None) != (b.parents is None):
         return -1 if b.parents is None else 1  # the graph does not use one of them
     scopes = _first_distinct_scopes(a, b)

@@ -8,11 +8,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
+from itertools import pairwise
 
 from torchport_compat.mapping.flow import Flow
 from torchport_compat.mapping.layers import Layer, LayerKind, squeeze
 from torchport_compat.mapping.match_by_name import Candidates, by_roles, narrow, same_named
-from torchport_compat.mapping.ordering import Ordering
+from torchport_compat.mapping.ordering import Ordering, is_order_guessed
 
 
 class Basis(StrEnum):
@@ -48,6 +49,7 @@ class Pairing:
         ambiguous: Groups of layers that fit each other, where nothing says which is which.
         misfits: Pairs that are called alike but differ in shape.
         branches: Targets that were paired by order, though they lie on different branches.
+        guessed: Sources that were paired by an order which their file does not record.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Pairing:
         """`targets` come in declared order, and `flow` is that of a run of their module."""
         self._sources, self._targets, self._flow = sources, targets, flow or Flow()
         self.branches: list[Layer] = []
+        self.guessed: list[Layer] = []
         self.partners: dict[Layer, Layer] = {}
         self.bases: dict[Layer, Basis] = {}
         self.ambiguous: list[Candidates] = []
@@ -146,6 +149,7 @@ class Pairing:
             lines, basis = (sources, targets), Basis.SHAPE if is_sure else Basis.ORDER
         elif found := use_order and self._ordering.line_up(sources, targets):
             lines = found
+            self.guessed += [x for xs in pairwise(lines[0]) if is_order_guessed(*xs) for x in xs]
             if targets[0].kind is not LayerKind.NORM and not self._follow_parents(targets):
                 self.branches += [x for xs in self._flow.side_by_side(lines[1]) for x in xs]
         else:

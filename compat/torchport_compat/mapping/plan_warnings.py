@@ -28,6 +28,13 @@ def layout_warnings(
     """
     inferred = {match.parameter for match in plan.matches} - stated
     beside = [layer for layer in beside_flattens(targets) if layer.ports[0].name in inferred]
+    readers = {target for source, target in plan.pairs if source.unknown_flatten}
+    if moved := [layer.name for layer in beside if layer in readers]:
+        yield (
+            f"Before the flatten that feeds {listed(moved)}, Keras's model has a step that may "
+            "move the channels, and they are taken to be last. Compare the outputs with "
+            "torchport.verify, and give the parameter a rule with a transform if they differ."
+        )
     if trace is not None:
         idle = [layer.ports[0].name for layer in beside if layer.position is None]
         if unchecked := sorted(trace.unchecked & inferred) + idle:
@@ -71,6 +78,12 @@ def order_warnings(pairing: Pairing, flow: Flow) -> Iterator[str]:
             "different branches and were matched by order alone. They are swapped unless forward "
             "runs them in the order TensorFlow made them. Check the report, and settle it with "
             "TensorFlow's names or a rule."
+        )
+    if guessed := list(dict.fromkeys(layer.name for layer in pairing.guessed)):
+        yield (
+            f"{listed(guessed)} have one shape, and the file does not say in which order they "
+            "run, so they were matched in the order they were made. Check the report, and settle "
+            "it with TensorFlow's names or a rule."
         )
     alike = defaultdict(list)
     for target in pairing.in_run_order(pairing.bases):

@@ -61,7 +61,10 @@ def source_layers(shapes: Mapping[str, Shape], metadata: CheckpointMetadata) -> 
         use = metadata.graph.uses.get(first) if metadata.graph else None
         is_known = use is not None and use.channels_first is not None
         layer.channels_first = bool(use and use.channels_first) if is_known else channels_first
+        if (axis := metadata.channel_axes.get(first)) is not None:
+            layer.channels_first, layer.unknown_flatten = axis == 1, axis not in (1, -1)
         layer.position = metadata.order.get(first)
+        layer.unordered_in = metadata.unordered_in.get(first)
     if metadata.graph:
         metadata.graph.flow.place(layers)
     return sorted(layers, key=lambda layer: token_order("/".join(layer.path)))
