@@ -33,3 +33,18 @@ def test_the_name_map_gives_tensorflows_outputs(stored):
         net, DATA / "tf_run", example_inputs=(images,), name_map=stored / "map.yaml"
     )
     np.testing.assert_allclose(net(images).detach(), TENSORFLOW["logits"], atol=1e-4, rtol=0)
+
+
+def test_a_quantized_run_gives_its_outputs_and_prunes_on(stored, tmp_path):
+    if stored.name == "1":
+        pytest.skip("quantization came with format 2")
+    run = shutil.copytree(stored / "compression", tmp_path / "run")
+    module = torchport.ClassificationEstimatorModule.load_from_checkpoint(
+        run / "torchport-8.ckpt", model=DigitsNet(), recipe_path=run / "recipe.yaml"
+    )
+    logits = module.eval()(torch.from_numpy(IMAGES[:8, None])).detach()
+    assert module.model.classifier.quantization.weights.has_range
+    np.testing.assert_allclose(logits, np.load(run / "logits.npy"), atol=1e-3)
+    input_fn = torchport.array_input_fn(IMAGES[:200, None], LABELS[:200], 50)
+    torchport.Estimator(module, run).train(input_fn, steps=1)
+    assert (module.model.classifier.weight == 0).float().mean() == 0.75
