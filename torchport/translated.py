@@ -95,7 +95,11 @@ def _account_for_others(
             raise TrainingError(node, f"changes {name!r}, which the network reads")
     if left := [name for name in others if name not in masks]:
         yield f"The training op also writes {listed(left, 2)}, which the network does not read."
-    written = {*training.others, *(average.average for average in training.averages)}
+    written = {
+        *training.others,
+        *training.counters,
+        *(average.average for average in training.averages),
+    }
     if extra := [name for name in sorted(translation.updated) if name not in written]:
         yield (
             f"The training op does not itself update {listed(extra, 2)}. The network does, as if "

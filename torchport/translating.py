@@ -188,7 +188,13 @@ def _translate(
     request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
     if training := choice.training:
         extras, carried = {LOSS: training.results}, training.carried
-        request = replace(request, extras=extras, carried=carried, keeps_masks=training.keeps_masks)
+        request = replace(
+            request,
+            extras=extras,
+            carried=carried,
+            keeps_masks=training.keeps_masks,
+            apart=training.apart,
+        )
     return translate_graph(graph, request, allow_missing=allow_missing, check=check, progress=begin)
 
 

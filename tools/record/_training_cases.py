@@ -137,6 +137,9 @@ CASES["clip_lookups"] = partial(clipped, Parts.embedded, CLIPPINGS["global_norm"
 CASES["clip_lookups_by_value"] = partial(clipped, Parts.embedded, CLIPPINGS["value"])
 CASES["clip_tied"] = partial(clipped, partial(Parts.embedded, tied=True), CLIPPINGS["global_norm"])
 CASES["clip_recurrent"] = partial(clipped, Parts.recurrent, CLIPPINGS["norm"])
+CASES["clip_by_variable"] = partial(
+    clipped, Parts.dense, lambda gs: tf.clip_by_global_norm(gs, tf.Variable(0.3, False))[0]
+)
 CASES["summed"] = partial(minimized, partial(Parts.dense, reduce=tf.reduce_sum), OPTIMIZERS["adam"])
 CASES["unreduced"] = partial(minimized, partial(Parts.dense, reduce=tf.abs), OPTIMIZERS["adam"])
 

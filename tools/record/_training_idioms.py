@@ -521,6 +521,15 @@ def lookups_clipped_by_value(p):
 
 
 @case
+def gates_clipped_apart(p):
+    """A GRU has two kernels, which its layer would hold as one."""
+    _, last = tf.nn.dynamic_rnn(
+        tf.nn.rnn_cell.GRUCell(4), p.input("x", [None, 3, 2]), dtype="float32"
+    )
+    return slim.learning.create_train_op(p.classify(last), momentum(), clip_gradient_norm=0.05)
+
+
+@case
 def lookups_made_dense(p):
     def clip(gradients):
         return [tf.clip_by_value(tf.convert_to_tensor(g), -0.02, 0.02) for g in gradients]

@@ -34,6 +34,7 @@ class Request:
         names: What to call inputs and outputs, where not after their nodes.
         carried: Assignments that the caller makes, so that waiting for one does not import it.
         keeps_masks: Whether to go on multiplying by pruning masks.
+        apart: Variables that no layer may take, since it would join or cut them.
     """
 
     inputs: Sequence[Ref]
@@ -43,6 +44,7 @@ class Request:
     names: Mapping[Ref, str] = field(default_factory=dict)
     carried: frozenset[str] = frozenset()
     keeps_masks: bool = False
+    apart: frozenset[str] = frozenset()
 
 
 class Value:

@@ -198,7 +198,7 @@ def translate_graph(
         raise _refusal(graph, missing)
 
     has_fixed_flag = any(graph.spec(ref).dtype == "bool" for ref in request.fixed)
-    start = partial(Context, graph, program, has_fixed_flag)
+    start = partial(Context, graph, program, has_fixed_flag, request.apart)
     if lift and check and not missing:
         lifted = lift_checked(start, weights.reader(graph, masks), input_names, progress)
     else:

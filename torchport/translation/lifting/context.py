@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,14 @@ class Context:
         cache: What lifts have worked out about the graph.
     """
 
-    def __init__(self, graph: Graph, program: Program, has_fixed_flag: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        program: Program,
+        has_fixed_flag: bool = False,
+        apart: Container[str] = (),
+    ) -> None:
+        self._apart = apart
         self.graph, self.program, self.has_fixed_flag = graph, program, has_fixed_flag
         self.notes: dict[str, None] = {}
         self.saved_modes: dict[Layer, bool] = {}
@@ -82,6 +89,8 @@ class Context:
         parts = {k: (v,) if isinstance(v, Source) else tuple(v) for k, v in weights.items()}
         values = [source.value for sources in parts.values() for source in sources]
         if any(x in self._assigned and x.op.name not in updates for x in values):
+            return None
+        if any(x.op.name in self._apart for x in values):
             return None
         if owner := next((self._owners[x] for x in values if x in self._owners), None):
             return owner if (owner.constructor, owner.weights) == (constructor, parts) else None

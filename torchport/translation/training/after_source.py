@@ -88,11 +88,15 @@ def _averages_beside(
         if average.variable in shares or average.share != averages[0].share:
             raise TrainingError(average.node, "keeps a moving average at a second decay")
         shares[average.variable] = average.share
-    chosen = [parameter for variable in shares for parameter in writer.homes[variable]]
+    chosen = {parameter for variable in shares for parameter in writer.homes[variable]}
     body = writer.lines("share = {}", expression(averages[0].share, names))
     body += writer.lines("averages = self.averaged.state_dict()")
     step = writer.lines("averages[name].lerp_(value, share)")
-    if (found := patterns(chosen, writer.tensors)) != ["*"]:
+    if all(own in chosen or own.endswith("num_batches_tracked") for own in writer.tensors):
+        if len(chosen) < len(writer.tensors):
+            step = [writer.block("if value.is_floating_point()", step)]
+    else:
+        found = patterns(chosen, writer.tensors)
         body += writer.lines(
             "followed = {{name for pattern in {} for name in fnmatch.filter(averages, pattern)}}",
             found,

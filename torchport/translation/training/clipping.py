@@ -1,7 +1,7 @@
 """What is done to a gradient on its way to the optimizer."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from torchport.translation.training.plan import Clip
 from torchport.translation.training.terms import GRAD, Term, const, evaluate, rewrite
@@ -30,9 +30,12 @@ def mixture(term: Term) -> tuple[Term, dict[Term, float]] | None:
 
 
 def split_clips(
-    term: Term, gradient: Term, lookups: Collection[Term]
+    term: Term, gradient: Term, lookups: Collection[Term], known: Mapping[Term, float]
 ) -> tuple[list[Clip | Term], Term]:
-    """The stages from `gradient` to the last clip by norm in `term`, and that clip's result."""
+    """The stages from `gradient` to the last clip by norm in `term`, and that clip's result.
+
+    `known` has the values of variables that hold settings.
+    """
     stages: list[Clip | Term] = []
     is_sparse = any(raw in lookups for raw in gradient.find("gradient"))
     for part in dict.fromkeys(term.walk()):
@@ -43,7 +46,7 @@ def split_clips(
         if part.is_scalar or part.op not in ("mul", "div", "where"):
             continue
         for norm, clipped in _norms_in(part):
-            if clipped.size >= gradient.size and (limit := _limit(part, clipped, norm)):
+            if clipped.size >= gradient.size and (limit := _limit(part, clipped, norm, known)):
                 stages += formula_stage(clipped, gradient)
                 stages.append(Clip(limit, norm, is_sparse and not clipped.find("summed")))
                 gradient = part
@@ -78,11 +81,11 @@ def _norms_in(term: Term) -> list[tuple[Term, Term]]:
     return found
 
 
-def _limit(term: Term, clipped: Term, norm: Term) -> float | None:
+def _limit(term: Term, clipped: Term, norm: Term, known: Mapping[Term, float]) -> float | None:
     """The limit, if `term` is `clipped * limit / max(norm, limit)` in any of its many spellings."""
 
     def factor(size: float) -> float:
-        return float(evaluate(term, {clipped: -2.0, norm: size**2})) / -2
+        return float(evaluate(term, {**known, clipped: -2.0, norm: size**2})) / -2
 
     limit = factor(_HUGE) * _HUGE
     if not 0 < limit < math.sqrt(_HUGE):

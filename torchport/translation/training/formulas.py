@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchport.translation.training.schedules import with_schedules
-from torchport.translation.training.terms import Term, const
+from torchport.translation.training.terms import Term, const, match
 
 _OPERATORS = {
     "add": "a + b",
@@ -49,6 +49,7 @@ _ON_TENSORS = {
     "not": "~a",
     "where": "torch.where(a, b, c)",
 }
+_SHIFTED_TWICE = Term("any", value="A") + (Term("any", value="x") + Term("any", value="B"))
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 
 
@@ -70,6 +71,8 @@ def expression(term: Term, names: Mapping[Term, str]) -> ast.expr:
         return expression(args[0], names)
     if op in ("add", "mul") and args[0] == const(_NEUTRAL[op]):
         return expression(args[1], names)
+    if found := match(_SHIFTED_TWICE, term):
+        return expression(found["x"] + (found["A"] + found["B"]), names)
     is_tensor = [_is_tensor(arg) for arg in args]
     if not any(is_tensor) or (op == "where" and not is_tensor[0]):
         template = _ON_NUMBERS[op]

@@ -92,29 +92,23 @@ def _with_decay_as_setting(updates: Sequence[Update]) -> Iterator[Update]:
         yield update if rate is None else replace(update, rule=rule, settings={DECAY.value: rate})
 
 
-def check_homes(updates: Sequence[Update], homes: Homes) -> None:
-    """Refuse updates that cannot be made once variables are joined or cut into parameters."""
+def misfits(updates: Sequence[Update], homes: Homes) -> Iterator[Update]:
+    """The updates that cannot be made once variables are joined or cut into parameters."""
     owners = defaultdict(set)
     for variable, own in homes.items():
         for parameter in own:
             owners[parameter].add(variable)
     treatments = {update.variable: _treatment(update) for update in updates}
     for update in updates:
-        parameters = homes.get(update.variable)
-        if not parameters:
-            raise TrainingError(update.node, "trains a variable that the network does not hold")
+        parameters = homes.get(update.variable, ())
         sharing = set().union(*(owners[parameter] for parameter in parameters))
         formulas = [*dict(update.rule).values(), update.before, update.after, *update.stages]
         has_norm = any(isinstance(term, Term) and term.find("squares") for term in formulas)
         is_clipped_alone = any(isinstance(s, Clip) and s.norm.op != "total" for s in update.stages)
-        if len(sharing) > 1 and (
-            has_norm
-            or is_clipped_alone
-            or any(treatments.get(other) != treatments[update.variable] for other in sharing)
-        ):
-            raise TrainingError(update.node, f"treats a part of {parameters[0]} apart")
-        if has_norm and len(parameters) > 1:
-            raise TrainingError(update.node, f"takes one norm over {' and '.join(parameters)}")
+        is_unlike = any(treatments.get(other) != treatments[update.variable] for other in sharing)
+        is_joined = len(sharing) > 1 and (has_norm or is_clipped_alone or is_unlike)
+        if is_joined or (has_norm and len(parameters) > 1):
+            yield update
 
 
 def _treatment(u: Update) -> object:

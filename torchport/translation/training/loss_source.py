@@ -158,6 +158,9 @@ class LossWriter:
             chosen = self._writer.parameters(
                 {p: None for v in variables for p in self._writer.homes[v]}
             )
+            if chosen.template.startswith("[own for"):
+                yield from self._writer.lines("weights = {}", chosen)
+                chosen = code("weights")
             yield from self._writer.lines(
                 f"{own} = [weight.{kind}().sum() for weight in {{}}]", chosen
             )

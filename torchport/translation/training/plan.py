@@ -120,6 +120,7 @@ class Training:
         elsewhere: Variables that the loss reads, with an op outside this one that changes each.
         carried: The assignments that `training.py` makes, and that the network so leaves out.
         keeps_masks: Whether the network must multiply by its pruning masks, as the graph does.
+        apart: The variables that must each be one parameter, since they are treated one by one.
         notes: What the user should know.
     """
 
@@ -138,6 +139,7 @@ class Training:
     elsewhere: Mapping[str, Node] = field(default_factory=dict)
     carried: frozenset[str] = frozenset()
     keeps_masks: bool = False
+    apart: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
 
     @property

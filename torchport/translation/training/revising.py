@@ -5,10 +5,17 @@ from collections.abc import Container
 from dataclasses import replace
 
 from torchport.translation.pipeline import Translation
+from torchport.translation.training.groups import Homes, misfits
 from torchport.translation.training.objectives import Objective
 from torchport.translation.training.plan import Training
 from torchport_compat.graph import Graph
 from torchport_compat.printing import listed
+
+
+def parameters_of(translation: Translation) -> Homes:
+    """The names of each variable's parameters or buffers."""
+    homes = translation.homes.items()
+    return {name: list(dict.fromkeys(match.parameter for match in own)) for name, own in homes}
 
 
 def revised(training: Training, translation: Translation, *, prunes_on: bool) -> Training:
@@ -24,6 +31,9 @@ def revised(training: Training, translation: Translation, *, prunes_on: bool) ->
     }
     if changes.keys() - training.changes.keys():
         training = replace(training, changes={**training.changes, **changes})
+    apart = {update.variable for update in misfits(training.updates, parameters_of(translation))}
+    if apart - training.apart:
+        return replace(training, apart=training.apart | apart)
     if not _penalties_fit(training, translation):
         training = replace(
             training,

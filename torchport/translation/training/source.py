@@ -10,9 +10,10 @@ from torchport.translation.code import call, code
 from torchport.translation.pipeline import Translation
 from torchport.translation.training import optimizer_source
 from torchport.translation.training.after_source import after_step, averaging
-from torchport.translation.training.groups import Optimizer, check_homes, group_updates
+from torchport.translation.training.groups import Optimizer, group_updates, misfits
 from torchport.translation.training.loss_source import LossWriter
 from torchport.translation.training.plan import Training, TrainingError, Update
+from torchport.translation.training.revising import parameters_of
 from torchport.translation.training.writing import Writer, member
 from torchport.translation.writing.source import SourceFile, docstring
 
@@ -56,11 +57,11 @@ def training_source(
         ConfigError: If an update cannot be made on the network's parameters.
     """
     file = SourceFile(f"Trains the network of model.py on from step {training.step:,}.")
-    homes = {
-        variable: list(dict.fromkeys(match.parameter for match in matches))
-        for variable, matches in translation.homes.items()
-    }
-    check_homes(training.updates, homes)
+    homes = parameters_of(translation)
+    if unheld := [update for update in training.updates if update.variable not in homes]:
+        raise TrainingError(unheld[0].node, "trains a variable that the network does not hold")
+    for update in misfits(training.updates, homes):
+        raise TrainingError(update.node, f"treats a part of {homes[update.variable][0]} apart")
     writer = Writer(file, homes, network)
     optimizer_source.computed_functions(writer, training, translation)
     optimizers = group_updates(training.updates)

@@ -125,7 +125,9 @@ class UpdateReader:
             remedy = "If another op adds gradients up, use the Trainer's accumulation instead."
             raise TrainingError(node, "is given no gradient, but a stored value", remedy)
         gradient, self.mixtures[name] = found
-        stages, clipped = split_clips(term, gradient, self._run.by_lookup)
+        settings = {part: self._scalars.close(part) for part in term.find("variable")}
+        known = {part: own.value for part, own in settings.items() if own.op == "const"}
+        stages, clipped = split_clips(term, gradient, self._run.by_lookup, known)
         if sum(s.by_lookup if isinstance(s, Clip) else s.op == "clamped" for s in stages) > 1:
             raise TrainingError(node, "is given lookups that were clipped twice")
         for norm in term.find("squares"):
@@ -155,7 +157,8 @@ class UpdateReader:
 
     def _check(self, node: Node, name: str, term: Term, *allowed: str) -> None:
         """Refuse a formula with other leaves than constants, the step and `allowed`."""
-        for part in term.walk():
+        # What is fed comes first, since fixing it may explain the rest.
+        for part in sorted(term.walk(), key=lambda part: part.op != "input"):
             if part.op == "squares":
                 self._check_axes(node, name, part)
             is_rate = part.op != "computed" or "input" in allowed
