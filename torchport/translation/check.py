@@ -18,6 +18,7 @@ from torchport.translation.ir import Program, Value
 from torchport.translation.layers import Source
 from torchport.translation.weights import laid_out
 from torchport_compat.mapping.trace import module_tensors
+from torchport_compat.torch_utils.state import preserve_state
 from torchport_compat.torch_utils.torch_internals import BatchNormBase
 
 OUTPUT_TOLERANCE = 1e-4  # of the largest output, or of 1
@@ -171,7 +172,8 @@ def _run(subject: Subject, inputs: list[Tensor], training: bool, calls: int) -> 
     for layer in module.modules():
         if isinstance(layer, BatchNormBase):
             layer.momentum = 0.0  # the plain program leaves its moving statistics alone
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+    # A network may assign to its buffers, and a run on a wrong guess must leave no trace.
+    with torch.inference_mode(False), preserve_state(module, weights=False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         given = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
         with _Steady(calls):
