@@ -30,7 +30,8 @@ class TFOptimizer(Optimizer):
 
     A parameter's state holds its slots under TensorFlow's names, and `step`, the number of updates
     it has had. A parameter with no gradient is left alone. A sparse gradient updates only the rows
-    that it names, in the parameter and in its slots.
+    that it names, in the parameter and in its slots. A group with `"rows_only": True` treats a
+    dense gradient alike, and updates the rows in which it is not zero.
 
     Attributes:
         tf_name: The name that TensorFlow gives this optimizer's slots, such as "Adam".
@@ -176,6 +177,9 @@ class TFOptimizer(Optimizer):
                     self._update_rows(parameter, [state[name] for name in names], updates, group)
                     continue
                 grad = grad.to_dense()
+            elif group.get("rows_only"):
+                self._update_nonzero_rows(parameter, [state[n] for n in names], updates, group)
+                continue
             fusable = _is_fusable(parameter)
             key = (parameter.device, parameter.dtype, updates, fusable)
             if (bucket := buckets.get(key)) is None:
@@ -217,6 +221,18 @@ class TFOptimizer(Optimizer):
         parts = [w.index_select(0, *index) if len(index) == 1 else w[index] for w in wholes]
         for whole, part in updated(parts, grad.values()):
             whole.index_put_(index, part)
+
+    def _update_nonzero_rows(
+        self, parameter: Tensor, slots: list[Tensor], updates: int, group: Group
+    ) -> None:
+        """With no shape that depends on the values, which XLA would compile anew."""
+        grad, wholes = parameter.grad, [parameter, *slots]
+        assert grad is not None
+        is_used = grad.reshape(len(grad), -1).ne(0).any(1).reshape(-1, *[1] * (grad.ndim - 1))
+        copies = [[whole.clone()] for whole in wholes]
+        self._update_and_flush(Bucket(copies[0], [grad], copies[1:], updates, False), group)
+        for whole, (updated,) in zip(wholes, copies, strict=True):
+            whole.copy_(torch.where(is_used, updated, whole))
 
     def _update_and_flush(self, bucket: Bucket, group: Group) -> None:
         self._update(bucket, group)

@@ -13,6 +13,7 @@ from tests.helpers.callbacks import Losses
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights
 from tests.translation.training.cases import CARRIED, case_of, folder_of, translated
+from torchport.runtime import XLAAccelerator
 from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport.translated import import_training
 
@@ -119,6 +120,14 @@ def test_resuming_is_exact(name, tmp_path):
 )
 def test_what_differs_is_reported_by_name(name, note, tmp_path):
     assert note in str(torchport.translate(folder_of(name), tmp_path))
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", ["clip_lookups", "bert"])
+def test_it_trains_on_under_xla(name, tmp_path):
+    training, batches = run_of(name, tmp_path)
+    losses = fit(training.load(), batches, accelerator=XLAAccelerator())
+    np.testing.assert_allclose(losses, np.load(folder_of(name) / "train.npz")["losses"], rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", PUBLIC)

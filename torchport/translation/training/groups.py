@@ -65,7 +65,7 @@ def group_updates(updates: Sequence[Update]) -> list[Optimizer]:
     kinds: dict[object, dict[object, list[Update]]] = defaultdict(lambda: defaultdict(list))
     for update in _with_decay_as_setting(updates):
         key = update.kind, update.rule, update.objective
-        kinds[key][update.rate, *update.settings.items()].append(update)
+        kinds[key][update.rate, update.rows_only, *update.settings.items()].append(update)
     optimizers: list[Optimizer] = []
     for groups in (list(groups.values()) for groups in kinds.values()):
         kind = groups[0][0].kind

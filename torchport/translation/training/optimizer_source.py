@@ -93,12 +93,13 @@ def constructor(writer: Writer, optimizer: Optimizer, rates: dict[Term, Any]) ->
     first = optimizer.first
     shared = {"learning_rate": rates[first.rate], **_first_values(first)}
     parameters: Any = writer.parameters(writer.names(optimizer.groups[0]))
-    if len(optimizer.groups) > 1:
+    if len(optimizer.groups) > 1 or first.rows_only:
         parameters = []
         for group in optimizer.groups:
             own = {key: False for key in first.settings if key not in group[0].settings}
             own |= {"learning_rate": rates[group[0].rate], **_first_values(group[0])}
             differing = {key: value for key, value in own.items() if value != shared.get(key)}
+            differing |= {"rows_only": True} if group[0].rows_only else {}
             parameters.append({"params": writer.parameters(writer.names(group)), **differing})
     kind = f"{optimizer.name}Optimizer" if first.rule else f"optim.{first.kind}Optimizer"
     return call(kind, parameters, **shared)

@@ -78,11 +78,17 @@ def training_source(
         *writer.lines("def get_network(self) -> Net: return self.network"),
         *losses.methods(),
         *writer.lines("def create_optimizers(self) -> dict[str, Optimizer]: return {}", made),
-        *_before_update(
-            writer, optimizers, network, averaging(writer, training, translation, "before")
-        ),
+        *_before_update(writer, optimizers, averaging(writer, training, translation, "before")),
         *after_step(writer, training, translation),
     ]
+    if tables := _sparse_embeddings(writer, training, network):
+        start = [
+            docstring("XLA has no sparse tensors.", 2),
+            *writer.lines("super().on_fit_start()"),
+        ]
+        for table in tables:
+            start += writer.lines('{}.sparse = self.device.type != "xla"', table)
+        body.append(writer.block("def on_fit_start(self) -> None", start))
     if pruning is not None:
         body += writer.lines(
             "def configure_callbacks(self) -> list[Callback]:\n"
@@ -111,9 +117,8 @@ def _setup(
     ]:
         freeze = writer.lines("weight.requires_grad_(False)")
         yield from writer.for_each(frozen, freeze)
-    for update in training.updates:
-        if update.rows_only and _is_embedding(writer, network, update):
-            yield from writer.lines("{}.sparse = True", _embedding(writer, network, update))
+    for table in _sparse_embeddings(writer, training, network):
+        yield from writer.lines("{}.sparse = True", table)
     if counted := list(filter(optimizer_source.counts_lookups, training.updates)):
         layers = [_embedding(writer, network, update) for update in counted]
         yield from writer.lines("self.lookups = {}", call("optim.LookupGradients", *layers))
@@ -123,6 +128,13 @@ def _setup(
             arguments.append(code("Path(__file__).with_name({})", RECIPE))
             options = {"steps_per_epoch": pruning.steps_per_epoch, "keep_learning_rate": True}
         yield from writer.lines("self.recipe = {}", call("RecipeCallback", *arguments, **options))
+
+
+def _sparse_embeddings(
+    writer: Writer, training: Training, network: torch.nn.Module
+) -> list[ast.expr]:
+    tables = (u for u in training.updates if u.rows_only and _is_embedding(writer, network, u))
+    return [_embedding(writer, network, update) for update in tables]
 
 
 def _embedding(writer: Writer, network: torch.nn.Module, update: Update) -> ast.expr:
@@ -139,17 +151,12 @@ def _is_embedding(writer: Writer, network: torch.nn.Module, update: Update) -> b
 def _before_update(
     writer: Writer,
     optimizers: Sequence[Optimizer],
-    network: torch.nn.Module,
     averaging: list[ast.stmt],
 ) -> Iterator[ast.stmt]:
     body = []
     for optimizer in optimizers:
         own = averaging if optimizer is optimizers[0] else []
         own += optimizer_source.before_update(writer, optimizer)
-        tables = [u for u in optimizer.updates if u.rows_only]
-        if tables := [u for u in tables if not _is_embedding(writer, network, u)]:
-            by_rows = writer.lines("weight.grad = weight.grad.to_sparse(1)")
-            own += writer.for_each(writer.names(tables), by_rows)
         if own and len(optimizers) > 1:
             own = [writer.block("if optimizer is self.named_optimizers[{}]", own, optimizer.name)]
         body += own
