@@ -2,21 +2,26 @@
 
 import ast
 import keyword
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 import torchport
 from tests.helpers.graphs import FLOAT, STRING, GraphBuilder
 from tests.helpers.translations import imported
+from tests.translation.training.cases import case_of, folder_of
 from torchport.translation.identifiers import RESERVED, Namespace, identifier
 from torchport.translation.imports import IMPORTS
 from torchport.translation.writing.source import docstring
+from torchport_compat.graph import Ref
 
 PIECES = [
     *("'", '"', '"""', "'''", "\\", "\n", "\r", "\0", "\x1b[2J", "\u2028", "\u202e", "#", ";"),
@@ -120,3 +125,48 @@ def test_any_texts_give_different_plain_identifiers(wanted):
 def test_any_text_stays_inside_its_docstring(text):
     (statement,) = ast.parse(ast.unparse(ast.Module([docstring(text, 1)], []))).body
     assert isinstance(statement.value, ast.Constant)
+
+
+@settings(seeded, max_examples=10)
+@given(st.tuples(*[node_names] * 3))
+def test_names_do_not_become_code_in_training(names):
+    case = case_of("adam")
+    old = [Ref.parse(name).node for name in (*case["inputs"], case["train_op"])]
+    new = {
+        name: f"n{index}{text}" for index, (name, text) in enumerate(zip(old, names, strict=True))
+    }
+    with tempfile.TemporaryDirectory() as root:
+        file = shutil.copytree(folder_of("adam"), Path(root, "run")) / "model.ckpt.meta"
+        meta = MetaGraphDef.FromString(file.read_bytes())
+        for node in meta.graph_def.node:
+            node.name = new.get(node.name, node.name)
+            node.input[:] = [
+                "^" * (x[0] == "^") + new.get(x.lstrip("^"), x.lstrip("^")) for x in node.input
+            ]
+        file.write_bytes(meta.SerializeToString())
+        *inputs, train_op = new.values()
+        report = torchport.translate(
+            file,
+            Path(root, "port"),
+            inputs=inputs,
+            outputs=case["outputs"],
+            loss=case["loss"],
+            train_op=train_op,
+        )
+        assert all(line.isprintable() for line in str(report).split("\n"))
+        assert sorted(x.name for x in Path(root).iterdir()) == ["port", "run"]
+        torchport.translate(
+            folder_of("adam"),
+            Path(root, "plain"),
+            **{key: case[key] for key in ("inputs", "outputs", "loss", "train_op")},
+        )
+        ours, plain = (Path(root, name) for name in ("port", "plain"))
+        for name in ("model.py", "training.py"):
+            assert form_of(ours / name) == form_of(plain / name)
+        configs = [yaml.safe_load((x / "fit.yaml").read_text()) for x in (ours, plain)]
+        assert configs[0].keys() == configs[1].keys()
+
+
+def form_of(file):
+    """A file's syntax, without its names and constants."""
+    return [type(node) for node in ast.walk(ast.parse(file.read_bytes()))]

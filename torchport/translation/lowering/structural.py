@@ -38,7 +38,7 @@ def dim(op: Op, x: Value) -> Code:
 
 @lowers("ListNew")
 def new_list(op: Op, size: Value) -> Code:
-    return code("[None] * {}", number(size))
+    return code("[]") if uniform(size) == 0 else code("[None] * {}", number(size))
 
 
 @lowers("ListStack")
