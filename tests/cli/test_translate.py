@@ -78,6 +78,10 @@ def test_without_its_recipe_a_pruned_run_keeps_its_masks(cli, tmp_path):
     assert torch.equal(module.network.logits.weight == 0, before == 0)
     assert not torch.equal(module.network.logits.weight, before)
 
+    recipe = torchport.RecipeCallback(DATA / "tf_run/recipe.yaml", steps_per_epoch=30)
+    torchport.Estimator(module).train(lambda: [batch] * 40, steps=40, hooks=[recipe])
+    assert (module.network.logits.weight == 0).sum() > (before == 0).sum()
+
 
 def test_the_command_that_it_suggests_works(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

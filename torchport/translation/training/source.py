@@ -26,6 +26,12 @@ def select(self, *patterns: str) -> list[Tensor]:
     chosen = {{name for pattern in patterns for name in fnmatch.filter(named, pattern)}}
     return [weight for name, weight in named.items() if name in chosen]
 '''
+_CALLBACKS = '''
+def configure_callbacks(self) -> list[Callback]:
+    """A recipe that the Trainer was given takes the place of this module's."""
+    is_given = any(isinstance(each, RecipeCallback) for each in self.trainer.callbacks)
+    return [*super().configure_callbacks(), *([] if is_given else [self.recipe])]
+'''
 _LOAD = """
 checkpoint = torch.load(Path(__file__).with_name({0}), weights_only=True)
 module = Training()
@@ -90,10 +96,7 @@ def training_source(
             start += writer.lines('{}.sparse = self.device.type != "xla"', table)
         body.append(writer.block("def on_fit_start(self) -> None", start))
     if pruning is not None:
-        body += writer.lines(
-            "def configure_callbacks(self) -> list[Callback]:\n"
-            "    return [*super().configure_callbacks(), self.recipe]"
-        )
+        body += writer.lines(_CALLBACKS)
     body += writer.lines(_SELECT) if writer.selects else []
     about = docstring("The module with the run's weights, optimizer state and step.", 1)
     file.add(writer.block("class Training(StepModule)", body))
