@@ -4,6 +4,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchport
 from tests.export.exported import Exported
@@ -121,3 +122,11 @@ def test_layers_that_run_twice_round_only_their_weights_or_recur(tmp_path):
     assert export_onnx(net, tmp_path / "model.onnx", example).quantized == 3
     with pytest.raises(ExportError, match="needs opset 13"):
         export_onnx(net, tmp_path / "model.onnx", example, opset=12)
+
+
+def test_a_grouped_convolution_on_bright_and_dark_channels_does_not_overflow(tmp_path):
+    net = nn.Sequential(nn.Conv2d(2, 4, 3, groups=2), nn.Flatten())
+    nn.init.uniform_(net[0].weight, 0.8, 1, generator=torch.manual_seed(0))
+    x = IMAGES.abs() / 10 + torch.tensor([1.0, -1.0])[:, None, None]
+    trained(recipe(QUANTIZE), net, DataLoader(TensorDataset(x, torch.arange(8)), 8))
+    assert export_onnx(net, tmp_path / "model.onnx", (x,)).difference < 0.01

@@ -28,12 +28,13 @@ class Checker:
 
     Attributes:
         difference: The largest so far, relative to the output's largest value if that is over 1.
+        clipping: The same between this processor's fast integer kernels and its exact ones.
     """
 
     def __init__(
         self, path: Path, model: FlatModel, shapes: Mapping[str, Sequence[Size]], tolerance: float
     ) -> None:
-        self.difference = 0.0
+        self.difference = self.clipping = 0.0
         self._model, self._shapes, self._tolerance = model, shapes, tolerance
         self._session = _open(path)
         self._random: set[str] = set()
@@ -118,6 +119,9 @@ class Checker:
             with taking_codes(self._model, self._grids, arrays[len(expected) :]):
                 guided = self._run_module(inputs).values()
             pairs = list(zip(guided, map(torch.tensor, arrays), strict=False))
+            for name, (_, exact) in zip(expected, pairs, strict=True):
+                if name not in self._random and exact.is_floating_point():
+                    self.clipping = max(self.clipping, _difference(exact, actual[name]))
         for name, pair in zip(expected, pairs, strict=True):
             self._compare_output(name, *pair, where)
             if name not in self._random:

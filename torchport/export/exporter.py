@@ -35,6 +35,7 @@ from torchport_compat.torch_utils.wrappers import unwrap
 
 OPSETS = range(11, 24)
 FIRST_QUANTIZED_OPSET = 13
+MAX_CLIPPING = 0.03  # of an output; a few flipped roundings stay below it
 # Protobuf cannot write 2 GiB. The margin is for the graph.
 MAX_EMBEDDED_BYTES = 2**31 - 2**24
 
@@ -176,6 +177,14 @@ def export_onnx(
             if not has_control_flow(network):
                 raise
             shapes, quantized, is_large, checker = write(control_flow=True)
+    if checker.clipping > MAX_CLIPPING:
+        warnings.warn(
+            f"On this processor, ONNX Runtime's fast integer kernels clip some sums, which moves "
+            f"the outputs by {checker.clipping:.1%}. To serve on one like it, set the session's "
+            'option session.x64quantprecision to "1".',
+            TorchportWarning,
+            stacklevel=2,
+        )
     if is_large:
         warnings.warn(
             f"The model is over 2 GB, so its weights are in {_data_path(target)}. "

@@ -83,7 +83,7 @@ def _stored_weight(constants: list[Tensor], notes: dict[str, str], weight: Tenso
 
 
 def _overflows(inputs: Tensor, weights: Tensor) -> bool:
-    """Whether x86 processors without VNNI would add more error than rounding the inputs does.
+    """Whether x86 processors without VNNI would add much to the error of rounding the inputs.
 
     Their kernel for uint8 times int8 clips each sum of two neighbouring products to 16 bits.
     """
@@ -94,9 +94,12 @@ def _overflows(inputs: Tensor, weights: Tensor) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def sample_pairs(codes: Tensor) -> Tensor:
-        pairs = codes.flatten().unfold(0, 2, 2)
+        pairs = codes.flatten().unfold(0, 2, 1)
         return pairs[torch.randint(len(pairs), (_SAMPLED_PAIRS,), generator=generator)]
 
-    sums = (sample_pairs(inputs) * sample_pairs(weights)).sum(1)
-    excess = (sums.abs() - 2**15).clamp(min=0)
-    return bool(excess.square().mean() > 2 * weights.square().mean() / 12)
+    factors = sample_pairs(inputs)
+    if weights.dim() > 2 and weights.shape[-1] % 2:  # then they are also pixels, which are alike
+        factors = factors[:, :1]
+    excess = ((factors * sample_pairs(weights)).sum(1).abs() - 2**15).clamp(min=0)
+    rounding_variance = 2 * weights.square().mean() / 12
+    return bool(excess.square().mean() > rounding_variance / 8)
