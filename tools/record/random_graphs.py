@@ -14,7 +14,7 @@ from _archive import pack
 from _graphs.moves import Builder
 from _graphs.ops import record
 
-KEPT = ()  # each has shown a fault
+KEPT = (*range(30),)  # a sample, and then each seed that has shown a fault
 
 
 def record_seed(seed, folder):
