@@ -149,12 +149,12 @@ def unravel_index(op: Op, indices: Value, shape: Value) -> Code:
 
 
 def _mask_of(op: Op, indices: Value) -> Value | None:
-    """The mask of `tf.boolean_mask`, which has checked that it is as long as the axis."""
+    """The mask of `tf.boolean_mask`, if a vector. A flattened one may be shorter than the axis."""
     if "boolean_mask" not in op.name or indices.kind != "Squeeze":
         return None
     found = indices.op.inputs[0]
     mask = found.op.inputs[0] if found.kind == "Where" else found
-    if mask.kind == "Reshape" and mask.op.inputs[0].rank == mask.rank:
+    if mask.kind == "Reshape":
         mask = mask.op.inputs[0]
     return mask if (mask.dtype, mask.rank) == ("bool", 1) else None
 
