@@ -6,7 +6,7 @@ from tests.helpers.archives import unpacked
 from tests.helpers.translations import MODELS, compare_export
 
 # One for each way to loop or branch. tools/check_exports.py takes every model.
-NAMES = """cond-nested dilated map-fn-nested rnn-attention-decoder rnn-bidirectional rnn-layer-norm
+NAMES = """cond-nested dilated map-fn-nested rnn-attention-decoder rnn-bidirectional rnn-crf
     scan while-with-cond""".split()  # noqa: SIM905
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import SymBool, SymInt, Tensor
 
@@ -13,8 +14,17 @@ from torchport import ops
 from torchport.export.control_flow import markers
 from torchport.export.control_flow.lists import StackedList
 from torchport.export.control_flow.markers import Spec, as_condition, as_tensor, settled
+from torchport.export.control_flow.source import contains
 
 _BINARY = {ast.BitAnd: "and_", ast.BitOr: "or_", ast.Mult: "mul"}
+_COMPARISONS = {
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
 
 
 class Range(NamedTuple):
@@ -32,6 +42,22 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         return _helper(_choose, node, node.test, _later(node.body), _later(node.orelse))
 
+    def visit_If(self, node: ast.If) -> ast.stmt:
+        test = node.test
+        if contains([node], ast.Raise):  # a check of the inputs, which the trace may take as passed
+            node.test = ast.Constant(None)
+            self.generic_visit(node)
+            node.test = test
+        else:
+            self.generic_visit(node)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        name = _COMPARISONS.get(type(node.ops[0])) if len(node.ops) == 1 else None
+        operands = node.left, *node.comparators
+        return _helper(_compare, node, ast.Constant(name), *operands) if name else node
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
         is_and = ast.Constant(isinstance(node.op, ast.And))
@@ -48,8 +74,10 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
-        is_item = isinstance(node.ctx, ast.Load) and isinstance(node.slice, ast.Name | ast.Call)
-        return _helper(_item, node, node.value, node.slice) if is_item else node
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        index = ast.Subscript(ast.Name("_torchport_index", ast.Load()), node.slice, ast.Load())
+        return _helper(_item, node, node.value, index)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
@@ -85,6 +113,14 @@ def _logical(is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
     return one & other if is_and else one | other
 
 
+def _compare(name: str, left: Any, right: Any) -> Any:
+    """Sizes are compared as tensors. Or else what the trace assumes would decide the condition."""
+    result = getattr(operator, name)(left, right)
+    if isinstance(result, SymBool):
+        return getattr(operator, name)(as_tensor(left), as_tensor(right))
+    return result
+
+
 def _binary(name: str, left: Any, right: Any) -> Any:
     if isinstance(left, list) and isinstance(right, SymInt) and left == [None]:
         return StackedList(right)
@@ -96,7 +132,20 @@ def _binary(name: str, left: Any, right: Any) -> Any:
 def _item(items: Any, index: Any) -> Any:
     if isinstance(index, SymInt) and isinstance(items, list | tuple):
         return StackedList(len(items), torch.stack(items))[index]
-    return items[index]
+    return items[_within(items, index) if isinstance(items, Tensor) else index]
+
+
+def _within(x: Tensor, index: Any) -> Any:
+    """Cut slices at their axis's end, where a trace would take for granted that they fit."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(isinstance(part, slice | int) for part in parts):
+        return index
+    return tuple(
+        slice(part.start, torch.sym_min(part.stop, size), part.step)
+        if isinstance(part, slice) and isinstance(part.stop, SymInt)
+        else part
+        for part, size in zip(parts, x.shape, strict=False)
+    )
 
 
 def _call(function: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -156,7 +205,7 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     int: torch.sym_int,
     float: torch.sym_float,
 }
-HELPERS = {
+HELPERS: dict[str, Any] = {"_torchport_index": np.s_} | {
     f"_torchport_{function.__name__}": function
-    for function in (_choose, _logical, negated, _binary, _item, _call)
+    for function in (_choose, _logical, negated, _compare, _binary, _item, _call)
 }

@@ -29,6 +29,7 @@ def has_control_flow(module: nn.Module) -> bool:
     nodes = (node for body in bodies for part in body or () for node in ast.walk(part))
     return any(
         isinstance(node, ast.If | ast.IfExp | ast.For | ast.While)
+        or (isinstance(node, ast.Slice) and isinstance(node.upper, ast.Name))
         or getattr(node, "attr", "") == "non_max_suppression"
         for node in nodes
     )
