@@ -130,3 +130,18 @@ def test_a_grouped_convolution_on_bright_and_dark_channels_does_not_overflow(tmp
     x = IMAGES.abs() / 10 + torch.tensor([1.0, -1.0])[:, None, None]
     trained(recipe(QUANTIZE), net, DataLoader(TensorDataset(x, torch.arange(8)), 8))
     assert export_onnx(net, tmp_path / "model.onnx", (x,)).difference < 0.01
+
+
+class Looping(Dense):
+    def forward(self, x):
+        steps = self.fc(x).reshape(-1, 2, 6).transpose(1, 2)
+        total = torch.zeros_like(steps[0])
+        for row in range(len(x)):
+            total = total / 2 + steps[row]
+        return self.out(total.flatten() + self.fc(x))
+
+
+def test_a_loop_may_take_a_quantized_result(tmp_path):
+    net = trained(recipe(QUANTIZE), build(Looping), loader(Dense))
+    report = export_onnx(net, tmp_path / "model.onnx", batches(Dense)[0][:1])
+    assert "Loop" in Exported(report.path).operators

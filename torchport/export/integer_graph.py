@@ -18,7 +18,7 @@ from torchport.export.quantizers import OVERFLOWS
 Array = np.ndarray[Any, Any]
 
 # Operators that ONNX Runtime moves quantizers across.
-_MOVES = ("Relu", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES = ("MaxPool", "Relu", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ def use_integer_kernels(model: ir.Model) -> int:
                 _fold_batch_norm(node, weight)
             (_look_up_first if is_lookup else _multiply_integers)(node, weight)
     for node in list(model.graph.all_nodes()):
-        if node.op_type == "DequantizeLinear":
+        if _is_activation(node) and _reaches_subgraph(node):
+            _spell_out(node)
+        elif node.op_type == "DequantizeLinear":
             _keep_both_roundings(node)
             _unshare_zero(node)
     if count:
@@ -100,6 +102,25 @@ def _keep_both_roundings(dequantize: ir.Node) -> None:
         bounds = [constant(tape, bound, zero.dtype) for bound in (limits.min, limits.max)]
         dequantize.replace_input_with(0, tape.op("Clip", [quantize.outputs[0], *bounds]))
         dequantize.prepend(tape.nodes)
+
+
+def _is_activation(node: ir.Node) -> bool:
+    return node.op_type == "DequantizeLinear" and _array(node.inputs[0]) is None
+
+
+def _reaches_subgraph(node: ir.Node) -> bool:
+    """Whether a loop or a branch takes the result. ONNX Runtime aborts on moving it in there."""
+    return any(
+        after.graph is not node.graph or (after.op_type in _MOVES and _reaches_subgraph(after))
+        for after in node.outputs[0].consumers()
+    )
+
+
+def _spell_out(dequantize: ir.Node) -> None:
+    tape, (codes, scale, zero) = ir.tape.Tape(), dequantize.inputs
+    floats = [tape.op("Cast", [value], {"to": ir.DataType.FLOAT}) for value in (codes, zero)]
+    tape.op("Mul", [tape.op("Sub", floats), scale])
+    replace_node(dequantize, tape)
 
 
 def _unshare_zero(dequantize: ir.Node) -> None:
