@@ -1,6 +1,8 @@
 """One run writes to a model directory, and any number read."""
 
 import multiprocessing
+import os
+import shutil
 import time
 
 import pytest
@@ -8,13 +10,14 @@ import torch
 
 import torchport
 from tests.helpers.callbacks import AtStep
-from tests.helpers.processes import in_child
+from tests.helpers.processes import in_child, run_in_child
 from tests.helpers.trainers import make_trainer
 from tests.runtime.toy import Toy, numbered
 from torchport.runtime import Checkpointer
 from torchport.runtime.checkpointing import lock
 from torchport.runtime.checkpointing.files import list_checkpoints
 from torchport_compat.files import write_text
+from torchport_compat.paths import as_path
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -54,6 +57,33 @@ def test_a_second_in_the_same_process_is_refused_too(tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_a_hook_that_copies_the_folder_keeps_the_lock(tmp_path):
+    def start_second():
+        with pytest.raises(lock.FolderInUseError), lock.sole_writer(tmp_path / "run", "torchport"):
+            pass
+
+    with lock.sole_writer(tmp_path / "run", "torchport"):
+        shutil.copytree(tmp_path / "run", tmp_path / "best")
+        run_in_child(start_second)
+
+
+def test_a_worker_that_outlives_its_run_holds_no_lock(tmp_path):
+    context = multiprocessing.get_context("fork")
+    is_forked, may_end = context.Event(), context.Event()
+
+    def die_with_a_worker():
+        with lock.sole_writer(tmp_path, "torchport"):
+            if not os.fork():
+                is_forked.set()
+                may_end.wait(60)
+            os._exit(0)
+
+    run_in_child(die_with_a_worker)
+    assert is_forked.wait(60)
+    with lock.sole_writer(tmp_path, "torchport"):
+        may_end.set()
+
+
 def lease_of_another_machine(folder):
     write_text(f"{folder}/.torchport.lock", f"process 1 on other\n0-1\nx\n{int(time.time())}")
 
@@ -69,6 +99,14 @@ def test_a_run_that_has_lost_its_lease_saves_no_more(bucket, monkeypatch):
     taken = AtStep(3, lambda *_: lease_of_another_machine(bucket))
     with pytest.raises(lock.FolderInUseError, match="on other"):
         estimator(bucket, save_checkpoints_steps=2).train(numbered, [taken])
+    assert list(list_checkpoints(bucket)) == [2]
+
+
+def test_nor_does_it_once_the_other_run_has_ended(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 600)
+    ended = AtStep(3, lambda *_: as_path(f"{bucket}/.torchport.lock").unlink())
+    with pytest.raises(lock.FolderInUseError, match="ended since"):
+        estimator(bucket, save_checkpoints_steps=2).train(numbered, [ended])
     assert list(list_checkpoints(bucket)) == [2]
 
 

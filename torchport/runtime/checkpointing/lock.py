@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from torchport_compat.errors import StoreError, TorchportError
 from torchport_compat.files import write_text, writing
@@ -23,10 +24,11 @@ RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_GONE = "it has ended since, or the lock file was deleted"
 
-# The system's locks belong to a process, so they would not keep its threads apart.
 _held: dict[tuple[int, Path], Callable[[], None] | None] = {}
 _held_guard = threading.Lock()
+_locked_files: set[IO[str]] = set()
 
 
 class FolderInUseError(TorchportError):
@@ -98,7 +100,7 @@ def _holder() -> str:
 
 
 def _take_system_lock(file: Path, stack: ExitStack) -> bool:
-    """False where there are none. Unlike `flock`, `lockf` is not inherited by loader workers."""
+    """False where there are none. `lockf` would end as soon as a hook copied the folder."""
     if not is_local(file) or os.name != "posix":
         return False
     import fcntl
@@ -106,9 +108,11 @@ def _take_system_lock(file: Path, stack: ExitStack) -> bool:
     file.parent.mkdir(parents=True, exist_ok=True)
     while True:
         stream = stack.enter_context(file.open("a+"))
+        _locked_files.add(stream)
+        stack.callback(_locked_files.discard, stream)
         stream.seek(0)
         try:
-            fcntl.lockf(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in _NO_LOCKS:
                 return False
@@ -120,18 +124,32 @@ def _take_system_lock(file: Path, stack: ExitStack) -> bool:
             return True
 
 
+def _drop_inherited_locks() -> None:
+    """A loader worker may outlive a run that was killed, and must not keep its lock."""
+    while _locked_files:
+        _locked_files.pop().close()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
 @contextmanager
 def _lease(file: Path) -> Iterator[Callable[[], None]]:
     """Yields a function that raises if the lease is no longer ours."""
     own = [_holder(), process_tag(), secrets.token_hex(8)]
     ended = threading.Event()
+    renewing = threading.Lock()  # where a rename is not atomic, the file is gone for a moment
 
     def confirm() -> None:
-        if (lines := _read(file)) and lines[:3] != own:
-            raise FolderInUseError(file.parent, lines[0])
+        with renewing:
+            lines = _read(file)
+        if lines[:3] != own:
+            raise FolderInUseError(file.parent, lines[0] if lines else _GONE)
 
     def renew() -> None:
-        write_text(file, "\n".join([*own, str(int(time.time()))]))
+        with renewing:
+            write_text(file, "\n".join([*own, str(int(time.time()))]))
 
     def keep() -> None:
         while not ended.wait(RENEW_SECONDS):
