@@ -71,6 +71,20 @@ def test_trainer_sections_as_people_write_them(cli, folder, trainer, ending):
     assert cli("fit", "-c", "plain.yaml") == (0, f"{ending}\n", "")
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [("batch_size: 010", "base 8"), ("batch_size: 5, batch_size: 9", "twice")],
+)
+def test_flags_and_the_files_that_they_name_are_read_as_strictly(cli, folder, settings, cause):
+    section = (
+        f"{{class_path: torchport.runtime.NpzData, init_args: {{path: digits.npz, {settings}}}}}"
+    )
+    (folder / "data.yaml").write_text(section)
+    for flag in (section, "data.yaml"):
+        status, _, errors = cli("fit", "-c", "run.yaml", f"--data={flag}")
+        assert (status, cause in errors) == (1, True), errors
+
+
 OWN_CODE = """
 import torch, torchport
 from lightning import LightningDataModule

@@ -7,9 +7,11 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jsonargparse
 import torch
 import yaml
 from lightning.pytorch import LightningModule, Trainer
@@ -17,6 +19,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from torchport.runtime.trainer_factory import quiet_lightning
 from torchport_compat.checks import count
+from torchport_compat.documents import Loader
 from torchport_compat.errors import ConfigError, TorchportError
 from torchport_compat.files import StrPath
 from torchport_compat.paths import is_local
@@ -26,6 +29,22 @@ _RUN_CONFIG_DEFAULTS = {"accelerator": "cpu", "devices": 1}  # where they are no
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 # LightningCLI's own calls draw these, and torchport requires version 4.
 _NOTICES_OF_JSONARGPARSE_5 = r"(?s).*(JsonargparseDeprecationWarning|in v5\.0\.0)"
+_STRICT_YAML = "torchport_yaml"
+
+
+def _load_strictly(text: str) -> Any:
+    """Hold flags, and the files that they or a section name, to the rules of the main file."""
+    load = jsonargparse.get_loader("yaml")
+    if not isinstance(value := load(text), dict | list):
+        return value
+    try:
+        return load(yaml.serialize(yaml.compose(text, Loader)))
+    except yaml.MarkedYAMLError as error:  # jsonargparse would catch it, or a ValueError
+        raise TorchportError(f"In {text.strip()[:200]!r}: {error.problem}.") from error
+
+
+jsonargparse.set_loader(_STRICT_YAML, _load_strictly, (yaml.YAMLError,))
+jsonargparse.set_dumper(_STRICT_YAML, partial(yaml.safe_dump, allow_unicode=True, sort_keys=False))
 
 
 class Configuration(LightningCLI):
@@ -60,7 +79,11 @@ class Configuration(LightningCLI):
                     save_config_callback=None,
                     trainer_defaults=dict(_RUN_CONFIG_DEFAULTS),
                     seed_everything_default=False,
-                    parser_kwargs={"exit_on_error": False, "prog": "torchport fit"},
+                    parser_kwargs={
+                        "exit_on_error": False,
+                        "prog": "torchport fit",
+                        "parser_mode": _STRICT_YAML,
+                    },
                     args=[*files, *overrides],
                     run=False,
                 )
