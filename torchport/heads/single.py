@@ -43,19 +43,14 @@ class SingleHead(Head):
         self.name = name
 
     def loss(self, logits: Logits, labels: Any, features: Any = None) -> Tensor:
-        return self.losses([logits], labels, features)[0]
+        checked = self._checked(logits)
+        return self._reduced(self._losses(checked, self._targets(checked, labels)), features, 0)
 
     def losses(self, logits: Sequence[Logits], labels: Any, features: Any = None) -> Tensor:
         checked = [self._checked(each) for each in logits]
         stacked, targets = torch.stack(checked), self._targets(checked[0], labels)
         losses = self._losses(stacked, targets.expand(len(checked), *targets.shape))
-        if self.weight_column is not None:
-            weights = self._weights(losses[0], features).expand_as(losses[0])
-            losses = losses * weights
-            if self.loss_reduction == "mean":
-                return losses.flatten(1).sum(1) / torch.where(weights.sum() == 0, 1, weights.sum())
-        axes = tuple(range(1, losses.ndim))
-        return losses.sum(axes) if self.loss_reduction == "sum" else losses.mean(axes)
+        return self._reduced(losses, features, 1)
 
     def predictions(self, logits: Logits) -> dict[str, Tensor]:
         return self._predictions(self._checked(logits))
@@ -76,6 +71,16 @@ class SingleHead(Head):
 
     @abstractmethod
     def _metric_inputs(self, logits: Tensor, targets: Tensor, weights: Tensor) -> MetricInputs: ...
+
+    def _reduced(self, losses: Tensor, features: Any, batch_axis: int) -> Tensor:
+        axes = tuple(range(batch_axis, losses.ndim))
+        if self.weight_column is not None:
+            one = losses[0] if batch_axis else losses
+            weights = self._weights(one, features).expand_as(one)
+            losses = losses * weights
+            if self.loss_reduction == "mean":
+                return losses.sum(axes) / torch.where(weights.sum() == 0, 1, weights.sum())
+        return losses.sum(axes) if self.loss_reduction == "sum" else losses.mean(axes)
 
     def _targets(self, logits: Tensor, labels: Any) -> Tensor:
         return self._shaped("labels", labels, logits.shape).to(logits.dtype)
