@@ -1,6 +1,7 @@
 """The errors that users are meant to read, and helpers for wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 __all__ = ["CheckpointError", "ConfigError", "TorchportError", "TorchportWarning"]
@@ -24,6 +25,17 @@ class StoreError(TorchportError):
 
 class TorchportWarning(UserWarning):
     """The work goes on, but its result may not be what the user expects."""
+
+
+@contextmanager
+def readable(path: object) -> Iterator[None]:
+    """Turn the system's errors into one that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+        ) from error
 
 
 def printable(text: str, *, keep_lines: bool = False) -> str:

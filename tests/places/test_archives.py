@@ -42,6 +42,14 @@ def test_an_archive_stands_for_its_model(download, kind):
         assert str(checkpoint.path) == f"{archive}/release/run/model.ckpt-120"
 
 
+def test_an_archive_in_an_archive_and_a_second_download(download, tmp_path):
+    (tmp_path / "outer").mkdir()
+    shutil.move(pack(download), tmp_path / "outer" / "a.tgz")
+    outer = shutil.move(pack(tmp_path / "outer", "zip"), tmp_path / "outer.zip.1")
+    for name in (outer, f"{outer}/a.tgz", f"{outer}/a.tgz/release/run"):
+        assert str(open_checkpoint(name).path) == f"{outer}/a.tgz/release/run/model.ckpt-120"
+
+
 def test_every_command_takes_one(download, cli, tmp_path):
     archive = pack(download, "zip")
     for command in [

@@ -15,6 +15,7 @@ import torch
 import torchport
 from tests.compat.checkpoint.samples import write_bundle
 from tests.contract.entry import STEPS, all_entries
+from tests.helpers.processes import run_in_child
 from tests.helpers.weights import assert_same_weights, weights
 from torchport import data
 from torchport.demo import DigitsNet, copy_run, load_digits
@@ -245,3 +246,35 @@ def test_errors_name_the_users_path(tmp_path):
             write_text(target, "")
         assert str(error.value).startswith(f"Cannot write {target}: ")
         assert "partial" not in str(error.value)
+
+
+def test_an_upload_that_is_interrupted_leaves_no_partial_file(monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fsspec.get_filesystem_class("memory"), "mv", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write_text(f"memory://{tmp_path.name}/a", "words")
+    assert not list(as_path(f"memory://{tmp_path.name}").iterdir())
+
+
+def test_what_may_not_be_read_is_named_and_not_taken_for_empty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.chmod(0o755)
+    Path("run").mkdir(0)
+    Path("run.zip").touch(0)
+    estimator = digits_estimator("run")
+
+    def as_a_stranger():
+        if not os.geteuid():
+            os.seteuid(65534)
+        for call in [
+            estimator.latest_checkpoint,
+            lambda: estimator.module.load_from_checkpoint("run"),
+            lambda: torchport.Estimator(estimator.module, "run/inner").latest_checkpoint(),
+            lambda: open_checkpoint("run.zip"),
+        ]:
+            with pytest.raises(TorchportError, match=r"Cannot read run.*: Permission denied"):
+                call()
+
+    run_in_child(as_a_stranger)

@@ -7,10 +7,11 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 from urllib.parse import unquote
 
 from torchport_compat.paths.archives import SUFFIX, ArchivePath, is_archive, only_model
@@ -38,10 +39,12 @@ def as_path(path: StrPath) -> Path:
     if isinstance(path, RemotePath):
         return cast(Path, path)
     text = _restore_url(os.fspath(path))
+    within: Callable[[str], Any] = _outside_archives
+    start = 0
     for found in () if "::" in text else _ARCHIVE.finditer(text):
-        if is_archive(archive := _outside_archives(text[: found.end()])):
-            return cast(Path, ArchivePath(archive, text[found.end() + 1 :]))
-    return _outside_archives(text)
+        if is_archive(archive := within(text[start : found.end()])):
+            within, start = partial(ArchivePath, archive), found.end() + 1
+    return cast(Path, within(text[start:]))
 
 
 def model_path(path: StrPath) -> Path:

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self, cast
 
-from torchport_compat.errors import CheckpointError, ConfigError, StoreError, printable
+from torchport_compat.errors import CheckpointError, ConfigError, StoreError, printable, readable
 from torchport_compat.expansion import FREE_BYTES, expands_too_far
 from torchport_compat.paths.remote import RemotePath
 from torchport_compat.printing import listed
@@ -16,7 +16,7 @@ from torchport_compat.printing import listed
 if TYPE_CHECKING:
     from tempfile import TemporaryDirectory
 
-SUFFIX = r"\.(?:zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)"
+SUFFIX = r"\.(?:zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)(?:\.\d+)?"  # wget numbers a second copy
 
 MAX_MEMBERS = 100_000
 
@@ -58,17 +58,20 @@ class ArchivePath(RemotePath):
 
 def is_archive(path: Path) -> bool:
     """Whether `path` is a zip or tar file, and not one of PyTorch's or Keras's by such a name."""
-    if not (re.search(f"{SUFFIX}$", path.name, re.IGNORECASE) and path.is_file()):
+    if not re.search(f"{SUFFIX}$", path.name, re.IGNORECASE):
         return False
-    with path.open("rb") as file:
-        head = file.read(512)
+    with readable(path):
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(512)
     if head.startswith(_ZIP_MAGIC):
         first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")]
         return not first_member.endswith(b"/data.pkl") and not _is_keras_archive(path)
     return head.startswith(_COMPRESSION_MAGICS) or head[257:262] == b"ustar"
 
 
-def only_model(archive: Path) -> ArchivePath:
+def only_model(archive: Path, *, may_nest: bool = True) -> ArchivePath:
     """The folder or file of the one model in an archive, or else its top folder."""
     top = ArchivePath(archive)
     while len(members := _members(top)) == 1 and members[0].is_dir():
@@ -77,6 +80,8 @@ def only_model(archive: Path) -> ArchivePath:
     if len(models) > 1:
         choices = listed(map(str, models), 20)
         raise CheckpointError(printable(f"{archive} holds several models. Give one: {choices}."))
+    if not models and len(members) == 1 and may_nest and is_archive(cast(Path, members[0])):
+        return only_model(cast(Path, members[0]), may_nest=False)
     return models[0] if models else top
 
 

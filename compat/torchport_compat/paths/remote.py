@@ -9,6 +9,7 @@ import copy
 import errno
 import io
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -151,9 +152,14 @@ class RemotePath(os.PathLike[str]):
                 return
             folder = name.rpartition("/")[0]
             system.makedirs(folder, exist_ok=True)
-            partial = f"{folder}/.{self.name}.partial"
-            system.put_file(str(source), partial)
-            system.mv(partial, name)
+            partial = f"{folder}/.{self.name}.{secrets.token_hex(4)}.partial"
+            try:
+                system.put_file(str(source), partial)
+                system.mv(partial, name)
+            except BaseException:
+                with suppress(Exception):  # the store may be what failed
+                    system.rm_file(partial)
+                raise
 
     def unlink(self, missing_ok: bool = False) -> None:
         with suppress(*[FileNotFoundError] * missing_ok), self._asking("delete") as (system, name):
