@@ -119,6 +119,16 @@ def test_what_no_loss_shows_is_not_saved_either(what, is_stock, tmp_path):
     assert [read_checkpoint(path)["global_step"] for path in tmp_path.glob("*.ckpt")] == [1]
 
 
+@pytest.mark.parametrize("values", [[0.0, -math.inf], [1j, 1j]])
+def test_a_mask_or_a_complex_weight_that_turns_to_nan_is_not_saved(values, tmp_path):
+    module = Toy()
+    module.extra = nn.Parameter(torch.tensor(values), requires_grad=False)
+    spoil = LambdaCallback(on_train_batch_end=lambda *_: module.extra[1].fill_(math.nan))
+    with pytest.raises(NanLossError, match="extra is NaN"):
+        torchport.Estimator(module, tmp_path).train(numbered, [spoil], steps=1)
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
 def test_a_users_own_infinities_are_fine(tmp_path):
     def make():
         module = Toy()
@@ -131,3 +141,19 @@ def test_a_users_own_infinities_are_fine(tmp_path):
     for step in (2, 4):
         run = torchport.Estimator(make(), tmp_path).train(numbered, max_steps=step)
     assert run.latest_checkpoint().name == "torchport-4.ckpt"
+
+
+def test_lightnings_ways_to_load_find_a_flipped_bit_too(tmp_path):
+    run = torchport.Estimator(Toy(), tmp_path).train(numbered, steps=2)
+    file = run.latest_checkpoint()
+    stored = bytearray(file.read_bytes())
+    stored[stored.index(run.module.net[0].weight.detach().numpy().tobytes())] ^= 1
+    file.write_bytes(stored)
+    batches = DataLoader(numbered(), None)
+    for load in [
+        partial(Toy.load_from_checkpoint, file),
+        partial(make_trainer(max_steps=3).fit, Toy(), batches, ckpt_path=file),
+        partial(make_trainer().validate, Toy(), batches, ckpt_path=file),
+    ]:
+        with pytest.raises(CheckpointError, match=r"torchport-2\.ckpt is damaged"):
+            load()

@@ -9,12 +9,14 @@ from torch.optim import Optimizer
 from torchport.runtime.fit_state import NanLossError
 from torchport_compat.errors import TorchportError
 
+Counts = tuple[int, int]  # NaNs apart from infinities, since a user's infinity may turn into one
+
 
 class Divergence:
     """Compares a module with how it began, since a user may put infinities there on purpose."""
 
     def __init__(self) -> None:
-        self._own: dict[str, int] | None = None  # None once a fit has ended well
+        self._own: dict[str, Counts] | None = None  # None once a fit has ended well
 
     def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         """Note the user's own values. Raises if an earlier fit failed and left others."""
@@ -37,11 +39,14 @@ class Divergence:
     def _first_new(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> str | None:
         if (own := self._own) is None:
             return None
-        counts = _non_finite(module, optimizers)
-        return next((name for name, count in counts if count > own.get(name, 0)), None)
+        for name, (nans, infinities) in _non_finite(module, optimizers):
+            own_nans, own_infinities = own.get(name, (0, 0))
+            if nans > own_nans or infinities > own_infinities:
+                return name
+        return None
 
 
-def _non_finite(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[tuple[str, int]]:
+def _non_finite(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[tuple[str, Counts]]:
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
     for parameter, name in names.items():
         if count := _count(parameter):
@@ -57,14 +62,15 @@ def _non_finite(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[
                     yield f"The optimizer's {slot} for {names.get(parameter)}", count
 
 
-def _count(tensor: Tensor, *, allows_masks: bool = False) -> int:
+def _count(tensor: Tensor, *, allows_masks: bool = False) -> Counts | None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
-        return 0
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
-        return 0
+        return None
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1:
+        return None
     values: Tensor = tensor.detach()
     values = values.to_local() if hasattr(values, "to_local") else values  # one rank's shard
     values = values.cpu() if values.device.type == "xla" else values  # or each would be compiled
     if values.sum().isfinite():  # the usual case, in one pass and with no copy
-        return 0
-    return int((values.isnan() | (values.isposinf() if allows_masks else values.isinf())).sum())
+        return None
+    infinite = values.isinf() & (values != -torch.inf) if allows_masks else values.isinf()
+    return int(values.isnan().sum()), int(infinite.sum())

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,6 +48,12 @@ def hyperparameters_name(module: LightningModule) -> str | None:
 def attached_trainer(module: LightningModule) -> Trainer | None:
     """The module's Trainer. The public property raises where there is none."""
     return module._trainer
+
+
+def source_of(checkpoint: dict[str, Any], trainer: Trainer) -> str | Path | None:
+    """The `ckpt_path` that the Trainer has just read `checkpoint` from, if it has."""
+    is_own = trainer._checkpoint_connector._loaded_checkpoint is checkpoint
+    return trainer.ckpt_path if is_own else None
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:

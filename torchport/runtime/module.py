@@ -1,7 +1,8 @@
 """`StepModule`: the LightningModule under every front end."""
 
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -12,7 +13,12 @@ from torchport.quantization import restore_quantizers
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import find_callback
 from torchport.runtime.callbacks.resume import Resume
-from torchport.runtime.checkpointing.files import FORMAT_VERSION, check_format
+from torchport.runtime.checkpointing.files import (
+    FORMAT_VERSION,
+    check_format,
+    open_sound,
+    refuse_damaged,
+)
 from torchport.runtime.checkpointing.spawn_state import take_over_run
 from torchport.runtime.driver import StepDriver
 from torchport.runtime.evaluation import LoaderEvaluations, numbers_in
@@ -62,6 +68,14 @@ class StepModule(StepLogic):
         super().__init__()
         self._driver: StepDriver | None = None
         self._evaluations: LoaderEvaluations | None = None
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """As Lightning's, but it checks the file for damage, and takes a model directory too."""
+        if not isinstance(checkpoint_path, str | os.PathLike):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        with open_sound(checkpoint_path) as file:
+            return super().load_from_checkpoint(file, *args, **kwargs)
 
     @property
     def trainer(self) -> Trainer:
@@ -166,6 +180,9 @@ class StepModule(StepLogic):
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trainer = lightning_internals.attached_trainer(self)
+        if trainer and (source := lightning_internals.source_of(checkpoint, trainer)):
+            refuse_damaged(source)
         check_format(checkpoint, "The checkpoint")
         self.run_progress = RunProgress.from_checkpoint(checkpoint)
         self._is_started = True

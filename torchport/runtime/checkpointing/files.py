@@ -8,18 +8,18 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NoReturn, TypeVar
 
 import torch
 
 from torchport.runtime.checkpointing.checksums import add_checksum, verify
 from torchport.runtime.checkpointing.lock import confirm_sole_writer
 from torchport_compat.checkpoint.damage import head
-from torchport_compat.errors import CheckpointError, TorchportWarning
+from torchport_compat.errors import CheckpointError, TorchportWarning, readable
 from torchport_compat.files import PARTIAL_SUFFIX, StrPath, atomic_path, writing
-from torchport_compat.paths import as_path, local_file, model_path
+from torchport_compat.paths import as_path, is_folder, local_file, model_path
 
 FORMAT_VERSION = 1
 
@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 # Not "model.ckpt-<step>", which TensorFlow's tools would take for one of theirs.
 PREFIX = "torchport"
+
+_ZIP_MAGIC = b"PK\3\4"
 
 
 class _DamagedError(CheckpointError):
@@ -44,18 +46,20 @@ def checkpoint_path(folder: StrPath, step: int, prefix: str = PREFIX) -> Path:
 
 def list_checkpoints(folder: StrPath, prefix: str = PREFIX) -> dict[int, Path]:
     """The native checkpoints in a folder by step, oldest first."""
-    name, paths = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), as_path(folder).glob("*.ckpt")
+    name, folder = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), as_path(folder)
+    with readable(folder):  # `glob` would take a folder that may not be read for an empty one
+        paths = list(folder.iterdir()) if folder.is_dir() else []
     return dict(sorted((int(m[1]), path) for path in paths if (m := name.fullmatch(path.name))))
 
 
 def is_native(path: StrPath) -> bool:
     """Whether `path` is a file that torch saved, or a folder with native checkpoints in it."""
     path = model_path(path)
-    if path.is_dir():
+    if is_folder(path):
         return bool(list_checkpoints(path))
     if path.match(f"{PREFIX}-*.ckpt"):
         return True
-    return path.suffix != ".keras" and head(path, 4) == b"PK\3\4"
+    return path.suffix != ".keras" and head(path, 4) == _ZIP_MAGIC
 
 
 def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
@@ -64,11 +68,9 @@ def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
     With `bare`, a file that holds only a state dictionary will do.
     """
     path = model_path(path)
-    if path.is_dir():
-        if newest := read_newest(path):
-            return newest[1]
-        raise CheckpointError(f"{path} holds no torchport-<step>.ckpt file. Check the folder.")
-    with _verified(path) as file:
+    if is_folder(path):
+        return (read_newest(path) or _refuse_empty(path))[1]
+    with open_sound(path) as file, _reading(path):
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     if bare and isinstance(checkpoint, dict) and all(map(torch.is_tensor, checkpoint.values())):
         checkpoint = {"state_dict": checkpoint}
@@ -87,7 +89,7 @@ def find_newest(folder: StrPath, prefix: str = PREFIX) -> Path | None:
     """The file that `read_newest` would read."""
 
     def verified(path: Path) -> Path:
-        with _verified(path):
+        with open_sound(path):
             return path
 
     return _from_newest(folder, prefix, verified)
@@ -115,13 +117,37 @@ def _from_newest(folder: StrPath, prefix: str, read: Callable[[Path], T]) -> T |
 
 
 @contextmanager
-def _verified(path: Path) -> Iterator[IO[bytes]]:
-    """Open a sound file, once, so that it may be deleted meanwhile. Words the block's errors."""
-    try:
-        with local_file(path) as local, local.open("rb") as file:
+def open_sound(path: StrPath) -> Iterator[IO[bytes]]:
+    """Open a file that passes its checksum, or the newest such file of a folder.
+
+    It is opened once, so that it may be deleted meanwhile.
+    """
+    path = model_path(path)
+    if is_folder(path):
+        path = find_newest(path) or _refuse_empty(path)
+    with ExitStack() as stack:
+        with _reading(path):
+            file = stack.enter_context(stack.enter_context(local_file(path)).open("rb"))
             verify(file)
             file.seek(0)
-            yield file
+        yield file
+
+
+def refuse_damaged(path: StrPath) -> None:
+    """Check a file that Lightning has read. A plugin's own formats are let through."""
+    if head(as_path(path), 4) == _ZIP_MAGIC:
+        with open_sound(path):
+            pass
+
+
+def _refuse_empty(folder: Path) -> NoReturn:
+    raise CheckpointError(f"{folder} holds no torchport-<step>.ckpt file. Check the folder.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} holds Python objects besides tensors and plain data, and unpickling them "

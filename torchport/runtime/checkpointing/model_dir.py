@@ -95,7 +95,7 @@ class ModelDir:
             )
         if self.folder is None or not is_local(self.folder):  # a bucket is tried by the lock
             return
-        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise ConfigError(
                 f"Training writes into model_dir, and {nearest} is not a writable folder. "
