@@ -19,6 +19,7 @@ from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop
 from lightning.pytorch.overrides import distributed
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -262,3 +263,27 @@ def _counts(done: int) -> dict[str, int]:
 def _tracker(begun: int, done: int) -> dict[str, dict[str, int]]:
     counts = {**_counts(done), "ready": begun, "started": begun}
     return {"total": counts, "current": dict(counts)}
+
+
+def settle_logged(trainer: Trainer, name: str) -> None:
+    """Make further logging of `name` in `training_step` cheap.
+
+    Each `log` walks all of its result's attributes to move them to the device that they are on
+    already. That takes a third of a small model's step.
+    """
+    if type(result := (trainer._results or {}).get(f"training_step.{name}")) is _ResultMetric:
+        result.__class__ = _SettledResult
+
+
+class _SettledResult(_ResultMetric):
+    def to(self, *args: Any, **kwargs: Any) -> _ResultMetric:
+        return self if args == (self.value.device,) else super().to(*args, **kwargs)  # type: ignore[union-attr]
+
+
+def skip_sigterm_exchange(trainer: Trainer) -> None:
+    """Lightning tells all ranks of a SIGTERM before every batch, even once its handler is gone."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _do_nothing  # type: ignore[method-assign]
+
+
+def _do_nothing() -> None:
+    pass

@@ -261,6 +261,9 @@ class StepLogic(LightningModule):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value  # Lightning names each hook that it calls, 40 times a step
+            return
         # torch would register the layer, and `self.<name>` would still find the method.
         if isinstance(value, nn.Module | nn.Parameter) and isfunction(
             getattr(type(self), name, None)

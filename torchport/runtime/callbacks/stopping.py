@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.distributed.collectives import any_rank, has_xla_ranks
 from torchport.runtime.logic import StepLogic
@@ -26,8 +27,10 @@ class KeepSignals(StepCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore()
+        lightning_internals.skip_sigterm_exchange(trainer)
 
-    on_validation_start = on_train_start
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore()
 
 
 class StopOnSignal(StepCallback):
@@ -44,6 +47,7 @@ class StopOnSignal(StepCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._request, self._is_stopping = signals.StopRequest(), False
         self._undo.enter_context(self._request.deferring())
+        lightning_internals.skip_sigterm_exchange(trainer)
         if trainer.received_sigterm:
             self._request.number = signal.SIGTERM
 

@@ -105,6 +105,7 @@ class TrainStep:
         if self._state.logs_to_lightning and (loss := self._progress.loss) is not None:
             # The progress bar reads its values at every step, which would stall XLA.
             self._module.log("loss", loss, prog_bar=not self._is_xla, batch_size=1)
+            lightning_internals.settle_logged(self._trainer, "loss")
 
     def _finish(self) -> None:
         progress, trainer = self._progress, self._trainer
