@@ -12,7 +12,7 @@ def snapshot(module):
 
 
 def assert_same_weights(one, other, *, atol=0.0, rtol=0.0):
-    """Compare two modules or dictionaries of tensors, by default to the last bit."""
+    """Compare two modules, or any nesting of tensors, by default to the last bit."""
     one, other = (x.state_dict() if isinstance(x, torch.nn.Module) else x for x in (one, other))
-    assert one, "there are no weights to compare"
-    torch.testing.assert_close(dict(one), dict(other), atol=atol, rtol=rtol)
+    assert len(one), "there are no weights to compare"
+    torch.testing.assert_close(one, other, atol=atol, rtol=rtol)
