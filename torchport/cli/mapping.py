@@ -10,6 +10,7 @@ def add_mapping_options(parser: argparse.ArgumentParser) -> None:
     add("--scope", help="consider only the variables under this scope")
     add("--moving-averages", action="store_true", help="load them in place of the weights")
     add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
+    add("--no-compare", action="store_true", help="do not run the graph's translation beside it")
 
 
 def mapping_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -19,5 +20,6 @@ def mapping_options(args: argparse.Namespace) -> dict[str, Any]:
         "scope": args.scope,
         "moving_averages": args.moving_averages or None,
         "forget_bias": args.forget_bias,
+        "compare": False if args.no_compare else None,
     }
     return {name: value for name, value in options.items() if value is not None}

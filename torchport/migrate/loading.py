@@ -1,26 +1,32 @@
 """Loading a TensorFlow checkpoint into a module and its optimizers."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchport.migrate.beside_translation import compare_with_translation
+from torchport.migrate.keras_optimizer import keras_settings, name_numbered_slots
 from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
 from torchport.migrate.setting_checks.layers import setting_problems
+from torchport.migrate.setting_checks.training import graph_problems, keras_problems
 from torchport.migrate.slots import SlotReader
 from torchport_compat import checks
 from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import ConfigError, TorchportWarning, printable
 from torchport_compat.files import StrPath
+from torchport_compat.graph import read_graph
 from torchport_compat.mapping.checkpoint_metadata import read_metadata
 from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.planner import Variables, make_plan
-from torchport_compat.mapping.rules import NameMap, draft_map, read_rules
+from torchport_compat.mapping.rules import NameMap, draft_map, draft_warnings, read_rules
+from torchport_compat.mapping.spectral_norm import fit_vectors
 from torchport_compat.mapping.trace import module_tensors, trace_module
 from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
 from torchport_compat.printing import listed
@@ -40,6 +46,7 @@ def load_tf_checkpoint(
     moving_averages: bool = False,
     forget_bias: float | None = None,
     updates: int | None = None,
+    compare: bool = True,
 ) -> LoadReport:
     """Load a checkpoint's weights, pruning masks, optimizer slots and step, without TensorFlow.
 
@@ -54,13 +61,15 @@ def load_tf_checkpoint(
             only one. One run on them shows the order of the layers and of each flatten. Without
             them, neither can be checked.
         optimizer: The optimizer that takes the slots, or several in the order TensorFlow made them.
-        name_map: A YAML map's path, the same as a dict, or just `{TensorFlow's name: yours}`.
+        name_map: A YAML map's path or text, the same as a dict, or `{TensorFlow's name: yours}`.
         strict: If false, load what fits and list the rest in the report, as for fine-tuning.
         scope: Consider only the variables under this scope.
         moving_averages: Load each weight's moving average in its place, where it has one.
         forget_bias: What TensorFlow 1's LSTM cells added to the forget gate. By default the graph
             says, or else it is taken to be 1.
         updates: How many updates the optimizer has made. By default the checkpoint says.
+        compare: Given example inputs and a TensorFlow 1 graph, run the graph's translation beside
+            the module, and warn of the first layer that differs.
 
     Raises:
         CheckpointError: If the checkpoint is missing or damaged.
@@ -87,7 +96,13 @@ def load_tf_checkpoint(
         report = _report(checkpoint, plan)
         averages = _averages(roles, plan, report, chosen=moving_averages)
         values = _read_values(checkpoint, plan, tensors, averages, report)
-        step = report.global_step
+        if unstored := fit_vectors(values, tensors):
+            report.warnings.append(
+                f"The spectral norm of {listed(unstored)} has no `u` in the checkpoint, so its "
+                "power iteration was run afresh. Check that TensorFlow's layer was normalized."
+            )
+        step, settings = report.global_step, keras_settings(checkpoint, roles) if optimizers else {}
+        roles |= name_numbered_slots(checkpoint, roles, metadata, settings.get("family", ""))
         slots = SlotReader(checkpoint, roles, plan.matches, tensors, step, metadata.graph)
         pending = slots.read(optimizers, updates)
 
@@ -97,10 +112,25 @@ def load_tf_checkpoint(
     report.other = {n: str(role.kind) for n, role in roles.items() if n not in listed_already}
     if trace is None:
         report.notes.append("Without example_inputs, order and flattens could not be checked.")
-    report.warnings += ambiguities(plan)
+    report.warnings += [*ambiguities(plan), *draft_warnings(name_map, plan)]
     report.warnings += pending.warnings + setting_problems(
         plan, module, trace, metadata, optimizers
     )
+    if len(optimizers) == 1:
+        report.warnings += keras_problems(settings, metadata.configs, module, optimizers[0])
+    if checkpoint.graph_path and metadata.graph:
+        read = cache(partial(read_graph, checkpoint.graph_path, checkpoint=checkpoint.path))
+        if optimizers:
+            with _noting_failure(report, "Clipping and regularizers could not be checked."):
+                report.warnings += graph_problems(read(), module, optimizers)
+        if compare and trace is not None:
+            with _noting_failure(report, "The module was not compared with the translation."):
+                if averages or plan.ignored or plan.kept or not plan.is_complete:
+                    raise ConfigError("It does not take just the graph's own weights.")
+                verdict, differs = compare_with_translation(read(), module, values, example_inputs)
+                (report.warnings if differs else report.notes).append(verdict)
+    elif compare and trace is not None:
+        report.notes.append("With no TensorFlow 1 graph, the module's outputs were not compared.")
     for warning in report.warnings:  # first, since a filter may turn one into an error
         warnings.warn(printable(warning), TorchportWarning, stacklevel=2)
     with torch.no_grad():
@@ -108,6 +138,16 @@ def load_tf_checkpoint(
             tensors[name].copy_(value)
     pending.write()
     return report
+
+
+@contextmanager
+def _noting_failure(report: LoadReport, consequence: str) -> Iterator[None]:
+    """A check that cannot run must not stop a load, whatever the graph or the module raises."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        report.notes.append(f"{consequence} {reason}")
 
 
 def _checked(module: object, optimizer: Any) -> list[Optimizer]:
@@ -205,7 +245,7 @@ def _read_values(
 
     values = {name: torch.tensor(value) for name, value in plan.constants.items()}
     for name, matches in by_parameter(plan.matches).items():
-        target = tensors[name]
+        target = torch.zeros_like(tensors[name]) if name in plan.zero_filled else tensors[name]
         values[name] = assemble(matches, read_weight, target, constants=True)
         if any(match.variable in plan.masks for match in matches):
             everything = torch.ones(target.shape, dtype=torch.bool)

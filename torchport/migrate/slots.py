@@ -110,6 +110,7 @@ class SlotReader:
             self._slots[roles[name].owner or ""].append(name)
         self._taken: set[tuple[str, str]] = set()  # a slot, and a parameter that has it
         self._carried = PendingState()
+        self._is_keras = any(role.slot in ("iter", "iterations") for role in roles.values())
 
     def read(self, optimizers: Sequence[Optimizer], updates: int | None) -> PendingState:
         """Read the state of each optimizer. `updates` overrides what the checkpoint says."""
@@ -138,7 +139,7 @@ class SlotReader:
         for group in optimizer.param_groups:
             needs = slot_layout(optimizer, group)
             is_stateful |= bool(needs.keys) or needs.family is None
-            found = [(p, self._take(p, needs, optimizer)) for p in group["params"]]
+            found = [(p, self._take(p, needs, optimizer, group)) for p in group["params"]]
             if updates is None and any(state for _, state in found):
                 updates = self._updates(
                     group, needs.family, place, next(reversed(self._carried.slots))
@@ -159,7 +160,7 @@ class SlotReader:
             )
 
     def _take(
-        self, parameter: Tensor, needs: SlotLayout, optimizer: Optimizer
+        self, parameter: Tensor, needs: SlotLayout, optimizer: Optimizer, group: Group
     ) -> dict[str, Tensor]:
         """A parameter's state, or nothing if a slot is absent, as where it had no gradient."""
         name = self._names.get(id(parameter), "")
@@ -167,13 +168,23 @@ class SlotReader:
         chosen = {m.variable: self._next_slots(m.variable, name, needs, optimizer) for m in matches}
         if not matches or not needs.keys or not all(chosen.values()):
             return {}
+        if not group["lr"] and any(self._is_velocity(names[0]) for names in chosen.values()):
+            return {}
         state, rest = {}, parameter.new_zeros((), device="cpu").expand(parameter.shape)
         for index, key in enumerate(needs.keys):
             slots = {variable: names[index] for variable, names in chosen.items()}
             self._carried.slots |= dict.fromkeys(slots.values(), name)
             if key is not None:
                 state[key] = assemble(matches, partial(self._read_slot, slots), rest)
+                if all(map(self._is_velocity, slots.values())):
+                    state[key] = state[key] / -float(group["lr"])
         return state
+
+    def _is_velocity(self, slot: str) -> bool:
+        """Whether it is that of Keras's SGD, which holds minus the rate times `tf.train`'s."""
+        role = self._roles[slot]
+        is_keras = role.optimizer_name == "SGD" or (role.optimizer_name is None and self._is_keras)
+        return is_keras and role.slot == "momentum" and len(self._slots[role.owner or ""]) == 1
 
     def _read_slot(self, slots: Mapping[str, str], variable: str) -> Tensor:
         return read_tensor(self._checkpoint, slots[variable])
@@ -183,6 +194,9 @@ class SlotReader:
     ) -> list[str]:
         """The first set of a variable's slots that no earlier optimizer took for `parameter`."""
         shape = self._checkpoint.info(variable).shape
+        own = self._slots.get(variable, [])
+        if needs.family == "Momentum" and own and self._is_velocity(own[0]):
+            return own if self._checkpoint.info(own[0]).shape == shape else []
         labels = (needs.family, getattr(optimizer, "tf_name", needs.family), None)
         free = [
             name

@@ -65,6 +65,10 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """The model's configuration, where a Keras file holds it."""
         return None
 
+    def keras_optimizer(self) -> dict[str, Any]:
+        """The settings of a compiled Keras model's optimizer, with its `class_name`."""
+        return {}
+
     def keras_version(self) -> str | None:
         """The version of Keras that wrote an HDF5 file, where it says."""
         return None

@@ -35,6 +35,7 @@ _KERAS_ATTRIBUTES = (
     "layer_names",
     "weight_names",
     "model_config",
+    "training_config",
     "keras_version",
     "name",
     "dtype",

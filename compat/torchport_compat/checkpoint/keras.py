@@ -49,6 +49,19 @@ class KerasCheckpoint(Checkpoint):
         text = self._config or "".join(self._attribute("", "model_config"))
         if not text and self.path.name == archive.WEIGHTS:  # an archive that was unpacked
             text = head(self.path.with_name(archive.CONFIG), limits.MAX_CONFIG_BYTES)
+        return self._parsed(text)
+
+    def keras_optimizer(self) -> dict[str, Any]:
+        compiled = self._parsed("".join(self._attribute("", "training_config")))
+        compiled = compiled or (self.keras_config() or {}).get("compile_config")
+        if not isinstance(compiled, dict):
+            return {}
+        entry = compiled.get("optimizer_config") or compiled.get("optimizer")
+        if not isinstance(entry, dict) or not isinstance(entry.get("config"), dict):
+            return {"class_name": entry} if isinstance(entry, str) else {}
+        return {**entry["config"], "class_name": str(entry.get("class_name"))}
+
+    def _parsed(self, text: str | bytes) -> dict[str, Any] | None:
         with reading(self.path):
             try:
                 config = json.loads(text) if text else None

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -12,7 +13,8 @@ from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE
-from torchport_compat.errors import TorchportWarning
+from torchport_compat.errors import CheckpointError, TorchportWarning
+from torchport_compat.graph import read_graph
 from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.keras_config import KerasLayer, KerasModel, settings_of
@@ -95,7 +97,9 @@ def read_metadata(checkpoint: Checkpoint) -> CheckpointMetadata:
                 metadata.unordered_in[key] = _outermost_custom_object(path)
     else:
         metadata.is_tf1 = checkpoint.format not in ("hdf5", "keras")
-        metadata.graph = _read_graph(checkpoint.graph_path) if checkpoint.graph_path else None
+        metadata.graph = (
+            _read_graph(checkpoint.graph_path, checkpoint) if checkpoint.graph_path else None
+        )
     if layers := checkpoint.keras_layers():
         config = checkpoint.keras_config()
         metadata.configs = dict(_layer_configs(config))
@@ -215,13 +219,25 @@ def _outermost_custom_object(path: NameParts) -> NameParts:
     return path[: found[0].count("/")] if found else ()
 
 
-def _read_graph(path: Path) -> ForwardGraph | None:
+def _saved_keys(path: Path, checkpoint: Checkpoint, nodes: Any) -> dict[str, str]:
+    """The keys that a `Saver` was given for its variables, such as `dense/kernel:0`."""
+    names = {node.name for node in nodes}
+    if names.issuperset(checkpoint):
+        return {}
+    with suppress(CheckpointError):
+        graph = read_graph(path, checkpoint=checkpoint.path)
+        variables = graph.variables.items()
+        return {name: v.key for name, v in variables if v.key and name not in checkpoint}
+    return {}
+
+
+def _read_graph(path: Path, checkpoint: Checkpoint) -> ForwardGraph | None:
     """The graph only adds evidence, so one that cannot be read is passed over with a warning."""
     try:
         if path.suffix == ".pbtxt" and path.stat().st_size > MAX_TEXT_GRAPH_BYTES:
             raise ValueError(f"it is over the limit of {MAX_TEXT_GRAPH_BYTES:,} bytes")
         _, graph_def, _ = read_meta_graph(path)
-        return ForwardGraph(graph_def.node)
+        return ForwardGraph(graph_def.node, _saved_keys(path, checkpoint, graph_def.node))
     except (OSError, ValueError, RecursionError, Damage) as error:
         warnings.warn(
             f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -54,7 +54,9 @@ class Use(NamedTuple):
 class ForwardGraph:
     """A graph's forward pass, read in the order in which it was made."""
 
-    def __init__(self, nodes: Sequence[NodeDef]) -> None:
+    def __init__(self, nodes: Sequence[NodeDef], keys: Mapping[str, str]) -> None:
+        """`keys` are the checkpoint's names for the variables that it holds under other names."""
+        self._keys, self._saved_nodes = keys, {key: name for name, key in keys.items()}
         self.nodes = {
             node.name: node
             for node in nodes
@@ -98,7 +100,7 @@ class ForwardGraph:
 
     def readers(self, variable: str) -> Iterator[tuple[NodeDef, int]]:
         """Each operation that takes a variable as it is, and as which of its inputs."""
-        pending = [variable]
+        pending = [self._saved_nodes.get(variable, variable)]
         while pending:
             name = pending.pop()
             for node in self._consumers.get(name, ()):
@@ -190,7 +192,8 @@ class ForwardGraph:
         op = node.op
         names = self._loop_result(names) if op == "Exit" else names
         if op in _VARIABLES:
-            return FlowValue(weights=(re.sub(r"/part_\d+$", "", node.name),))
+            key = self._keys.get(node.name) or re.sub(r"/part_\d+$", "", node.name)
+            return FlowValue(weights=(key,))
         if _INPUTS.fullmatch(op):
             return INPUT
         if not names or _NO_DATA.fullmatch(op):

@@ -10,7 +10,7 @@ from torchport_compat.mapping.layers import Layer, LayerKind, Port, squeeze
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.pairing import Basis
 from torchport_compat.mapping.plan import Match, Mismatch
-from torchport_compat.mapping.recurrent import TF1_FORGET_BIAS, fused_cell, refusal
+from torchport_compat.mapping.recurrent import TF1_FORGET_BIAS, fused_cell, into_torch_gru, refusal
 from torchport_compat.mapping.transforms import Shape, Step, Steps, permute, reshape
 
 _CONVOLUTIONS = {
@@ -59,8 +59,12 @@ class TensorMatcher:
             steps = None if reason else self._steps(source, offer, target, want)
             if steps is None:
                 yield Mismatch(offer.name, want.name, reason or self._shapes(offer, want))
+            elif offer.region and want.region:
+                yield Mismatch(offer.name, want.name, "a CuDNN GRU loads only into torch's own")
             else:
                 shape, region = self.variables[offer.name], offer.region or want.region
+                if offer.region and any("reorder" in step for step in want.steps):
+                    steps, region = into_torch_gru(offer)
                 yield Match(offer.name, want.name, shape, steps, basis, region, adds)
 
     def _as_stored(self, cell: Layer) -> Layer:

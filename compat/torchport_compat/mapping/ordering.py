@@ -47,7 +47,7 @@ class Ordering:
     ) -> tuple[list[Layer], list[Layer]] | None:
         """Both sides in order, or None if either's order is unknown."""
         ran = sorted((t for t in targets if t.position is not None), key=self.when)
-        targets = sorted(targets, key=self._declared.__getitem__)
+        targets = sorted(targets, key=lambda target: self._declared.get(target, 0))
         if len(ran) == len(targets):
             targets = ran
         elif ran != [target for target in targets if target.position is not None]:

@@ -60,6 +60,7 @@ class MappingPlan:
     Attributes:
         matches: What goes where.
         constants: Parameters that have no variable and need none, with the value they get.
+        zero_filled: Parameters whose parts that no match fills are zero.
         masks: For each masked variable, its masks.
         missing: Parameters that no variable fills.
         unused: Weights that go to no parameter.
@@ -73,6 +74,7 @@ class MappingPlan:
 
     matches: list[Match] = field(default_factory=list)
     constants: dict[str, float] = field(default_factory=dict)
+    zero_filled: list[str] = field(default_factory=list)
     masks: dict[str, list[str]] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)

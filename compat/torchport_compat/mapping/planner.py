@@ -25,6 +25,7 @@ from torchport_compat.mapping.plan_warnings import (
 )
 from torchport_compat.mapping.rules import Rules
 from torchport_compat.mapping.sources import source_layers
+from torchport_compat.mapping.spectral_norm import pair_vectors
 from torchport_compat.mapping.targets import target_layers
 from torchport_compat.mapping.trace import module_tensors
 from torchport_compat.mapping.transforms import Shape
@@ -178,11 +179,21 @@ def _pair_lone_tensors(
     usage: _Usage,
 ) -> None:
     """Pair the vectors and scalars that are left, then explain the layers that are."""
+    unpaired = [source for source in sources if source.ports[0].name not in usage.settled]
+    for source, buffer in pair_vectors(list(usage.plan.pairs), unpaired, buffers):
+        usage.bind(unmatched.alone(source, source.ports[0]), buffer, Basis.NAME)
     undecided = {p.name for a, b, _ in layers.ambiguous for x in (*a, *b) for p in x.ports}
     pairs, ambiguous = unmatched.pair_tensors(sources, targets, buffers, usage.settled | undecided)
     for source, target, basis in pairs:
         usage.bind(source, target, basis)
     usage.plan.ambiguous += ambiguous
+    undecided |= {p.name for a, b in ambiguous for x in (*a, *b) for p in x.ports}
+    for source, buffer in unmatched.pair_buffers(sources, buffers, usage.settled | undecided):
+        usage.bind(source, buffer, Basis.SHAPE)
+        usage.plan.warnings.append(
+            f"{source.name} went into the buffer {buffer.name}, the only one of its shape. Settle "
+            "it with a rule, or ignore the variable."
+        )
     for source, target, basis in unmatched.mismatched_layers(
         sources, targets, layers, usage.settled
     ):
@@ -215,6 +226,10 @@ def _account_for_parameters(
             tensor = tensors[match.parameter]
             filled[match.parameter] += tensor.narrow(axis, start, stop - start).numel()
     partial = [name for name, count in filled.items() if count < tensors[name].numel()]
+    # A CuDNN GRU has a recurrent bias for its candidate alone.
+    biases = {p.name for _, x in plan.pairs for p in x.ports if p.role == "recurrent_bias"}
+    plan.zero_filled = [name for name in partial if name in biases and "bias_hh" in name]
+    partial = [name for name in partial if name not in plan.zero_filled]
     plan.missing = list(dict.fromkeys(plan.missing + partial))
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.grouping import TensorGroup
-from torchport_compat.mapping.layers import CellSpec, Layer, LayerKind, Port
+from torchport_compat.mapping.layers import CellSpec, Layer, LayerKind, Port, Region
 from torchport_compat.mapping.names import tokens
 from torchport_compat.mapping.transforms import TRANSPOSE, Shape, Steps, reshape
 
@@ -29,6 +29,9 @@ def recurrent_layers(
         elif path[-1:] == ("gates",) and (candidate := by_path.get((*path[:-1], "candidate"))):
             if layer := _fused_gru(path[:-1], group, candidate, shapes):
                 taken.add(id(candidate))
+        elif path[-1:] == ("gates",) and (parts := _candidate_parts(path[:-1], by_path)):
+            if layer := _cudnn_gru(path[:-1], group, parts, shapes):
+                taken.update(map(id, parts))
         elif by_path.get(path) is group and (gates := _gates_by_name(path)):
             projection = by_path.get((*path, "projection"))
             state = shapes[projection.tensors["kernel"]][-1] if projection else None
@@ -129,6 +132,50 @@ def _fused_gru(
     return Layer(
         "/".join(path), path, LayerKind.RECURRENT, ports, cell=CellSpec(3, reset_after=False)
     )
+
+
+def _candidate_parts(
+    path: tuple[str, ...], by_path: Mapping[tuple[str, ...], TensorGroup]
+) -> list[TensorGroup]:
+    paths = [(*path, "candidate", f"{part}_projection") for part in ("input", "hidden")]
+    return [by_path[part] for part in paths] if all(map(by_path.__contains__, paths)) else []
+
+
+def _cudnn_gru(
+    path: tuple[str, ...], gates: TensorGroup, parts: list[TensorGroup], shapes: Mapping[str, Shape]
+) -> Layer | None:
+    """`tf.contrib.cudnn_rnn` saves the gates r and z as one layer, and the candidate as two."""
+    if not all("bias" in group.tensors for group in (gates, *parts)):
+        return None
+    kernel, bias = (Port(gates.tensors[r], r, shapes[gates.tensors[r]]) for r in ("kernel", "bias"))
+    units, ports = bias.shape[-1] // 2, []
+    if len(kernel.shape) != 2 or shapes[parts[1].tensors["kernel"]] != (units, units):
+        return None
+
+    def place(port: Port, gate: int, steps: Steps = ()) -> Port:
+        region = (len(port.shape) - 1, gate * units, (gate + 1) * units)
+        return Port(port.name, port.role, (*port.shape[:-1], 3 * units), port.steps + steps, region)
+
+    for port in (*_cut(kernel, units, None), bias):
+        for gate, start in enumerate((units, 0)):
+            ports.append(
+                place(port, gate, ({"slice": [len(port.shape) - 1, start, start + units]},))
+            )
+    for group, roles in zip(
+        parts, [("kernel", "bias"), ("recurrent", "recurrent_bias")], strict=True
+    ):
+        for name, role in zip((group.tensors["kernel"], group.tensors["bias"]), roles, strict=True):
+            ports.append(place(Port(name, role, shapes[name]), 2))
+    return Layer("/".join(path), path, LayerKind.RECURRENT, ports, cell=CellSpec(3, True))
+
+
+def into_torch_gru(gate: Port) -> tuple[Steps, Region]:
+    """The steps and the region for one gate's port, in a GRU of torch's, whose order is r, z, h."""
+    assert gate.region
+    _, start, stop = gate.region
+    units = stop - start
+    start = (units, 0, 2 * units)[start // units]
+    return gate.steps + (TRANSPOSE,) * (len(gate.shape) - 1), (0, start, start + units)
 
 
 def _keras_cell(

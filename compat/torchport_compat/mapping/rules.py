@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,19 +11,22 @@ import regex
 import yaml
 
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
-from torchport_compat.documents import read_settings
+from torchport_compat.documents import parse_yaml, read_settings
 from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.files import StrPath
 from torchport_compat.mapping.layers import Region
 from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.transforms import STEP_NAMES, TRANSPOSE, Steps
 from torchport_compat.patterns import TimedRegex
+from torchport_compat.printing import listed
 
 FORMAT_VERSION = 1
 
 NameMap = StrPath | Mapping[str, Any]
 
 _KEYS = ("format_version", "rules", "ignore", "keep", "masks")
+_GUESSED = "# These layers have one shape. The pairs are a guess: correct them."
+_DISCARDED = "# These are trained weights. Give them rules, or delete this line to discard them."
 _RULE_KEYS = ("from", "to", "transform", "into")
 _TRANSFORMS: dict[str, Steps] = {"none": (), "transpose": (TRANSPOSE,)}
 
@@ -88,11 +91,16 @@ class Rules:
 
 
 def read_rules(name_map: NameMap | Rules | None) -> Rules:
-    """Read a map from a file or a dict. A dict may also be just `{TensorFlow's name: ours}`."""
+    """Read a map from a file, its text or a dict, which may be just `{TensorFlow's name: ours}`."""
     if name_map is None or isinstance(name_map, Rules):
         return name_map or Rules()
-    is_file = isinstance(name_map, str | os.PathLike)
-    document = read_settings(name_map) if isinstance(name_map, str | os.PathLike) else name_map
+    is_file = False
+    if isinstance(name_map, str) and "\n" in name_map:
+        document = parse_yaml(name_map, "name_map")
+    elif isinstance(name_map, str | os.PathLike):
+        is_file, document = True, read_settings(name_map)
+    else:
+        document = name_map
     try:
         if not isinstance(document, Mapping):
             raise ConfigError(f"expected a path or a dict, got a {type(document).__name__}.")
@@ -114,7 +122,7 @@ def draft_map(plan: MappingPlan, rules: Rules) -> str:
     entries = [f"  - {_flow(_as_data(rule))}" for rule in rules.rules]
     guessed: set[str] = set()
     for sources, targets in plan.ambiguous:
-        entries.append("  # These layers have one shape. The pairs are a guess: correct them.")
+        entries.append(f"  {_GUESSED}")
         for source, target in zip(sources, targets, strict=False):
             pair = {"from": literal(source.name), "to": target.name}
             entries.append(f"  - {_flow(pair)}")
@@ -128,10 +136,25 @@ def draft_map(plan: MappingPlan, rules: Rules) -> str:
     ):
         left = [literal(name) for name in dict.fromkeys(names) if name not in guessed]
         if texts := [pattern.text for pattern in patterns] + left:
-            lines += [f"{key}:  # {meaning}", *(f"  - {_flow([text])[1:-1]}" for text in texts)]
+            items = [f"  - {_flow([text])[1:-1]}" for text in texts]
+            if key == "ignore" and left:
+                items.insert(len(patterns), f"  {_DISCARDED}")
+            lines += [f"{key}:  # {meaning}", *items]
     if rules.masks:
         lines.append(f"masks: {_flow(dict(rules.masks))}")
     return "\n".join(lines) + "\n"
+
+
+def draft_warnings(name_map: NameMap | None, plan: MappingPlan) -> Iterator[str]:
+    """What a draft had left for the user to decide, if its text came back with the remarks in."""
+    text = name_map if isinstance(name_map, str) else ""
+    if _GUESSED in text:
+        yield "The draft's pairs of layers are a guess. Check them, and delete its remark."
+    if _DISCARDED in text and plan.ignored:
+        yield (
+            f"The draft discards the trained weights {listed(plan.ignored)}. Give them rules, or "
+            "delete its remark if the module has no use for them."
+        )
 
 
 def literal(name: str) -> str:

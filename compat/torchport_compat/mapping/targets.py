@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from torchport_compat.mapping.axes import Mark
 from torchport_compat.mapping.grouping import TensorGroup, group_tensors
@@ -17,6 +18,11 @@ from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
 from torchport_compat.torch_utils.wrappers import uncompiled_name
 
 _NORM_ROLES = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "variance"}
+_PARAMETRIZED = {
+    "parametrizations.weight.original": "weight",
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
 
 
 def target_layers(
@@ -55,11 +61,18 @@ def _path(name: str) -> tuple[str, ...]:
 def _own_ports(path: str, module: nn.Module, names: Mapping[int, str]) -> dict[str, Port]:
     """The module's own tensors by attribute, less those it shares with an earlier module."""
     own = {}
-    for leaf, tensor in own_tensors(module).items():
+    tensors = own_tensors(module)
+    if parametrize.is_parametrized(module, "weight"):
+        inner = own_tensors(module.get_submodule("parametrizations.weight"))
+        tensors |= {f"parametrizations.weight.{leaf}": tensor for leaf, tensor in inner.items()}
+    for leaf, tensor in tensors.items():
         name = f"{path}.{leaf}" if path else leaf
         if names.get(id(tensor)) == name:
             # torch.nn.utils.prune and spectral_norm keep the trained values as `weight_orig`.
-            own[leaf.removesuffix("_orig")] = Port(name, "", tuple(tensor.shape))
+            plain = _PARAMETRIZED.get(leaf, leaf.removesuffix("_orig"))
+            own[plain] = Port(name, "", tuple(tensor.shape))
+    if "weight_g" in own and "weight_v" in own:  # a weight norm's direction is its kernel
+        own["weight"] = own.pop("weight_v")
     return own
 
 
@@ -69,6 +82,10 @@ def _known_layers(
     if isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag | ConvBase):
         if "weight" in own:
             yield _kernel_layer(path, module, own)
+        if gain := own.get("weight_g"):
+            yield Layer(gain.name, (*_path(path), "g"), LayerKind.TENSOR, [gain])
+    elif isinstance(module, nn.PReLU) and "weight" in own:
+        yield Layer(path, _path(path), LayerKind.TENSOR, [own["weight"]])
     elif isinstance(module, NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
         ports = [
             _elementwise_port(own[leaf].name, role, own[leaf].shape, trace)

@@ -21,7 +21,7 @@ def trace_module(module: nn.Module, example_inputs: Any) -> Trace:
     if device_of(module).type == "xla":  # its tensors have no layout to observe
         with on_cpu(module):
             return trace_module(module, example_inputs)
-    network = _runnable(module)
+    network = runnable(module)
     inputs = bind_inputs(network, as_tensors(example_inputs, module, device_of(module)))
     if any(map(nn.parameter.is_lazy, module_tensors(module).values())):
         with dry_run(module):
@@ -58,7 +58,7 @@ def _call(module: nn.Module, inputs: inspect.BoundArguments) -> None:
         ) from error
 
 
-def _runnable(module: nn.Module) -> nn.Module:
+def runnable(module: nn.Module) -> nn.Module:
     """A LightningModule may have no `forward`, and hold the one network that does."""
     home = getattr(module.forward, "__module__", "") or ""
     networks = [child for child in module.children() if next(child.parameters(), None) is not None]

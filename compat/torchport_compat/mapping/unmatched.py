@@ -73,6 +73,20 @@ def pair_tensors(
     return pairs, ambiguous
 
 
+def pair_buffers(
+    sources: Sequence[Layer], buffers: Sequence[Layer], settled: Collection[str]
+) -> Iterator[tuple[Layer, Layer]]:
+    """Pair a lone variable with a buffer, where no other of either has that shape."""
+    lone = [source for source, is_lone in _unsettled(sources, settled).items() if is_lone]
+    spare = [buffer for buffer in buffers if buffer.name not in settled]
+    for shape in dict.fromkeys(squeeze(source.ports[0].shape) for source in lone):
+        theirs, ours = (
+            [x for x in xs if squeeze(x.ports[0].shape) == shape] for xs in (lone, spare)
+        )
+        if len(theirs) == len(ours) == 1 and len(shape) == 1:
+            yield theirs[0], ours[0]
+
+
 def mismatched_layers(
     sources: Sequence[Layer], targets: Sequence[Layer], pairing: Pairing, settled: Collection[str]
 ) -> Iterator[Pair]:

@@ -24,7 +24,15 @@ def cell_problems(
     settings = metadata.config(source.ports[0].name)
     activation, gates = settings.get("activation"), settings.get("recurrent_activation")
     if metadata.graph and node:
-        ops = {other.op for other in metadata.graph.in_scope(node.name.rpartition("/")[0])}
+        inside = list(metadata.graph.in_scope(node.name.rpartition("/")[0]))
+        ops = {other.op for other in inside}
+        # Keras's hard sigmoid clips too, but then the cell has no Sigmoid.
+        is_clipped = "Sigmoid" in ops and any("/clip_by_value" in other.name for other in inside)
+        if is_clipped and not any(getattr(layer, key, None) for key in ("cell_clip", "proj_clip")):
+            yield (
+                "TensorFlow's cell clips its state or its projection, and the module's does not. "
+                "Use torchport.nn.LSTMCell with cell_clip or proj_clip."
+            )
         activation = "tanh" if "Tanh" in ops else "relu" if "Relu" in ops else None
         gates = "sigmoid" if "Sigmoid" in ops else "hard_sigmoid" if "Minimum" in ops else None
     elif gates == "hard_sigmoid" and "seed" in settings:  # only Keras 3's cells have a seed

@@ -14,8 +14,8 @@ from torchport.migrate.setting_checks.padding import (
     pool_problems,
     window_settings,
 )
+from torchport.migrate.setting_checks.training import differing_settings
 from torchport.migrate.slots import slot_layout
-from torchport.optim import TFOptimizer
 from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.forward_graph import ForwardGraph, NodeDef
 from torchport_compat.mapping.layers import Layer
@@ -42,7 +42,6 @@ _APPLY_INPUTS = {
     "ProximalGradientDescent": f"- lr {_L1_L2}",
     "ProximalAdagrad": f"- - lr {_L1_L2}",
 }
-_TORCH_SETTINGS = {"eps": "epsilon", "nesterov": "use_nesterov", "alpha": "decay"}
 
 
 def setting_problems(
@@ -57,7 +56,7 @@ def setting_problems(
     found: dict[str, list[str]] = defaultdict(list)
     for source, target in plan.pairs:
         parameter = target.ports[0].name
-        path = parameter.rpartition(".")[0]
+        path = parameter.rpartition(".")[0].removesuffix("parametrizations.weight").rstrip(".")
         window = trace.windows.get(parameter) if trace else None
         for problem in _layer_problems(source, layers[path], window, metadata):
             found[problem].append(path or type(module).__name__)
@@ -171,10 +170,6 @@ def _setting_problems(
     if family != slot_layout(optimizer, group).family:
         yield f"The optimizer is {label}, but TensorFlow's was {family}Optimizer."
         return
-    ours = dict(group)
-    if not isinstance(optimizer, TFOptimizer):
-        ours |= {theirs: group[key] for key, theirs in _TORCH_SETTINGS.items() if key in group}
-        ours |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
     keys = _APPLY_INPUTS[operation].replace("grad", "- -" if "Sparse" in node.op else "-").split()
     recorded: dict[str, Any] = {
         key: values.pop()
@@ -183,8 +178,4 @@ def _setting_problems(
     }
     if family == "Momentum":
         recorded["use_nesterov"] = "use_nesterov" in node.attr and node.attr["use_nesterov"].b
-    for key, value in recorded.items():
-        if key in ours and not math.isclose(float(ours[key]), value, rel_tol=1e-5):
-            setting = "learning rate" if key == "lr" else key
-            shown = value if isinstance(value, bool) else f"{value:.6g}"
-            yield f"{label}'s {setting} is {ours[key]}, but TensorFlow's was {shown}."
+    yield from differing_settings(optimizer, group, recorded)

@@ -37,6 +37,7 @@ _KERAS_SLOTS = {
     "accumulated_delta_var",
 }
 _AVERAGES = {"ExponentialMovingAverage", "EMA", "ema", "MovingAverage", "avg", "average"}
+_MESH_SLOT = re.compile(r"(.+)_slot_(v[rc]?|m)", re.DOTALL)  # Mesh TensorFlow's Adafactor
 _NUMBERED = re.compile(r"(.*?)(?:_(\d{1,6}))?", re.DOTALL)
 _LIKE_AN_OPTIMIZER = re.compile(
     r"(^|_)adam|adam$|adafactor|amsgrad|optimi[sz]er|(^|_)opt$", re.IGNORECASE
@@ -86,7 +87,11 @@ class NamedVariables:
                 self._labels[split_number(leaf)[0]] += 1
         for name, info in self._infos.items():
             bare = name.removesuffix(":0")
-            found = self._companion(name, bare) or self._under_optimizer(name, bare)
+            # Keras's SGD calls its slot `momentum`, which could pass for tf.train's Momentum.
+            found: Role | _Slot | None = (
+                self._under_optimizer(name, bare) if bare.endswith("/momentum") else None
+            )
+            found = found or self._companion(name, bare) or self._under_optimizer(name, bare)
             if isinstance(found, _Slot):
                 slots.append(found)
             else:
@@ -115,6 +120,8 @@ class NamedVariables:
     def _companion(self, name: str, bare: str) -> Role | _Slot | None:
         """The role of a variable whose name is another's with a suffix."""
         stem, _, leaf = bare.rpartition("/")
+        if (mesh := _MESH_SLOT.fullmatch(bare)) and (owner := self._names.get(mesh[1])):
+            return Role(Kind.SLOT, owner, mesh[2], optimizer_name="Adafactor")
         if not stem:
             return None
         label, position = split_number(leaf)

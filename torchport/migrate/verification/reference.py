@@ -1,0 +1,106 @@
+"""A recording that is made by the translation of a TensorFlow 1 graph, without TensorFlow."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchport.migrate.verification.activations import to_array
+from torchport.migrate.verification.difference import Array
+from torchport.migrate.verification.recording import Recorded
+from torchport_compat.errors import ConfigError
+from torchport_compat.graph import Graph, TensorSpec
+from torchport_compat.torch_utils import trees
+from torchport_compat.torch_utils.rng import preserve_rng
+from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
+
+_BATCH_SIZE = 4
+_UNKNOWN_SIZE = 32
+
+
+class Reference:
+    """A graph's translation, which stands in for TensorFlow.
+
+    Attributes:
+        inputs: The type and the declared shape of each input, by name.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> None:
+        # The translator is a large import, and a load with no graph has no use for it.
+        from torchport.translation.choosing import choose
+        from torchport.translation.ir import FORWARD, Request
+        from torchport.translation.normalize.modes import mode_placeholders
+        from torchport.translation.pipeline import translate_graph
+
+        if graph.has_objects:
+            raise ConfigError("Only TensorFlow 1 graphs are translated.")
+        choice = choose(graph, inputs=inputs, outputs=outputs, modes=mode_placeholders(graph))
+        request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
+        with preserve_rng(torch.device("cpu")):
+            translation = translate_graph(graph, request, check=False)
+            self._network = translation.module()
+        self.inputs: dict[str, TensorSpec] = {
+            choice.names.get(ref, str(ref)): translation.specs[ref]
+            for ref in translation.arguments[FORWARD]
+        }
+        self._outputs = [choice.names.get(ref, str(ref)) for ref in choice.outputs]
+        self._scopes: dict[str, str] = {}  # of the layers, by their paths in the translation
+        for variable, matches in translation.homes.items():
+            for path in (match.parameter.rpartition(".")[0] for match in matches):
+                self._scopes.setdefault(path, variable.rpartition("/")[0] or variable)
+
+    @property
+    def has_only_layers(self) -> bool:
+        """Whether every variable lies in one of the layers that `record` gives."""
+        layers = map(self._network.get_submodule, self._scopes)
+        return "" not in self._scopes and all(
+            type(x).forward is not nn.Module.forward for x in layers
+        )
+
+    def random_inputs(self) -> list[Array]:
+        """Numbers between -1 and 1, and whole ones that are 0 or 1."""
+        random, values = np.random.default_rng(0), []
+        for name, spec in self.inputs.items():
+            if spec.shape is None or spec.dtype is None:
+                raise ConfigError(f"The graph does not give the shape of {name}. Make a recording.")
+            usual = [_BATCH_SIZE, *[_UNKNOWN_SIZE] * len(spec.shape)]
+            shape = [size or default for size, default in zip(spec.shape, usual, strict=False)]
+            is_float = spec.dtype.startswith("float")
+            drawn = random.uniform(-1, 1, shape) if is_float else random.integers(0, 2, shape)
+            values.append(np.asarray(drawn, spec.dtype))
+        return values
+
+    def record(self, values: Sequence[Array]) -> list[Recorded]:
+        """The inputs, the result of each layer that has weights, and the outputs."""
+        layers: dict[str, Recorded] = {}
+
+        def note(name: str, layer: nn.Module, _: object, result: Any) -> None:
+            if (tensor := next(iter(trees.tensors([result])), None)) is not None:
+                is_map = isinstance(layer, ConvBase | NormBase) and tensor.ndim > 2
+                value = to_array(tensor.movedim(1, -1) if is_map else tensor)
+                after = tuple(layers)[-1:]
+                layers.setdefault(name, Recorded(name, value, "layer", after, automatic=True))
+
+        with ExitStack() as hooks, torch.no_grad(), preserve_rng(torch.device("cpu")):
+            for path, scope in self._scopes.items():
+                if path:
+                    layer = self._network.get_submodule(path)
+                    hooks.enter_context(layer.register_forward_hook(partial(note, scope)))
+            results: list[Tensor] = list(trees.tensors([self._network(*map(torch.tensor, values))]))
+        return [
+            *(Recorded(name, x, "input") for name, x in zip(self.inputs, values, strict=True)),
+            *layers.values(),
+            *(
+                Recorded(name, to_array(result), "output", tuple(layers)[-1:])
+                for name, result in zip(self._outputs, results, strict=True)
+            ),
+        ]
