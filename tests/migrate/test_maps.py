@@ -49,7 +49,7 @@ def test_one_rule_settles_a_layer_and_elimination_the_other(name_map):
 
 def test_a_rule_for_a_gamma_takes_its_whole_norm_along():
     name_map = {"net/batch_normalization/gamma": "5.weight"}
-    report = load(ports.conv_batch_norm(), "conv_batch_norm", name_map=name_map)
+    report = load(ports.conv_batch_norm(), "conv_batch_norm", name_map=name_map, compare=False)
     assert report.names["net/batch_normalization/moving_mean"] == "5.running_mean"
     assert report.names["net/batch_normalization_1/beta"] == "2.bias"
     assert len(report.matches) == len(report.names)
@@ -74,7 +74,7 @@ def test_patterns(tmp_path, rule):
 def test_a_transform_overrides_the_flatten_that_was_seen():
     rule = {"from": "net/dense/kernel", "to": "hidden.weight", "transform": "transpose"}
     net = ports.square_flatten()
-    load(net, "square_flatten", name_map={"rules": [rule]})
+    load(net, "square_flatten", name_map={"rules": [rule]}, compare=False)
     assert difference(net, "square_flatten") > 0.01
     rule["transform"] = ["transpose", {"channels_first": [1, 2]}]
     load(net, "square_flatten", name_map={"rules": [rule]})

@@ -15,7 +15,7 @@ from torchport_compat.errors import TorchportWarning
 
 def assert_warns_and_differs(net, name, message, **options):
     with pytest.warns(TorchportWarning, match=message):
-        load_warned(net, name, **options)
+        load_warned(net, name, compare=False, **options)
     assert difference(net, name) > 1e-3
 
 

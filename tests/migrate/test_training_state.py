@@ -172,7 +172,7 @@ def test_a_layer_that_disagrees_with_the_graph(port, index, layer, message):
     net = port()
     net[index] = layer
     with pytest.warns(TorchportWarning, match=message):
-        report = load_warned(net, port.__name__)
+        report = load_warned(net, port.__name__, compare=False)
     assert len(report.warnings) == 1
 
 
@@ -219,7 +219,7 @@ def test_torch_lstm_lacks_the_gates_of_keras_in_tf1(graph, message):
     net = ports.keras_lstm()
     net[2] = nn.LSTM(2, 3)
     with pytest.warns(TorchportWarning, match=message):
-        load_warned(net, "keras_lstm", graph)
+        load_warned(net, "keras_lstm", graph, compare=False)
 
 
 def test_an_embedding_that_should_be_sparse_is_named():

@@ -149,13 +149,12 @@ def test_causes_told_from_the_values_alone(slip, cause):
     assert cause in compare(expected, slip(torch.tensor(expected)).tolist()).cause
 
 
-def test_torchs_resize_and_gru_are_suspected():
+def test_a_cause_is_named_only_if_mending_it_helps():
     recording = {"x": [[[0.0, 1.0]]], "y": [[[0, 0.5, 1, 1]]]}
     resize = nn.Sequential(nn.Upsample(4, mode="linear"))
     assert "Resize" in torchport.verify(resize, recording, channels_first=False).cause
-    torch.manual_seed(0)
-    recording = {"x": torch.randn(5, 2), "y": torch.randn(5, 3)}
-    assert "resets after" in torchport.verify(nn.Sequential(nn.GRUCell(2, 3)), recording).cause
+    recording["y"] = [[[0, 0.6, 0.9, 1]]]
+    assert "Resize" not in str(torchport.verify(resize, recording, channels_first=False))
 
 
 def test_only_layers_that_the_recorder_chose_may_be_skipped(net):
@@ -253,7 +252,7 @@ def test_the_command(cli, tmp_path):
     assert (status, "Passed" in out) == (0, True)
     status, out, err = cli("verify", RECORDED / "convnet", CONVNET, *model, "--tolerance", "1e-12")
     assert (status, "rounding" in out, "differs from TensorFlow" in err) == (1, True, True)
-    assert "RECORDING.npz" in cli("verify", RECORDED / "convnet", *model)[2]
+    assert "RECORDING.npz" in cli("verify", RECORDED / "convnet")[2]
 
 
 @pytest.mark.parametrize("name", ["net.safetensors", "net.ckpt"])
@@ -294,7 +293,7 @@ def test_another_activation_is_named(net):
     net.act = nn.Tanh()
     report = torchport.verify(net, CONVNET)
     assert report.first_divergence.name == "conv1/Relu"
-    assert report.cause == "TensorFlow applies Relu here, and the module tanh."
+    assert report.cause == "TensorFlow applies ReLU here, and the module tanh."
 
 
 @pytest.mark.parametrize("name", ["table", "sparse"])

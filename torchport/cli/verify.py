@@ -1,6 +1,9 @@
 """`torchport verify`: a module's outputs beside those that TensorFlow recorded."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
+from torchport_compat.printing import listed
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,7 +19,7 @@ _RECORDER = "record_outputs.py"
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", nargs="?", help="a TensorFlow checkpoint, or a converted .ckpt or .safetensors")
-    add("recording", nargs="?", help="the .npz file that the recorder wrote")
+    add("recording", nargs="?", help="the recorder's .npz (default: translate the graph)")
     add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module")
     add("--tolerance", type=float, default=1e-4, help="the largest error (default: 1e-4)")
     add("--inputs", nargs="+", metavar="NAME", help="the recorded tensors that forward takes")
@@ -24,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--layers", nargs="+", metavar="NAME=SUBMODULE", help="pairs of intermediate tensors")
     add("--channels", choices=["first", "last"], help="of the module's maps (default: try both)")
     add("--batch-statistics", action="store_true", help="for a graph that was built for training")
+    add("--allow-unused", nargs="+", default=[], metavar="PATH", help="these may have no effect")
     add_mapping_options(parser)
     add(
         "--recorder",
@@ -38,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if args.recorder:
         _write_recorder(as_path(args.recorder))
         return
-    if not (args.path and args.recording and args.model):
+    if not (args.path and args.model):
         raise ConfigError(
             "Run `torchport verify CHECKPOINT RECORDING.npz --model file.py:factory`. To make the "
             "recording, get the script with `torchport verify --recorder`."
@@ -50,24 +54,45 @@ def run(args: argparse.Namespace) -> None:
     channels_first = args.channels and args.channels == "first"
 
     from torchport.migrate.verification import recorded_arguments, verify
+    from torchport.migrate.verification.recording import read_arrays, read_training
+    from torchport.migrate.verification.reference import holds_graph
+    from torchport.runtime import StepModule
     from torchport.runtime.weights import load_weights
 
     module = build_model(args.model)
-    examples = recorded_arguments(module, args.recording, args.inputs, channels_first)
-    load_weights(module, args.path, examples, **mapping_options(args))
+    if not (args.recording or holds_graph(args.path)):
+        raise ConfigError(f"{args.path} has no graph to compare with. Give a RECORDING.npz too.")
+    recording = args.recording or args.path
+    recording = recording if holds_graph(recording) else read_arrays(recording)
+    trains = isinstance(module, StepModule) and isinstance(recording, dict)
+    trains = trains and read_training(recording) is not None
+    examples = recorded_arguments(module, recording, args.inputs, channels_first, outputs)
+    load_weights(module, args.path, examples, optimizers=trains, **mapping_options(args))
     report = verify(
         module,
-        args.recording,
+        recording,
         tolerance=args.tolerance,
         inputs=args.inputs,
         outputs=outputs,
         layers=layers,
         channels_first=channels_first,
         batch_statistics=args.batch_statistics,
+        allow_unused=args.allow_unused,
+        train_step=_train_step(module) if trains else None,
     )
     print(report)
     if first := report.first_divergence:
         raise TorchportError(f"The module differs from TensorFlow, first at {first.name}.")
+    if report.unused:
+        raise TorchportError(f"Nothing was proved of {listed(report.unused)}.")
+
+
+def _train_step(module: Any) -> Callable[..., Any]:
+    """One step by the engine itself, so that the module's own hooks and callbacks take part."""
+    from torchport.estimator import Estimator
+
+    estimator = Estimator(module)
+    return lambda *batch: estimator.train([batch], steps=1).module.last_loss
 
 
 def _pairs(texts: list[str], option: str) -> dict[str, str]:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torchport.migrate.verification.activations import capture, to_array
 from torchport.migrate.verification.difference import Array
 from torchport.migrate.verification.pairing import TensorPair, pair_layers
-from torchport.migrate.verification.reference import Reference
+from torchport.migrate.verification.reference import Reference, scope_of
 from torchport.migrate.verification.running import ForwardPass
 from torchport_compat.errors import ConfigError
 from torchport_compat.graph import Graph, TensorSpec
+from torchport_compat.mapping.plan import Match
 from torchport_compat.mapping.trace import module_tensors, runnable
 from torchport_compat.torch_utils import trees
 from torchport_compat.torch_utils.binding import as_tensors, bind_inputs
@@ -26,7 +27,11 @@ _MOST_INPUTS = 6
 
 
 def compare_with_translation(
-    graph: Graph, module: nn.Module, values: Mapping[str, Tensor], example_inputs: Any
+    graph: Graph,
+    module: nn.Module,
+    matches: Sequence[Match],
+    values: Mapping[str, Tensor],
+    example_inputs: Any,
 ) -> tuple[str, bool]:
     """A sentence on how the module compares once it has `values`, and whether it differs.
 
@@ -55,7 +60,8 @@ def compare_with_translation(
             network(*inputs.args, **inputs.kwargs)
     run = ForwardPass(False, (), {}, activations)
     trials = [pair_layers(recording, run, {}, _TOLERANCE) for recording in recordings]
-    return _verdict(max(trials, key=lambda pairs: sum(map(_agrees, pairs))), reference)
+    paths = {scope_of(m.variable): m.parameter.rpartition(".")[0] for m in reversed(matches)}
+    return _verdict(max(trials, key=lambda pairs: sum(map(_agrees, pairs))), reference, paths)
 
 
 def _telling(inputs: Any) -> Any:
@@ -95,7 +101,7 @@ def _agrees(pair: TensorPair) -> bool:
     return pair.difference.error <= _TOLERANCE
 
 
-def _verdict(pairs: list[TensorPair], reference: Reference) -> tuple[str, bool]:
+def _verdict(pairs: list[TensorPair], reference: Reference, paths: Mapping[str, str]) -> tuple[str, bool]:
     layers = [pair for pair in pairs if pair.recorded.kind == "layer"]
     outputs = [pair for pair in pairs if pair.recorded.kind == "output" and not _agrees(pair)]
     if not outputs:
@@ -111,7 +117,7 @@ def _verdict(pairs: list[TensorPair], reference: Reference) -> tuple[str, bool]:
             f"{outputs[0].recorded.name} as the module does not."
         ), False
     first = (differing or outputs)[0]
-    where = f" ({first.partner} in the module)" if first.partner else ""
+    where = f" ({path} in the module)" if (path := paths.get(first.recorded.name)) else ""
     return (
         f"The module differs from the graph's translation, first at {first.recorded.name}{where}. "
         "Check that layer's settings and what leads to it; torchport.verify shows more. "

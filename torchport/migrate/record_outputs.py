@@ -5,9 +5,11 @@ and changes none of the model's files.
 
     python record_outputs.py model_dir --outputs net/logits --data batch.npz -o recording.npz
     python record_outputs.py saved_model_dir -o recording.npz
+    python record_outputs.py model_dir --outputs logits --loss loss --train-op train --steps 10
 """
 
 import argparse
+import glob
 import json
 import os
 import re
@@ -27,6 +29,7 @@ LAYER = re.compile(
     r"|Relu6?|LeakyRelu|Elu|Selu|Tanh|Sigmoid|Softplus|Softmax|(Resource)?Gather(V2)?"
     r"|TensorArrayGatherV3|TensorListStack"
 )
+SAMPLES = 64  # the elements of each variable that are followed through training
 ATTRIBUTES = ("padding", "strides", "epsilon", "align_corners", "half_pixel_centers")
 
 
@@ -46,31 +49,120 @@ def warn(message: str) -> None:
     print("warning: " + message, file=sys.stderr)
 
 
-def load_checkpoint(tf: Any, path: str, meta: str) -> RestoredModel:
-    if path.endswith((".h5", ".hdf5", ".keras")):
-        raise fail(f"{path} is a Keras file. Export the model as a SavedModel, and give that.")
+def newest(paths: List[str]) -> str:
+    """The path that ends in the highest number, as a step or a time of export."""
+    return max(paths, key=lambda path: [int(n) for n in re.findall(r"\d+", path)[::-1]])
+
+
+def find_prefix(tf: Any, path: str) -> str:
     prefix = re.sub(r"\.(meta|index|data-\d+-of-\d+)$", "", path)
     if os.path.basename(path) == "checkpoint" and os.path.isfile(path):
         path = os.path.dirname(path) or "."
     if os.path.isdir(path):
         state = tf.train.get_checkpoint_state(path)
-        if state is None:
-            raise fail(f"{path} has no `checkpoint` file. Give the checkpoint's prefix.")
-        prefix = os.path.join(path, re.split(r"[/\\]", state.model_checkpoint_path)[-1])
-    if not tf.train.checkpoint_exists(prefix):
+        indexes = glob.glob(os.path.join(glob.escape(path), "*.index"))
+        if state is not None:
+            prefix = os.path.join(path, re.split(r"[/\\]", state.model_checkpoint_path)[-1])
+        elif indexes:
+            prefix = newest(indexes)[: -len(".index")]
+    if os.path.isdir(prefix) or not tf.train.checkpoint_exists(prefix):
         raise fail(f"There is no checkpoint at {prefix}. `torchport inspect` lists a folder's.")
-    meta = meta or re.sub(r"-\?{5}-of-\d+$", "", prefix) + ".meta"
-    if not os.path.isfile(meta):
-        raise fail(f"{meta} is missing. Give the graph with --meta, or export a SavedModel.")
+    return prefix
+
+
+def load_checkpoint(tf: Any, path: str, meta: str, inputs: List[str]) -> RestoredModel:
+    prefix = find_prefix(tf, path)
+    text_graph = os.path.join(os.path.dirname(prefix), "graph.pbtxt")
+    file = meta or re.sub(r"-\?{5}-of-\d+$", "", prefix) + ".meta"
+    if not os.path.isfile(file):
+        if not meta and os.path.isfile(text_graph):
+            return load_graph(tf, text_graph, inputs, prefix)
+        raise fail(f"{file} is missing. Give the graph with --meta, or export a SavedModel.")
+    from tensorflow.python.framework.meta_graph import read_meta_graph_file
+
+    meta_graph = read_meta_graph_file(file)
+    if cut_unknown_ops(tf, meta_graph.graph_def, inputs):
+        for key in set(meta_graph.collection_def) - {"variables", "trainable_variables"}:
+            del meta_graph.collection_def[key]  # they may name what was cut
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
-        saver = tf.train.import_meta_graph(meta, clear_devices=True)
+        saver = tf.train.import_meta_graph(meta_graph, clear_devices=True)
         saver.restore(session, os.path.abspath(prefix))
         session.run(tf.tables_initializer())
     return RestoredModel(session, {}, {})
 
 
-def load_graph(tf: Any, path: str) -> RestoredModel:
+def cut_unknown_ops(tf: Any, graph_def: Any, inputs: List[str]) -> bool:
+    """Remove the ops that this TensorFlow lacks, and what follows from them, up to the inputs."""
+    known = {function.signature.name for function in graph_def.library.function}
+    unknown = set()
+    for kind in {node.op for node in graph_def.node} - known:
+        try:
+            tf.Graph()._get_op_def(kind)  # there is no public way to ask
+        except (tf.errors.NotFoundError, KeyError):
+            unknown.add(kind)
+    if not unknown:
+        return False
+    warn(f"This TensorFlow lacks {sorted(unknown)}. What depends on them is left out.")
+    fed = {re.sub(":0$", "", spec.rpartition("=")[2]) for spec in inputs}
+    readers: Dict[str, List[str]] = {}
+    for node in graph_def.node:
+        if node.name in fed and not node.op.startswith("Placeholder"):
+            make_placeholder(tf, node)
+        for name in node.input:
+            readers.setdefault(name.lstrip("^").split(":")[0], []).append(node.name)
+    cut, pending = set(), [node.name for node in graph_def.node if node.op in unknown]
+    while pending:
+        name = pending.pop()
+        if name not in cut:
+            cut.add(name)
+            pending += readers.get(name, [])
+    for index in reversed(range(len(graph_def.node))):
+        node = graph_def.node[index]
+        if node.name in cut:
+            del graph_def.node[index]
+        elif "_class" in node.attr:
+            del node.attr["_class"]  # it may ask to lie beside a node that was cut
+    return True
+
+
+def make_placeholder(tf: Any, node: Any) -> None:
+    types = [node.attr[key].type for key in ("DstT", "out_type", "dtype", "T") if key in node.attr]
+    shapes = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else []
+    placeholder = tf.NodeDef(name=node.name, op="Placeholder")
+    placeholder.attr["dtype"].type = types[0] if types else tf.float32.as_datatype_enum
+    if shapes:
+        placeholder.attr["shape"].shape.CopyFrom(shapes[0])
+    node.CopyFrom(placeholder)
+
+
+def load_keras(tensorflow: Any, path: str) -> RestoredModel:
+    """A whole Keras model, frozen in inference mode."""
+    tf = tensorflow.compat.v1
+    if not tf.executing_eagerly():
+        tf.keras.backend.set_learning_phase(0)
+        model = tf.keras.models.load_model(path, compile=False)
+        inputs = dict(zip(model.input_names, model.inputs))
+        outputs = dict(zip(model.output_names, model.outputs))
+        return RestoredModel(tf.keras.backend.get_session(), inputs, outputs)
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    model = tensorflow.keras.models.load_model(path, compile=False)
+    if not getattr(model, "inputs", None):
+        raise fail(f"{path} does not say what its inputs are. Export it as a SavedModel.")
+    specs = [tf.TensorSpec(x.shape, x.dtype, x.name.split(":")[0]) for x in model.inputs]
+    call = tf.function(lambda *xs: model(list(xs) if len(xs) > 1 else xs[0], training=False))
+    traced = call.get_concrete_function(*specs)
+    function = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    session = tf.Session(graph=tf.Graph())
+    with session.graph.as_default():
+        tf.import_graph_def(function.graph.as_graph_def(), name="")
+    inputs = {x.op.name: find(session.graph, x.name) for x in function.inputs}
+    outputs = {f"output_{i}": find(session.graph, x.name) for i, x in enumerate(function.outputs)}
+    return RestoredModel(session, inputs, outputs)
+
+
+def load_graph(tf: Any, path: str, inputs: List[str], prefix: str = "") -> RestoredModel:
     """A frozen graph, or an Estimator's `graph.pbtxt` with the checkpoint beside it."""
     from google.protobuf import text_format
 
@@ -82,10 +174,11 @@ def load_graph(tf: Any, path: str) -> RestoredModel:
     )
     for node in graph_def.node:
         node.device = ""
+    cut_unknown_ops(tf, graph_def, inputs)
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         tf.import_graph_def(graph_def, name="")
-    prefix = tf.train.latest_checkpoint(os.path.dirname(path) or ".")
+    prefix = prefix or tf.train.latest_checkpoint(os.path.dirname(path) or ".")
     if prefix and any(node.name == "save/restore_all" for node in graph_def.node):
         session.run("save/restore_all", {"save/Const:0": prefix})
     return RestoredModel(session, {}, {})
@@ -249,24 +342,46 @@ def lineage(tensor: Any, names: Dict[str, str], needed: Set[str]) -> Dict[str, A
     return {"after": after, "ops": ops[:20]}
 
 
-def input_values(inputs: Dict[str, Any], args: argparse.Namespace) -> Dict[str, Any]:
-    if args.data:
-        data = np.load(args.data, allow_pickle=False)
-        arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
-        if len(inputs) == 1 and len(arrays) == 1:
-            return dict(zip(inputs, arrays.values()))
-        if not all(name in arrays for name in inputs):
-            raise fail(f"{args.data} must hold {list(inputs)}, and holds {list(arrays)}.")
-        return {name: arrays[name] for name in inputs}
-    random, values = np.random.RandomState(0), {}
+def input_values(inputs: Dict[str, Any], args: argparse.Namespace, step: int = 0) -> Dict[str, Any]:
+    """One batch. Steps of training go through the data in order, and start over at its end."""
+    given = batch_of_data(inputs, args, step) if args.data else random_batch(inputs, args, step)
+    return {name: as_fed(name, given[name], inputs[name].dtype) for name in inputs}
+
+
+def batch_of_data(inputs: Dict[str, Any], args: argparse.Namespace, step: int) -> Dict[str, Any]:
+    data = np.load(args.data, allow_pickle=False)
+    arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
+    if len(inputs) == 1 and len(arrays) == 1:
+        arrays = dict(zip(inputs, arrays.values()))
+    if not all(name in arrays for name in inputs):
+        raise fail(f"{args.data} must hold {list(inputs)}, and holds {list(arrays)}.")
+    if not args.batch_size:
+        return arrays
+    rows = np.arange(args.batch_size) + step * args.batch_size
+    return {name: x.take(rows, 0, mode="wrap") if x.ndim else x for name, x in arrays.items()}
+
+
+def random_batch(inputs: Dict[str, Any], args: argparse.Namespace, step: int) -> Dict[str, Any]:
+    random, values = np.random.RandomState(step), {}
+    shapes, ranges = dict(args.shape), dict(args.range)
     for name, tensor in inputs.items():
-        shape = tensor.shape.as_list() if tensor.shape.rank is not None else []
+        shape = shapes.get(name) or (tensor.shape.as_list() if tensor.shape.rank else [])
         if not shape:
-            raise fail(f"Give {name} with --data or, if it is a setting, --feed {name}=VALUE.")
-        if None in shape[1:] or not tensor.dtype.is_floating:
-            raise fail(f"{name} is {tensor.dtype.name} {shape}. Give a real batch with --data.")
-        values[name] = random.uniform(-1, 1, [shape[0] or args.batch_size, *shape[1:]])
+            raise fail(f"Give {name} with --data or --shape or, if it is a setting, with --feed.")
+        if None in shape[1:]:
+            raise fail(f"{name} is {shape}. Give --shape {name}=N,N,... or a batch with --data.")
+        if not (tensor.dtype.is_floating or name in ranges):
+            remedy = f"Give --range {name}=LOW,HIGH or a batch with --data."
+            raise fail(f"{name} is {tensor.dtype.name}. {remedy}")
+        draw: Any = random.uniform if tensor.dtype.is_floating else random.randint
+        shape = [int(size) for size in (shape[0] or args.batch_size or 4, *shape[1:])]
+        values[name] = draw(*ranges.get(name, (-1, 1)), size=shape)
     return values
+
+
+def named_numbers(spec: str) -> Any:
+    name, _, text = spec.rpartition("=")
+    return short(name), [float(number) for number in text.split(",")]
 
 
 def as_fed(name: str, value: Any, dtype: Any) -> Any:
@@ -316,7 +431,6 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
     if not inputs:
         raise fail("The outputs depend on no placeholder. Name the tensors to feed with --inputs.")
     given = input_values(inputs, args)
-    given = {name: as_fed(name, given[name], inputs[name].dtype) for name in inputs}
     feeds.update({inputs[name].name: value for name, value in given.items()})
 
     found = [] if args.no_layers else layer_outputs(needed, {x.name for x in inputs.values()})
@@ -333,6 +447,12 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
         layers = {name: layers[name] for name in layers if name in named}
         layer_results = model.session.run(layers, feeds)
 
+    sizes = {name: layer_results[name].nbytes for name in layers if name not in named}
+    while sum(sizes.values()) > args.max_megabytes * 1e6:
+        largest = max(sizes, key=sizes.__getitem__)
+        warn(f"{largest} is left out, to stay within --max-megabytes.")
+        del sizes[largest], names[layers.pop(largest).name]
+
     reach = {tensor.name for tensor in needed} - set(feeds)
     tensors = {name: lineage(x, names, reach) for name, x in [*layers.items(), *outputs.items()]}
     for name in layers:
@@ -341,7 +461,66 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
     groups = [("input", inputs, given), ("layer", layers, layer_results)]
     for kind, order, values in [*groups, ("output", outputs, results)]:
         arrays.update({f"{kind}/{name}": storable(values[name]) for name in order})
+    read = {tensor.name for tensor in needed}
+    if args.train_op:
+        arrays.update(record_training(model, inputs, read, args))
+    for name in set(settings(graph, args.feed + args.train_feed, model.inputs)) - read:
+        warn(f"The value for {name} has no effect, since nothing that is recorded reads it.")
+    recorded = {re.sub("^(input|training/batch)/", "", key) for key in arrays}
+    for name, _ in args.shape + args.range:
+        if name not in recorded:
+            raise fail(f"{name}, given with --shape or --range, is not among {list(inputs)}.")
     return arrays
+
+
+def record_training(
+    model: RestoredModel, inputs: Dict[str, Any], read: Set[str], args: argparse.Namespace
+) -> Dict[str, Any]:
+    """Each step's batch and loss, and a sample of each variable. Adds what it needs to `read`."""
+    session, graph = model.session, model.session.graph
+    loss = find(graph, args.loss)
+    try:
+        ops = [graph.get_operation_by_name(short(name)) for name in args.train_op]
+    except KeyError as error:
+        raise fail(f"Check --train-op. {error.args[0]}") from None
+    feeds = settings(graph, args.feed + args.train_feed, model.inputs)
+    inputs, fed = dict(inputs), {*feeds, *(tensor.name for tensor in inputs.values())}
+    seen, pending = set(), [loss.op, *ops]
+    while pending:
+        op = pending.pop()
+        if op.name not in seen and op.type not in SOURCES:
+            seen.add(op.name)
+            read.update(x.name for x in op.inputs)
+            pending += [*op.control_inputs, *(x.op for x in op.inputs if x.name not in fed)]
+    for op in graph.get_operations():
+        for tensor in op.outputs if op.type in SOURCES else ():
+            if tensor.name in read - fed:
+                inputs[short(tensor.name)] = tensor
+
+    variables = {v.op.name: v for v in graph.get_collection("trainable_variables")}
+    values = session.run(variables)
+    places = {name: distinct_elements(value) for name, value in values.items()}
+    batches, losses, states = [], [], [{n: values[n].ravel()[places[n]] for n in places}]
+    for step in range(args.steps or 10):
+        batches.append(input_values(inputs, args, step))
+        feeds.update({inputs[name].name: value for name, value in batches[-1].items()})
+        value = session.run([loss, ops], feeds)[0]
+        if np.size(value) != 1:
+            raise fail(f"--loss must be one number, but {args.loss} is {list(np.shape(value))}.")
+        losses.append(np.reshape(value, ()))
+        values = session.run(variables)
+        states.append({name: values[name].ravel()[places[name]] for name in places})
+    arrays = {"training/losses": np.stack(losses)}
+    for kind, steps in (("batch", batches), ("variable", states)):
+        for name in steps[0]:
+            arrays[f"training/{kind}/{name}"] = storable(np.stack([step[name] for step in steps]))
+    return arrays
+
+
+def distinct_elements(value: Any) -> Any:
+    """Where some values lie that occur only once, and so can be found in any layout."""
+    _, first, counts = np.unique(value, return_index=True, return_counts=True)
+    return np.random.RandomState(0).permutation(first[counts == 1])[:SAMPLES]
 
 
 def check_inference(again: Dict[str, Any], first: Dict[str, Any], needed: List[Any]) -> None:
@@ -364,7 +543,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", help="a SavedModel, a model directory, a checkpoint or a graph")
+    parser.add_argument("model", help="a SavedModel, a model directory, a checkpoint, a graph or a Keras file")
     parser.add_argument("-o", "--output", default="recording.npz", help="the .npz file to write")
     for option, text in [
         ("--outputs", "in the order that your module returns them (default: the signature's)"),
@@ -374,12 +553,54 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(option, nargs="+", default=[], metavar="[NAME=]TENSOR", help=text)
     parser.add_argument("--data", help="a .npy, or .npz keyed by input name (default: random)")
     parser.add_argument("--feed", nargs="+", default=[], metavar="TENSOR=VALUE", help="settings")
-    parser.add_argument("--batch-size", type=int, default=4, help="of the random inputs")
+    parser.add_argument("--batch-size", type=int, help="default: 4 random examples, or all the data")
+    for option, form, text in [
+        ("--shape", "INPUT=N,N", "the shapes of random inputs"),
+        ("--range", "INPUT=LOW,HIGH", "their values, from LOW up to but not including HIGH"),
+    ]:
+        parser.add_argument(option, nargs="+", default=[], type=named_numbers, metavar=form, help=text)
+    parser.add_argument("--loss", metavar="TENSOR", help="the loss of each step of training")
+    parser.add_argument("--train-op", nargs="+", metavar="OP", help="what a step of training runs")
+    parser.add_argument("--steps", type=int, help="how many steps to record (default: 10)")
+    parser.add_argument(
+        "--train-feed", nargs="+", default=[], metavar="TENSOR=VALUE", help="settings for training"
+    )
+    parser.add_argument("--max-megabytes", type=float, default=64, help="of layers (default: 64)")
     parser.add_argument("--signature", help="of a SavedModel (default: serving_default)")
     parser.add_argument("--meta", help="the graph, if it does not lie beside the checkpoint")
     parser.add_argument("--no-layers", action="store_true", help="do not record every layer")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if (args.loss or args.train_op or args.steps or args.train_feed) and not (args.loss and args.train_op):
+        parser.error("to record training, give both --loss and --train-op")
+    if args.data and (args.shape or args.range):
+        parser.error("--shape and --range are for random inputs, so leave out --data or them")
+    if any(len(bounds) != 2 for _, bounds in args.range):
+        parser.error("--range takes INPUT=LOW,HIGH")
+    if any(n is not None and n < 1 for n in (args.steps, args.batch_size)) or args.max_megabytes < 0:
+        parser.error("--steps, --batch-size and --max-megabytes must be positive")
+    return args
+
+
+def load(tensorflow: Any, args: argparse.Namespace) -> RestoredModel:
+    tf, path = tensorflow.compat.v1, args.model
+    folder = re.sub(r"(saved_model\.pb(txt)?|variables/variables(\.index)?)$", "", path) or "."
+    exports = glob.glob(os.path.join(glob.escape(folder), "[0-9]*", "saved_model.pb"))
+    if exports and not glob.glob(os.path.join(glob.escape(folder), "*.index")):
+        folder = os.path.dirname(newest(exports))
+    is_saved_model = tf.saved_model.contains_saved_model(folder)
+    is_keras, is_graph = path.endswith((".h5", ".hdf5", ".keras")), path.endswith((".pb", ".pbtxt"))
+    if args.signature and not is_saved_model:
+        warn("--signature has no effect, since this is no SavedModel.")
+    if args.meta and (is_saved_model or is_keras or is_graph):
+        warn("--meta has no effect, since this file holds its own graph.")
+    if is_saved_model:
+        return load_saved_model(tf, folder, args.signature)
+    if is_keras:
+        return load_keras(tensorflow, path)
+    if is_graph:
+        return load_graph(tf, path, args.inputs)
+    return load_checkpoint(tf, path, args.meta, args.inputs)
 
 
 def main() -> None:
@@ -395,17 +616,9 @@ def main() -> None:
     tf = tensorflow.compat.v1
     tf.logging.set_verbosity(tf.logging.ERROR)
     dir(getattr(tensorflow, "contrib", None))  # registers the operations that only it defines
-    folder = (
-        re.sub(r"(saved_model\.pb(txt)?|variables/variables(\.index)?)$", "", args.model) or "."
-    )
     partial = args.output + ".partial"
     try:
-        if tf.saved_model.contains_saved_model(folder):
-            arrays = record(load_saved_model(tf, folder, args.signature), args)
-        elif args.model.endswith((".pb", ".pbtxt")):
-            arrays = record(load_graph(tf, args.model), args)
-        else:
-            arrays = record(load_checkpoint(tf, args.model, args.meta), args)
+        arrays = record(load(tensorflow, args), args)
         os.makedirs(os.path.dirname(partial) or ".", exist_ok=True)
         with open(partial, "wb") as file:
             np.savez_compressed(file, **arrays)
@@ -413,7 +626,7 @@ def main() -> None:
     except (tf.errors.OpError, OSError, ValueError, RuntimeError) as error:
         raise fail(str(error).split("\n\n")[0]) from None
     for key, array in arrays.items():
-        if key.startswith(("input/", "output/")):
+        if key.startswith(("input/", "output/", "training/batch/")):
             print(key, array.dtype, list(array.shape))
     print(f"Wrote {args.output}, with {sum(key.startswith('layer/') for key in arrays)} layers.")
 

@@ -16,7 +16,7 @@ from torchport_compat.paths import local_file, model_path
 
 
 def load_weights(
-    module: nn.Module, path: StrPath, example_inputs: Any = None, **tf_options: Any
+    module: nn.Module, path: StrPath, example_inputs: Any = None, *, optimizers: bool = False, **tf_options: Any
 ) -> int | None:
     """Load a native checkpoint, a .safetensors file or TensorFlow's, and return its step if known.
 
@@ -26,6 +26,7 @@ def load_weights(
         module: A front end, or any other module.
         path: The file, or a model directory. Native checkpoints in one come before TensorFlow's.
         example_inputs: A tuple of `forward`'s arguments.
+        optimizers: Also load the state of a front end's optimizers.
         **tf_options: For `load_tf_checkpoint`. Those that are None are left out.
     """
     tf_options = {name: value for name, value in tf_options.items() if value is not None}
@@ -38,7 +39,7 @@ def load_weights(
     if isinstance(module, StepModule):
         batch = None if example_inputs is None else module.batch_of(example_inputs)
         if not is_safetensors:
-            load_any(module, path, lambda: batch, tf_options, optimizers=False)
+            load_any(module, path, lambda: batch, tf_options, optimizers=optimizers)
             return module.global_step
         module.ensure_built(lambda: batch)
     if is_safetensors:

@@ -1,7 +1,7 @@
 """Why two tensors differ. Each check knows one common slip, and says nothing unless it sees it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from torchport.migrate.verification.difference import Array, difference, is_numeric, widened
+from torchport.migrate.verification.difference import Array, arrangements, difference, is_numeric, widened
+from torchport.migrate.verification.activations import CapturedTensor
+from torchport.migrate.verification.experiments import Change, experiments
 from torchport.migrate.verification.pairing import TensorPair
 
 _CLOSE = 1e-4
@@ -18,27 +20,26 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "ReLU6": functional.relu6,
     "leaky ReLU of slope 0.2": lambda x: functional.leaky_relu(x, 0.2),
     "ELU": functional.elu,
+    "SELU": functional.selu,
+    "softplus": functional.softplus,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "softmax": lambda x: x.softmax(-1),
     "log-softmax": lambda x: x.log_softmax(-1),
     "exponential": torch.exp,
 }
-_ACTIVATION_NAMES = {
-    "relu",
-    "relu6",
-    "leakyrelu",
-    "elu",
-    "selu",
-    "tanh",
-    "sigmoid",
-    "softplus",
-    "softmax",
-}
 
 
-def likely_cause(pair: TensorPair) -> str | None:
-    """A sentence on what went wrong and what to do, or None if no check can tell."""
+def likely_cause(
+    pair: TensorPair, earlier: Sequence[CapturedTensor], mends: Callable[[Change], bool]
+) -> str | None:
+    """A sentence on what went wrong and what to do, or None if no check explains the difference.
+
+    Args:
+        pair: The first tensors that differ.
+        earlier: The module's results, up to and including its side of the pair.
+        mends: Runs the module again with a change, and says whether the tensor then agrees.
+    """
     if cause := _not_comparable(pair):
         return cause
     assert pair.actual is not None
@@ -47,15 +48,21 @@ def likely_cause(pair: TensorPair) -> str | None:
         return None
     with np.errstate(all="ignore"):
         return (
-            _rounding(expected, actual)
-            or _activation(expected, actual)
+            _activation(expected, actual)
             or _order(expected, actual)
-            or _settings(pair)
+            or next((cause for cause, change in experiments(pair, earlier) if mends(change)), None)
+            or _other_activation(pair, earlier)
             or _border(expected, actual)
             or _per_channel(expected, actual)
-            or _kind_of_layer(pair)
             or _unrelated(expected, actual)
         )
+
+
+def is_rounding(pair: TensorPair) -> bool:
+    """Whether the differences are as small as float32's rounding, at the tensor's scale."""
+    value = pair.recorded.value
+    is_measured = value.dtype.kind == "f" and math.isfinite(pair.difference.absolute)
+    return is_measured and pair.difference.absolute < 1e-5 * float(np.abs(value).mean())
 
 
 def _not_comparable(pair: TensorPair) -> str | None:
@@ -77,12 +84,6 @@ def _not_comparable(pair: TensorPair) -> str | None:
         return shapes
     if (~np.isfinite(pair.actual) & np.isfinite(expected)).any():
         return "The module computes NaN or infinity where TensorFlow does not."
-    return None
-
-
-def _rounding(expected: Array, actual: Array) -> str | None:
-    if np.abs(expected - actual).max() < 1e-5 * np.abs(expected).mean():
-        return "The differences are as small as float32's rounding. Raise the tolerance."
     return None
 
 
@@ -109,21 +110,14 @@ def _order(expected: Array, actual: Array) -> str | None:
     return None
 
 
-def _settings(pair: TensorPair) -> str | None:
-    """Compare the layer's settings with those that the graph gave its operation."""
-    layer = pair.source.layer if pair.source else None
-    eps, stride = getattr(layer, "eps", None), getattr(layer, "stride", None)
-    for op in pair.recorded.ops:
-        epsilon = op.get("epsilon")
-        if eps and isinstance(epsilon, float) and not math.isclose(eps, epsilon, rel_tol=0.01):
-            return f"TensorFlow's epsilon is {epsilon:g}, and the module's is {eps:g}."
-    is_same = not pair.recorded.ops or any(op.get("padding") == "SAME" for op in pair.recorded.ops)
-    is_even = getattr(layer, "padding", "same") != "same"
-    if is_same and is_even and stride is not None and np.max(stride) > 1:
-        return (
-            "With a stride, SAME padding puts its odd row and column at the end, and torch's "
-            f'padding does not. Use torchport.nn.{type(layer).__name__}(..., padding="same").'
-        )
+def _other_activation(pair: TensorPair, earlier: Sequence[CapturedTensor]) -> str | None:
+    """Apply each activation to what the module had just before."""
+    expected, ours = pair.recorded.value, pair.source.function if pair.source else None
+    before = [a.value for a in earlier[:-1] if a.value is not None and a.value.size == expected.size]
+    for view in arrangements(before[-1], expected.shape) if before and ours and expected.ndim else ():
+        for name, function in _ACTIVATIONS.items():
+            if _close(expected, function(torch.tensor(widened(view))).numpy()):
+                return f"TensorFlow applies {name} here, and the module {ours}."
     return None
 
 
@@ -158,29 +152,6 @@ def _per_channel(expected: Array, actual: Array) -> str | None:
         return (
             "Each channel is scaled and shifted. Check batch norm's epsilon (1e-3 in TensorFlow, "
             "1e-5 in torch) and its statistics, and that TensorFlow was not in training mode."
-        )
-    return None
-
-
-def _kind_of_layer(pair: TensorPair) -> str | None:
-    layer = pair.source.layer if pair.source else None
-    types = [op["type"] for op in pair.recorded.ops]
-    ours = (pair.source.function or "").replace("_", "") if pair.source else ""
-    theirs = types[0] if types else ""
-    if ours != theirs.lower() and {ours, theirs.lower()} <= _ACTIVATION_NAMES:
-        return f"TensorFlow applies {theirs} here, and the module {ours}."
-    if any(name.startswith("Resize") for name in types) or isinstance(layer, nn.Upsample):
-        return "TensorFlow 1 samples at other points than torch does. Use torchport.nn.Resize."
-    if isinstance(layer, nn.GRU | nn.GRUCell):
-        return "torch's GRU resets after the product, unlike TensorFlow 1's. Use torchport.nn's."
-    if isinstance(layer, nn.LSTM | nn.LSTMCell):
-        return "Check the forget bias (TensorFlow 1 adds 1), the gates' order and the activations."
-    if isinstance(layer, nn.LayerNorm):
-        return f"Check epsilon: the module has {layer.eps:g}; TensorFlow's is often 1e-12 or 1e-3."
-    if "MatMul" in types and "Reshape" in types and pair.recorded.value.ndim == 2:
-        return (
-            "This layer follows a flatten, which TensorFlow does with channels last. Load the "
-            "checkpoint with example_inputs, or use torchport.nn.Flatten."
         )
     return None
 

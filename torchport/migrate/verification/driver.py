@@ -1,21 +1,29 @@
 """From a module and a recording to a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from torch import nn
+from torch.optim import Optimizer
 
 from torchport.migrate.verification import running
-from torchport.migrate.verification.causes import likely_cause
+from torchport.migrate.verification.causes import is_rounding, likely_cause
+from torchport.migrate.verification.experiments import Change
+from torchport.migrate.verification.reference import holds_graph, record_graph
+from torchport.migrate.verification.training import Replay, TrainStep, replay
+from torchport.migrate.verification.unused import checked_parameters, unused_parameters
 from torchport.migrate.verification.difference import difference
 from torchport.migrate.verification.pairing import TensorPair, pair_layers, pair_outputs
-from torchport.migrate.verification.recording import Recorded, named, read_recording
+from torchport.migrate.verification.recording import Recorded, RecordedTraining, named, read_arrays, read_recording, read_training
 from torchport.migrate.verification.report import Comparison, VerifyReport
 from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
+
+_AMPLIFIED_ROUNDING = 1e-3  # what later layers may make of an early one's rounding
 
 
 def verify(
@@ -28,11 +36,14 @@ def verify(
     layers: Mapping[str, str] | None = None,
     channels_first: bool | None = None,
     batch_statistics: bool = False,
+    allow_unused: Sequence[str] = (),
+    train_step: TrainStep | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
 ) -> VerifyReport:
     """Run `module` on recorded inputs, and compare it with what TensorFlow computed from them.
 
     The module runs in evaluation mode and is left as it was. A NaN, another shape or an empty
-    tensor never passes.
+    tensor never passes, and nor does a module with a parameter that had no effect.
 
         report = torchport.verify(net, "recording.npz")
         assert report.passed, report
@@ -40,6 +51,7 @@ def verify(
     Args:
         module: The port, with its weights loaded.
         recording: An `.npz` file, as `record_outputs.py` writes it, or a mapping of arrays.
+            A TensorFlow 1 checkpoint or graph serves too: its translation is then the reference.
         tolerance: The largest error. It is absolute for values up to 1 and relative above; a tensor
             that is below 1 throughout is judged against its own largest value.
         inputs: The recorded tensors that `forward` takes, in order.
@@ -50,12 +62,19 @@ def verify(
         channels_first: Whether the module takes its maps with channels on axis 1. By default both
             layouts are tried.
         batch_statistics: Have batch norms use the batch's own, as a graph built for training does.
+        allow_unused: Submodules or parameters that need have no effect, such as an auxiliary head.
+        train_step: Replays recorded training. It takes a batch's tensors in the recorded order,
+            makes one update, and returns the loss from before it.
+        optimizer: Those that `train_step` uses, so that their state is put back afterwards.
 
     Raises:
         ConfigError: If the recording cannot be read or does not fit `forward`.
     """
     tolerance = checks.number("tolerance", tolerance, least=0)
-    tensors = read_recording(recording)
+    is_graph, (tensors, training) = holds_graph(recording), _read(recording, inputs, outputs)
+    if training is None and (train_step or optimizer):
+        raise ConfigError("There are no steps to replay. Record them with --train-op and --loss.")
+    parameters = checked_parameters(module, _as_list(allow_unused) or ())
     fed = running.choose_inputs(module, tensors, _as_list(inputs))
     rest = [tensor for tensor in tensors if not any(tensor is x for x in fed)]
     paths = _submodule_paths(module, rest, layers or {})
@@ -67,15 +86,44 @@ def verify(
     has_maps = channels_first is not None or any(tensor.value.ndim > 2 for tensor in fed)
     sizes = {tensor.value.size for tensor in inner + results}
 
-    reports = []
+    def paired(run: running.ForwardPass) -> list[TensorPair]:
+        pairs = pair_layers(inner, run, paths, tolerance)
+        return pairs + pair_outputs(results, run, keys, run.channels_first or not has_maps)
+
+    def pairs_now() -> list[TensorPair]:
+        """Run again, in the layout that was chosen. A change may well make the module fail."""
+        try:
+            return paired(running.run_module(module, fed, run.channels_first, sizes))
+        except Exception:
+            return []
+
+    def passes_now() -> bool:
+        return _report(pairs_now(), len(inner), run, tolerance, rest).passed
+
     with running.using_batch_statistics(module) if batch_statistics else nullcontext():
+        trials = []
         for run in running.runs_that_work(module, fed, channels_first, sizes):
-            pairs = pair_layers(inner, run, paths, tolerance)
-            pairs += pair_outputs(results, run, keys, run.channels_first or not has_maps)
-            reports.append(_report(pairs, len(inner), run, tolerance, rest))
-            if reports[-1].passed:
-                return reports[-1]
-    return max(reports, key=_progress)
+            pairs = paired(run)
+            trials.append((_report(pairs, len(inner), run, tolerance, rest), pairs, run))
+            if trials[-1][0].passed:
+                break
+        report, pairs, run = max(trials, key=lambda trial: _progress(trial[0]))
+        if report.passed:
+            unused = unused_parameters(module, parameters, run.arguments, passes_now)
+            report = replace(report, unused=tuple(unused))
+        else:
+            report = replace(report, cause=_cause(report, pairs, run, pairs_now))
+    if is_graph:
+        note = "The reference is the graph's translation on random inputs, not TensorFlow itself."
+        return replace(report, notes=(note, *report.notes), reference="the graph's translation")
+    if training is None:
+        return report
+    if train_step is None:
+        note = "The recorded steps of training were not replayed. Give train_step= for that."
+        return replace(report, notes=(*report.notes, note))
+    optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
+    steps = replay(module, training, train_step, optimizers, run.channels_first, tolerance)
+    return _with_training(report, steps)
 
 
 def recorded_arguments(
@@ -83,10 +131,65 @@ def recorded_arguments(
     recording: StrPath | Mapping[str, Any],
     inputs: Sequence[str] | None = None,
     channels_first: bool | None = None,
+    outputs: Sequence[str] | Mapping[str, str | int] | None = None,
 ) -> tuple[Any, ...]:
     """The recorded inputs as `forward` takes them, to serve as `example_inputs` when loading."""
-    fed = running.choose_inputs(module, read_recording(recording), _as_list(inputs))
+    fed = running.choose_inputs(module, _read(recording, inputs, outputs)[0], _as_list(inputs))
     return next(running.runs_that_work(module, fed, channels_first)).arguments
+
+
+def _read(
+    source: Any, inputs: Sequence[str] | None, outputs: Sequence[str] | Mapping[str, Any] | None
+) -> tuple[list[Recorded], RecordedTraining | None]:
+    if holds_graph(source):
+        return record_graph(source, _as_list(inputs), _as_list(outputs)), None
+    arrays = read_arrays(source)
+    return read_recording(arrays), read_training(arrays)
+
+
+def _with_training(report: VerifyReport, steps: Replay) -> VerifyReport:
+    cause, notes = report.cause, [*report.notes, *steps.notes]
+    differs = [row.status == "differs" for row in steps.rows]
+    if report.first_divergence is None and differs[0]:
+        cause = (
+            "The loss differs before any update, though the outputs agree. Check its reduction and "
+            "penalties, and the layers that act otherwise in training."
+        )
+    elif report.first_divergence is None and any(differs):
+        cause = steps.first_update
+    if steps.first_update not in (None, cause):
+        notes.append(str(steps.first_update))
+    rows = (*report.comparisons, *steps.rows)
+    return replace(report, comparisons=rows, cause=cause, notes=tuple(notes))
+
+
+def _cause(
+    report: VerifyReport,
+    pairs: list[TensorPair],
+    run: running.ForwardPass,
+    pairs_now: Callable[[], list[TensorPair]],
+) -> str | None:
+    at = next(i for i, row in enumerate(report.comparisons) if row.status == "differs")
+    pair, tolerance = pairs[at], report.tolerance
+    if is_rounding(pair) and not _is_far_off(pairs, tolerance):
+        return "The differences are as small as float32's rounding. Raise the tolerance."
+
+    def mends(change: Change) -> bool:
+        with change():
+            return any(p.difference.error <= tolerance for p in pairs_now()[at : at + 1])
+
+    earlier = run.activations[: pair.source.position + 1] if pair.source else []
+    swapped = report.comparisons[at].kind == "output" and _other_output(pair, run, tolerance)
+    return swapped or likely_cause(pair, earlier, mends)
+
+
+def _is_far_off(pairs: list[TensorPair], tolerance: float) -> bool:
+    """Whether an output, or a layer that was asked for, differs by more than rounding explains."""
+    return any(
+        pair.difference.error > max(tolerance, _AMPLIFIED_ROUNDING) and not is_rounding(pair)
+        for pair in pairs
+        if not pair.recorded.automatic
+    )
 
 
 def _as_list(names: Sequence[str] | Mapping[str, Any] | None) -> list[str] | None:
@@ -129,7 +232,7 @@ def _report(
     recorded: list[Recorded],
 ) -> VerifyReport:
     vouched = _confirmed(pairs, recorded, tolerance)
-    rows, cause, has_diverged = [], None, False
+    rows, is_far_off = [], _is_far_off(pairs, tolerance)
     for number, pair in enumerate(pairs):
         tensor, partner = pair.recorded, pair.partner
         kind: Literal["layer", "output"] = "layer" if number < layers else "output"
@@ -138,13 +241,12 @@ def _report(
             status = "ok"
         elif kind == "layer" and tensor.automatic and (tensor.name in vouched or not partner):
             status, partner = "skipped", None
-        elif not has_diverged:
-            has_diverged = True
-            cause = (kind == "output" and _other_output(pair, run, tolerance)) or likely_cause(pair)
+        elif kind == "layer" and is_far_off and is_rounding(pair):
+            status = "skipped"
         if partner == "output" and pair.source:
             partner = str(pair.source)
         rows.append(Comparison(tensor.name, kind, partner, *pair.difference, status))
-    return VerifyReport(tuple(rows), tolerance, cause, _notes(pairs, layers, run, recorded))
+    return VerifyReport(tuple(rows), tolerance, None, _notes(pairs, layers, run, recorded))
 
 
 def _confirmed(pairs: list[TensorPair], recorded: list[Recorded], tolerance: float) -> set[str]:
@@ -188,6 +290,7 @@ def _notes(
     return tuple(notes)
 
 
-def _progress(report: VerifyReport) -> tuple[int, float]:
+def _progress(report: VerifyReport) -> tuple[bool, int, float]:
     """Of two failed layouts, the one that got further is the one that was meant."""
-    return sum(row.status == "ok" for row in report.comparisons), -report.max_difference
+    agreeing = sum(row.status == "ok" for row in report.comparisons)
+    return report.passed, agreeing, -report.max_difference

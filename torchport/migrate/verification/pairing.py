@@ -4,7 +4,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from torchport.migrate.verification.activations import CapturedTensor
+import numpy as np
+from torch import nn
+
+from torchport.migrate.verification.activations import CapturedTensor, to_array
 from torchport.migrate.verification.difference import (
     INCOMPARABLE,
     Array,
@@ -110,6 +113,13 @@ def _holds(activation: CapturedTensor, output: Array) -> bool:
     return value is not None and value.shape == output.shape and bool((value == output).all())
 
 
+def _holds_rows(layer: nn.Module, rows: Array) -> bool:
+    if not isinstance(layer, nn.Embedding) or rows.shape[-1:] != (layer.embedding_dim,):
+        return False
+    table = to_array(layer.weight)
+    return all(np.isclose(table, row).all(1).any() for row in rows.reshape(-1, table.shape[1]))
+
+
 def _outputs_of(path: str, run: ForwardPass) -> list[CapturedTensor]:
     outputs = [activation for activation in run.activations if activation.function is None]
     if found := [activation for activation in outputs if activation.path == path]:
@@ -160,5 +170,7 @@ def _first_differing(
     kin = [a for a in later if functions and re.fullmatch(functions, a.function or "")]
     if first := next((activation for activation in kin if _views(tensor, activation)), None):
         return _pair(tensor, first)
+    if any(_holds_rows(activation.layer, tensor.value) for activation in kin):
+        return TensorPair(tensor)  # a feature column looks up each distinct id once
     pair = _best(tensor, later)
     return _pair(tensor, kin[0]) if kin and pair.source is None else pair

@@ -1,7 +1,8 @@
 """The `.npz` file of what TensorFlow computed.
 
 `record_outputs.py` writes the keys `input/NAME`, `layer/NAME` and `output/NAME`, and a JSON
-`manifest` that says which operations made each tensor. A file written by hand may use plain names.
+`manifest` that says which operations made each tensor. Steps of training add
+`training/losses`, `training/batch/NAME` and `training/variable/NAME`. A file written by hand may use plain names.
 """
 
 import json
@@ -21,6 +22,7 @@ from torchport_compat.files import StrPath
 from torchport_compat.paths import local_file
 from torchport_compat.printing import listed
 
+_LOSSES = "training/losses"
 _KINDS = ("input", "layer", "output")
 
 
@@ -43,9 +45,47 @@ class Recorded:
     automatic: bool = False
 
 
+@dataclass(frozen=True)
+class RecordedTraining:
+    """Some steps of TensorFlow's training.
+
+    Attributes:
+        losses: The loss of each step, before its update.
+        batches: The values of each input, with the steps along the first axis.
+        variables: A sample of each variable's elements, at the start and after each step.
+    """
+
+    losses: NDArray[Any]
+    batches: dict[str, NDArray[Any]]
+    variables: dict[str, NDArray[Any]]
+
+
+def read_arrays(source: StrPath | Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of an `.npz` file, or of a mapping with the same keys."""
+    return dict(source) if isinstance(source, Mapping) else _load(source)
+
+
+def read_training(arrays: Mapping[str, Any]) -> RecordedTraining | None:
+    """The steps of training in a recording, if it has any."""
+    if _LOSSES not in arrays:
+        return None
+    losses = np.asarray(arrays[_LOSSES])
+    batches, variables = (
+        {k.removeprefix(start): np.asarray(v) for k, v in arrays.items() if k.startswith(start)}
+        for start in ("training/batch/", "training/variable/")
+    )
+    fits = losses.ndim == 1 and losses.size > 0
+    fits = fits and all(x.shape[:1] == losses.shape for x in batches.values())
+    if not fits or any(x.shape[:-1] != (losses.size + 1,) for x in variables.values()):
+        raise ConfigError("The recording's steps of training are damaged. Record it again.")
+    return RecordedTraining(losses, batches, variables)
+
+
 def read_recording(source: StrPath | Mapping[str, Any]) -> list[Recorded]:
-    """The tensors of an `.npz` file, or of a mapping with the same keys, in their stored order."""
-    arrays = dict(source) if isinstance(source, Mapping) else _load(source)
+    """The inputs, layers and outputs of a recording, in their stored order."""
+    arrays = read_arrays(source)
+    if _LOSSES in arrays:
+        arrays = {key: value for key, value in arrays.items() if not key.startswith("training/")}
     facts = _manifest(arrays.pop("manifest")) if "manifest" in arrays else {}
     recording = []
     for key, value in arrays.items():

@@ -1,7 +1,7 @@
 """A recording that is made by the translation of a TensorFlow 1 graph, without TensorFlow."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,16 @@ from torchport.migrate.verification.activations import to_array
 from torchport.migrate.verification.difference import Array
 from torchport.migrate.verification.recording import Recorded
 from torchport_compat.errors import ConfigError
-from torchport_compat.graph import Graph, TensorSpec
+from torchport_compat.files import StrPath
+from torchport_compat.graph import Graph, TensorSpec, read_graph
+from torchport_compat.paths import as_path
 from torchport_compat.torch_utils import trees
 from torchport_compat.torch_utils.rng import preserve_rng
 from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
 
 _BATCH_SIZE = 4
 _UNKNOWN_SIZE = 32
+_OPS = {nn.Linear: "MatMul", ConvBase: "Conv", NormBase: "FusedBatchNorm", nn.Embedding: "Gather"}
 
 
 class Reference:
@@ -56,7 +59,7 @@ class Reference:
         self._scopes: dict[str, str] = {}  # of the layers, by their paths in the translation
         for variable, matches in translation.homes.items():
             for path in (match.parameter.rpartition(".")[0] for match in matches):
-                self._scopes.setdefault(path, variable.rpartition("/")[0] or variable)
+                self._scopes.setdefault(path, scope_of(variable))
 
     @property
     def has_only_layers(self) -> bool:
@@ -87,8 +90,9 @@ class Reference:
             if (tensor := next(iter(trees.tensors([result])), None)) is not None:
                 is_map = isinstance(layer, ConvBase | NormBase) and tensor.ndim > 2
                 value = to_array(tensor.movedim(1, -1) if is_map else tensor)
+                ops = tuple({"type": op} for kind, op in _OPS.items() if isinstance(layer, kind))
                 after = tuple(layers)[-1:]
-                layers.setdefault(name, Recorded(name, value, "layer", after, automatic=True))
+                layers.setdefault(name, Recorded(name, value, "layer", after, ops, automatic=True))
 
         with ExitStack() as hooks, torch.no_grad(), preserve_rng(torch.device("cpu")):
             for path, scope in self._scopes.items():
@@ -104,3 +108,27 @@ class Reference:
                 for name, result in zip(self._outputs, results, strict=True)
             ),
         ]
+
+
+def scope_of(variable: str) -> str:
+    """The name of the layer that a variable belongs to."""
+    return variable.rpartition("/")[0] or variable
+
+
+def holds_graph(source: StrPath | Mapping[str, Any]) -> bool:
+    """Whether a path leads to what TensorFlow saved, and not to a recording."""
+    if isinstance(source, Mapping):
+        return False
+    path = as_path(source)
+    is_prefix = not path.exists() and path.with_name(f"{path.name}.index").exists()
+    return path.is_dir() or is_prefix or path.suffix in (".meta", ".index", ".pb", ".pbtxt")
+
+
+def record_graph(
+    path: StrPath, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> list[Recorded]:
+    """What a graph's translation computes from random inputs."""
+    graph = read_graph(path)
+    with graph.checkpoint or nullcontext():
+        reference = Reference(graph, inputs, outputs)
+        return reference.record(reference.random_inputs())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchport_compat.errors import printable
-from torchport_compat.printing import table
+from torchport_compat.printing import counted, listed, table
 
 
 @dataclass(frozen=True)
@@ -14,16 +14,17 @@ class Comparison:
 
     Attributes:
         name: TensorFlow's tensor.
-        kind: Whether it is an intermediate tensor or an output.
+        kind: Whether it is an intermediate tensor, an output or the loss of a step of training.
         partner: The module's layer or output, or None if it has nothing like it.
         max_difference: The largest absolute difference; infinite for a NaN or another shape.
         error: What is held to the tolerance. See `verify`.
         status: "skipped" marks a tensor that the recorder chose and the module need not compute:
-            what follows from it agrees, or the module has nothing of its kind.
+            what follows from it agrees, or the module has nothing of its kind. It also marks a
+            layer that is off only by rounding, where something later is far off.
     """
 
     name: str
-    kind: Literal["layer", "output"]
+    kind: Literal["layer", "output", "loss"]
     partner: str | None
     max_difference: float
     error: float
@@ -37,12 +38,16 @@ class VerifyReport:
     Attributes:
         cause: The likely reason for the first divergence, where one can be told.
         notes: How the inputs were fed, and what was not compared.
+        unused: Parameters that had no effect, so that the recording proves nothing of them.
+        reference: What the module was compared with.
     """
 
     comparisons: tuple[Comparison, ...]
     tolerance: float
     cause: str | None = None
     notes: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    reference: str = "TensorFlow"
 
     @property
     def first_divergence(self) -> Comparison | None:
@@ -51,9 +56,9 @@ class VerifyReport:
 
     @property
     def passed(self) -> bool:
-        """Whether some output was compared, and nothing differs."""
+        """Whether some output was compared, nothing differs, and every parameter had an effect."""
         has_output = any(row.kind == "output" for row in self.comparisons)
-        return has_output and self.first_divergence is None
+        return has_output and self.first_divergence is None and not self.unused
 
     @property
     def max_difference(self) -> float:
@@ -80,6 +85,16 @@ class VerifyReport:
             lines.append(f"FAILED at tolerance {self.tolerance:g}.")
             lines.append(f"First to differ: {first.name}{where}.")
             lines += [f"Likely cause: {self.cause}"] if self.cause else []
+        elif self.unused:
+            lines.append(
+                f"NOT PROVED: nothing differs, but {listed(self.unused, 8)} had no effect on these "
+                "inputs. Record a batch that exercises them, or name them in allow_unused= "
+                "(--allow-unused)."
+            )
         else:
-            lines.append(f"Passed: the module matches TensorFlow within {self.tolerance:g}.")
+            steps = sum(row.kind == "loss" for row in self.comparisons)
+            trained = f", also over {counted(steps, 'step')} of training" if steps else ""
+            lines.append(
+                f"Passed: the module matches {self.reference} within {self.tolerance:g}{trained}."
+            )
         return printable("\n".join(lines), keep_lines=True)

@@ -63,7 +63,7 @@ def arguments(
 ) -> Iterator[tuple[Any, ...]]:
     """The ways to call `forward`: by name or in order, or with a dictionary of features."""
     weight = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
-    tensors = [_to_tensor(recorded.value, weight, channels_first) for recorded in inputs]
+    tensors = [to_tensor(recorded.value, weight, channels_first) for recorded in inputs]
     by_name = {leaf(recorded.name): x for recorded, x in zip(inputs, tensors, strict=True)}
     parameters = _parameters(module)
     required = {name for name, p in parameters.items() if p.default is p.empty} - {*TRAINING_FLAGS}
@@ -144,6 +144,8 @@ def runs_that_work(
             f"\n  {'channels first' if layout else 'as recorded'}: {type(error).__name__}: {error}"
             for layout, error in errors
         )
+        if len(_parameters(module)) == 1 < len(inputs):
+            attempts += "\nIts forward takes one input, so it was given a dictionary of them all."
         raise ConfigError(
             f"{type(module).__name__} fails on the recorded inputs ({given}).{attempts}\n"
             "Choose and order them with inputs= (--inputs), or correct the module."
@@ -155,7 +157,7 @@ def _parameters(module: nn.Module) -> dict[str, inspect.Parameter]:
     return {name: p for name, p in parameters.items() if p.kind in _POSITIONAL}
 
 
-def _to_tensor(array: Array, weight: Tensor, channels_first: bool) -> Any:
+def to_tensor(array: Array, weight: Tensor, channels_first: bool) -> Any:
     if not is_numeric(array):
         return array
     if channels_first and array.ndim > 2:
