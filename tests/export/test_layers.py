@@ -6,7 +6,7 @@ import torch
 
 from tests.export.exported import Branches, export
 from torchport import nn
-from torchport.export import ExportError
+from torchport.export import ExportError, export_onnx
 
 
 def trained(norm):
@@ -140,3 +140,10 @@ class AlwaysByTheBatch(torch.nn.Module):
 def test_a_norm_by_the_batchs_statistics_is_not_folded_away(tmp_path):
     net = AlwaysByTheBatch()
     export(net, tmp_path, torch.randn(2, 2, 4, 4)).assert_matches(net, torch.randn(3, 2, 4, 4))
+
+
+def test_an_adaptive_pool_over_a_dynamic_axis_is_named(tmp_path):
+    net = torch.nn.Sequential(nn.Conv2d(2, 3, 3), torch.nn.AdaptiveAvgPool2d(3))
+    example, axes = (torch.randn(1, 2, 14, 14),), {"input": [2, 3]}
+    with pytest.raises(ExportError, match=r"AdaptiveAvgPool2d\(3\)"):
+        export_onnx(net, tmp_path / "net.onnx", example, dynamic_axes=axes)

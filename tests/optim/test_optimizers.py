@@ -208,3 +208,9 @@ def test_a_backward_pass_through_updated_weights_is_an_error():
 def test_tensorflows_argument_to_torchs_namesake_points_to_tensorflows():
     with pytest.raises(ConfigError, match="ask for 'AdamOptimizer'"):
         optim.create("Adam", [weight_with_gradient()], epsilon=1e-3)
+
+
+@pytest.mark.parametrize("slip", ["adan", "Adan"])
+def test_a_misspelt_name_leads_to_tensorflows_optimizer(slip):
+    with pytest.raises(ConfigError, match="Did you mean 'AdamOptimizer'"):
+        optim.create(slip, [torch.nn.Parameter(torch.zeros(1))])

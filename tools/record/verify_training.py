@@ -20,9 +20,16 @@ def main():
         meta.graph_def.node.add(name="logged", op="CustomLogger", input=["y"])
         (run / "model.meta").write_bytes(meta.SerializeToString())
         (run / "checkpoint").unlink()
-        options = "--outputs y --loss loss --train-op train --steps 8 --shape x=4,4 --range labels=0,3"
-        recorder, output = ROOT / "torchport/migrate/record_outputs.py", ROOT / "tests/fixtures/verify/training.npz"
-        subprocess.check_call([sys.executable, recorder, run, *options.split(), "--force", "-o", output])
+        options = (
+            "--outputs y --loss loss --train-op train --steps 8 --shape x=4,4 --range labels=0,3"
+        )
+        recorder, output = (
+            ROOT / "torchport/migrate/record_outputs.py",
+            ROOT / "tests/fixtures/verify/training.npz",
+        )
+        subprocess.check_call(
+            [sys.executable, recorder, run, *options.split(), "--force", "-o", output]
+        )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def check_optimizer_fn(name: str, value: object) -> None:
         raise ConfigError(
             f"{name} must be a function from parameters to an optimizer, since each candidate "
             f"needs its own, not {type(value).__name__}. For example: "
-            "lambda parameters: torchport.optim.create('adam', parameters, learning_rate=0.01)."
+            "lambda parameters: torchport.optim.create('AdamOptimizer', parameters)."
         )
 
 

@@ -2,16 +2,16 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
-from torchport_compat.printing import listed
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from torchport.cli.factory import build_model
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, TorchportError, printable
 from torchport_compat.files import write_text
 from torchport_compat.paths import as_path
+from torchport_compat.printing import listed
 
 _RECORDER = "record_outputs.py"
 

@@ -1,5 +1,6 @@
 """Holding a written ONNX file to the module, in ONNX Runtime and at several sizes."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ Tensors = dict[str, Tensor]
 
 # A size at which forward changes course is tried only if the input stays under this many values.
 _MAX_PROBE_VALUES = 2**22
+_ON_EXAMPLES = "on the example inputs"
 
 
 class Checker:
@@ -56,7 +58,7 @@ class Checker:
                 TorchportWarning,
                 stacklevel=4,
             )
-        self._compare(examples, first, "on the example inputs")
+        self._compare(examples, first, _ON_EXAMPLES)
 
     def check_axis(self, axis: Axis, others: Sequence[Axis], branch_sizes: Collection[int]) -> None:
         """Compare at a second size of `axis`, and at the edge cases that the module accepts."""
@@ -151,9 +153,25 @@ class Checker:
         if difference > limit:
             raise ExportError(
                 f"The output {name!r} differs between ONNX Runtime and torch by {difference:.3g} "
-                f"{where}; the tolerance is {limit:.3g}. forward may branch on a size, or keep "
-                "state between calls. If it is only rounding, raise the tolerance."
+                f"{where}; the tolerance is {limit:.3g}. {self._advice(where)}"
             )
+
+    def _advice(self, where: str) -> str:
+        pools = [
+            f"{type(layer).__name__}({layer.output_size})"
+            for layer in self._model.modules()
+            if re.fullmatch(r"Adaptive(Avg|Max)Pool\dd", type(layer).__name__)
+            and layer.output_size not in (1, (1,), (1, 1), (1, 1, 1))
+        ]
+        if pools and where != _ON_EXAMPLES:
+            return (
+                f"ONNX has no adaptive pool, so the windows of {pools[0]} are those for the "
+                "example's size. Keep the axes that it pools fixed, or pool to a size of 1."
+            )
+        return (
+            "forward may branch on a size, or keep state between calls. If it is only rounding, "
+            "raise the tolerance."
+        )
 
 
 def misdeclared(shapes: Mapping[str, Sequence[Size]], tensors: Tensors) -> list[str]:

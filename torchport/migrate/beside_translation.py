@@ -101,7 +101,9 @@ def _agrees(pair: TensorPair) -> bool:
     return pair.difference.error <= _TOLERANCE
 
 
-def _verdict(pairs: list[TensorPair], reference: Reference, paths: Mapping[str, str]) -> tuple[str, bool]:
+def _verdict(
+    pairs: list[TensorPair], reference: Reference, paths: Mapping[str, str]
+) -> tuple[str, bool]:
     layers = [pair for pair in pairs if pair.recorded.kind == "layer"]
     outputs = [pair for pair in pairs if pair.recorded.kind == "output" and not _agrees(pair)]
     if not outputs:

@@ -127,7 +127,9 @@ def load_tf_checkpoint(
             with _noting_failure(report, "The module was not compared with the translation."):
                 if averages or plan.ignored or plan.kept or not plan.is_complete:
                     raise ConfigError("It does not take just the graph's own weights.")
-                verdict, differs = compare_with_translation(read(), module, plan.matches, values, example_inputs)
+                verdict, differs = compare_with_translation(
+                    read(), module, plan.matches, values, example_inputs
+                )
                 (report.warnings if differs else report.notes).append(verdict)
     elif compare and trace is not None:
         report.notes.append("With no TensorFlow 1 graph, the module's outputs were not compared.")

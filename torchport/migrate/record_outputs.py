@@ -504,7 +504,8 @@ def record_training(
     for step in range(args.steps or 10):
         batches.append(input_values(inputs, args, step))
         feeds.update({inputs[name].name: value for name, value in batches[-1].items()})
-        value = session.run([loss, ops], feeds)[0]
+        value = loss_alone(session, loss, feeds)
+        session.run([loss, ops], feeds)
         if np.size(value) != 1:
             raise fail(f"--loss must be one number, but {args.loss} is {list(np.shape(value))}.")
         losses.append(np.reshape(value, ()))
@@ -515,6 +516,17 @@ def record_training(
         for name in steps[0]:
             arrays[f"training/{kind}/{name}"] = storable(np.stack([step[name] for step in steps]))
     return arrays
+
+
+def loss_alone(session: Any, loss: Any, feeds: Dict[str, Any]) -> Any:
+    """The loss, with any update that it sets off undone. Beside the training op, it is a race."""
+    variables = session.graph.get_collection("variables")
+    before = [np.copy(value) for value in session.run(variables)]
+    value = session.run(loss, feeds)
+    for variable, old, new in zip(variables, before, session.run(variables)):
+        if not np.array_equal(old, new):
+            variable.load(old, session)
+    return value
 
 
 def distinct_elements(value: Any) -> Any:
@@ -543,7 +555,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", help="a SavedModel, a model directory, a checkpoint, a graph or a Keras file")
+    parser.add_argument(
+        "model", help="a SavedModel, a model directory, a checkpoint, a graph or a Keras file"
+    )
     parser.add_argument("-o", "--output", default="recording.npz", help="the .npz file to write")
     for option, text in [
         ("--outputs", "in the order that your module returns them (default: the signature's)"),
@@ -553,12 +567,16 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(option, nargs="+", default=[], metavar="[NAME=]TENSOR", help=text)
     parser.add_argument("--data", help="a .npy, or .npz keyed by input name (default: random)")
     parser.add_argument("--feed", nargs="+", default=[], metavar="TENSOR=VALUE", help="settings")
-    parser.add_argument("--batch-size", type=int, help="default: 4 random examples, or all the data")
+    parser.add_argument(
+        "--batch-size", type=int, help="default: 4 random examples, or all the data"
+    )
     for option, form, text in [
         ("--shape", "INPUT=N,N", "the shapes of random inputs"),
         ("--range", "INPUT=LOW,HIGH", "their values, from LOW up to but not including HIGH"),
     ]:
-        parser.add_argument(option, nargs="+", default=[], type=named_numbers, metavar=form, help=text)
+        parser.add_argument(
+            option, nargs="+", default=[], type=named_numbers, metavar=form, help=text
+        )
     parser.add_argument("--loss", metavar="TENSOR", help="the loss of each step of training")
     parser.add_argument("--train-op", nargs="+", metavar="OP", help="what a step of training runs")
     parser.add_argument("--steps", type=int, help="how many steps to record (default: 10)")
@@ -571,13 +589,18 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-layers", action="store_true", help="do not record every layer")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     args = parser.parse_args()
-    if (args.loss or args.train_op or args.steps or args.train_feed) and not (args.loss and args.train_op):
+    if (args.loss or args.train_op or args.steps or args.train_feed) and not (
+        args.loss and args.train_op
+    ):
         parser.error("to record training, give both --loss and --train-op")
     if args.data and (args.shape or args.range):
         parser.error("--shape and --range are for random inputs, so leave out --data or them")
     if any(len(bounds) != 2 for _, bounds in args.range):
         parser.error("--range takes INPUT=LOW,HIGH")
-    if any(n is not None and n < 1 for n in (args.steps, args.batch_size)) or args.max_megabytes < 0:
+    if (
+        any(n is not None and n < 1 for n in (args.steps, args.batch_size))
+        or args.max_megabytes < 0
+    ):
         parser.error("--steps, --batch-size and --max-megabytes must be positive")
     return args
 

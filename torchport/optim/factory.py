@@ -1,5 +1,6 @@
 """Optimizers by name."""
 
+import difflib
 import inspect
 import re
 from functools import cache, partial
@@ -44,8 +45,11 @@ def optimizer_class(name: str) -> type[Optimizer]:
             found = exact.get(name.removeprefix("torch.optim.")) or loose.get(name.lower())
         if found:
             return found
+    # A slip for "adam" must not be sent to "Adam", which is torch's.
+    alike = difflib.get_close_matches(str(name).lower(), loose, 1)
+    hint = f" Did you mean {loose[alike[0]].__name__!r}?" if alike else ""
     raise ConfigError(
-        f"There is no optimizer called {name!r}.{suggest(name, exact)} TensorFlow's are "
+        f"There is no optimizer called {name!r}.{hint} TensorFlow's are "
         f"{', '.join(cls.__name__ for cls in _TENSORFLOW)}. Those of torch.optim work too."
     )
 

@@ -16,7 +16,12 @@ from torchport_compat.paths import local_file, model_path
 
 
 def load_weights(
-    module: nn.Module, path: StrPath, example_inputs: Any = None, *, optimizers: bool = False, **tf_options: Any
+    module: nn.Module,
+    path: StrPath,
+    example_inputs: Any = None,
+    *,
+    optimizers: bool = False,
+    **tf_options: Any,
 ) -> int | None:
     """Load a native checkpoint, a .safetensors file or TensorFlow's, and return its step if known.
 

@@ -13,7 +13,7 @@ import yaml
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.documents import parse_yaml, read_settings
 from torchport_compat.errors import ConfigError, suggest
-from torchport_compat.files import StrPath
+from torchport_compat.files import StrPath, read_text
 from torchport_compat.mapping.layers import Region
 from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.transforms import STEP_NAMES, TRANSPOSE, Steps
@@ -146,8 +146,10 @@ def draft_map(plan: MappingPlan, rules: Rules) -> str:
 
 
 def draft_warnings(name_map: NameMap | None, plan: MappingPlan) -> Iterator[str]:
-    """What a draft had left for the user to decide, if its text came back with the remarks in."""
-    text = name_map if isinstance(name_map, str) else ""
+    """What a draft had left for the user to decide, if it came back with the remarks in."""
+    if not isinstance(name_map, str | os.PathLike):
+        return
+    text = name_map if isinstance(name_map, str) and "\n" in name_map else read_text(name_map)
     if _GUESSED in text:
         yield "The draft's pairs of layers are a guess. Check them, and delete its remark."
     if _DISCARDED in text and plan.ignored:

@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.nn import functional
 
-from torchport.migrate.verification.difference import Array, arrangements, difference, is_numeric, widened
 from torchport.migrate.verification.activations import CapturedTensor
+from torchport.migrate.verification.difference import (
+    Array,
+    arrangements,
+    difference,
+    is_numeric,
+    widened,
+)
 from torchport.migrate.verification.experiments import Change, experiments
 from torchport.migrate.verification.pairing import TensorPair
 
@@ -113,8 +118,12 @@ def _order(expected: Array, actual: Array) -> str | None:
 def _other_activation(pair: TensorPair, earlier: Sequence[CapturedTensor]) -> str | None:
     """Apply each activation to what the module had just before."""
     expected, ours = pair.recorded.value, pair.source.function if pair.source else None
-    before = [a.value for a in earlier[:-1] if a.value is not None and a.value.size == expected.size]
-    for view in arrangements(before[-1], expected.shape) if before and ours and expected.ndim else ():
+    before = [
+        a.value for a in earlier[:-1] if a.value is not None and a.value.size == expected.size
+    ]
+    for view in (
+        arrangements(before[-1], expected.shape) if before and ours and expected.ndim else ()
+    ):
         for name, function in _ACTIVATIONS.items():
             if _close(expected, function(torch.tensor(widened(view))).numpy()):
                 return f"TensorFlow applies {name} here, and the module {ours}."

@@ -11,14 +11,21 @@ from torch.optim import Optimizer
 
 from torchport.migrate.verification import running
 from torchport.migrate.verification.causes import is_rounding, likely_cause
+from torchport.migrate.verification.difference import difference
 from torchport.migrate.verification.experiments import Change
+from torchport.migrate.verification.pairing import TensorPair, pair_layers, pair_outputs
+from torchport.migrate.verification.recording import (
+    Recorded,
+    RecordedTraining,
+    named,
+    read_arrays,
+    read_recording,
+    read_training,
+)
 from torchport.migrate.verification.reference import holds_graph, record_graph
+from torchport.migrate.verification.report import Comparison, VerifyReport
 from torchport.migrate.verification.training import Replay, TrainStep, replay
 from torchport.migrate.verification.unused import checked_parameters, unused_parameters
-from torchport.migrate.verification.difference import difference
-from torchport.migrate.verification.pairing import TensorPair, pair_layers, pair_outputs
-from torchport.migrate.verification.recording import Recorded, RecordedTraining, named, read_arrays, read_recording, read_training
-from torchport.migrate.verification.report import Comparison, VerifyReport
 from torchport_compat import checks
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath

@@ -27,7 +27,9 @@ def experiments(pair: TensorPair, earlier: Sequence[CapturedTensor]) -> Iterator
     """Each cause that could apply to the pair's layer, with the change that tests it."""
     layer: Any = pair.source.layer if pair.source else None
     if isinstance(ours := getattr(layer, "eps", None), float):
-        recorded = [op["epsilon"] for op in pair.recorded.ops if isinstance(op.get("epsilon"), float)]
+        recorded = [
+            op["epsilon"] for op in pair.recorded.ops if isinstance(op.get("epsilon"), float)
+        ]
         for epsilon in dict.fromkeys([*recorded, *_USUAL_EPSILONS]):
             cause = f"TensorFlow's epsilon is {epsilon:g}, and the module's is {ours:g}."
             yield cause, partial(_setting, layer, "eps", epsilon)

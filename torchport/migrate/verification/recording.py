@@ -2,7 +2,8 @@
 
 `record_outputs.py` writes the keys `input/NAME`, `layer/NAME` and `output/NAME`, and a JSON
 `manifest` that says which operations made each tensor. Steps of training add
-`training/losses`, `training/batch/NAME` and `training/variable/NAME`. A file written by hand may use plain names.
+`training/losses`, `training/batch/NAME` and `training/variable/NAME`. A file written by hand may
+use plain names.
 """
 
 import json

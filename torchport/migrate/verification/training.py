@@ -58,7 +58,9 @@ def replay(
         module.train()
         before = _read_samples(module, places)
         for step, expected in enumerate(recorded.losses):
-            batch = [to_tensor(x[step, ...], weight, channels_first) for x in recorded.batches.values()]
+            batch = [
+                to_tensor(x[step, ...], weight, channels_first) for x in recorded.batches.values()
+            ]
             if (loss := train_step(*batch)) is None:
                 raise ConfigError("train_step must return the loss from before its update.")
             gap = difference(np.asarray(expected), to_array(torch.as_tensor(loss)).reshape(()))
@@ -68,7 +70,9 @@ def replay(
             differing = differing or _first_update(recorded.variables, places, before, after, step)
             before = after
     lost = [name for name in recorded.variables if name not in places]
-    notes = [f"No parameter has the values of {listed(lost)}, so only the loss checks those updates."]
+    notes = [
+        f"No parameter has the values of {listed(lost)}, so only the loss checks those updates."
+    ]
     return Replay(rows, differing, notes if lost else [])
 
 
@@ -92,7 +96,11 @@ def _find_samples(module: nn.Module, variables: Mapping[str, Array]) -> dict[str
             at = np.searchsorted(unique, values[0]).clip(max=unique.size - 1)
             found = np.flatnonzero((unique[at] == values[0]) & (counts[at] == 1))
             share = (len(found), -unique.size)  # a large parameter holds some values by chance
-            if len(found) and 4 * len(found) >= values.shape[1] and share > shares.get(name, (0, 0)):
+            if (
+                len(found)
+                and 4 * len(found) >= values.shape[1]
+                and share > shares.get(name, (0, 0))
+            ):
                 places[name], shares[name] = _Place(parameter, found, first[at[found]]), share
     return {name: places[name] for name in variables if name in places}
 
