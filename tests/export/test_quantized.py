@@ -145,3 +145,11 @@ def test_a_loop_may_take_a_quantized_result(tmp_path):
     net = trained(recipe(QUANTIZE), build(Looping), loader(Dense))
     report = export_onnx(net, tmp_path / "model.onnx", batches(Dense)[0][:1])
     assert "Loop" in Exported(report.path).operators
+
+
+def test_weights_that_trained_in_floats_are_served_in_floats(tmp_path):
+    net = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ConvTranspose2d(3, 1, 2), nn.Flatten())
+    with pytest.warns(UserWarning, match="1.weight will stay float"):
+        trained(recipe(QUANTIZE), net, loader(Convolutional))
+    assert export_onnx(net, tmp_path / "model.onnx", (IMAGES,)).quantized == 1
+    assert "ConvTranspose" in kernels(tmp_path / "model.onnx")

@@ -17,6 +17,7 @@ from torchport.export.quantizers import OVERFLOWS
 
 Array = np.ndarray[Any, Any]
 
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
 # Operators that ONNX Runtime moves quantizers across.
 _MOVES = ("MaxPool", "Relu", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -72,7 +73,7 @@ def use_integer_kernels(model: ir.Model) -> int:
                 _fold_batch_norm(node, weight)
             (_look_up_first if is_lookup else _multiply_integers)(node, weight)
     for node in list(model.graph.all_nodes()):
-        if _is_activation(node) and _reaches_subgraph(node):
+        if _is_activation(node) and _misleads_runtime(node):
             _spell_out(node)
         elif node.op_type == "DequantizeLinear":
             _keep_both_roundings(node)
@@ -108,10 +109,15 @@ def _is_activation(node: ir.Node) -> bool:
     return node.op_type == "DequantizeLinear" and _array(node.inputs[0]) is None
 
 
-def _reaches_subgraph(node: ir.Node) -> bool:
-    """Whether a loop or a branch takes the result. ONNX Runtime aborts on moving it in there."""
+def _misleads_runtime(node: ir.Node) -> bool:
+    """Whether ONNX Runtime must not see that this result has been quantized.
+
+    It would round the float weights of a layer that takes it, and it aborts if a loop does.
+    """
     return any(
-        after.graph is not node.graph or (after.op_type in _MOVES and _reaches_subgraph(after))
+        after.graph is not node.graph
+        or (after.op_type in _WEIGHTED and _array(after.inputs[1]) is not None)
+        or (after.op_type in _MOVES and _misleads_runtime(after))
         for after in node.outputs[0].consumers()
     )
 
