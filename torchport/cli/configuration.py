@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +37,18 @@ def _load_strictly(text: str) -> Any:
     if not isinstance(value := load(text), dict | list):
         return value
     try:
-        return load(yaml.serialize(yaml.compose(text, Loader)))
+        tree: Any = yaml.compose(text, Loader)
+        return load(yaml.serialize(tree))
     except yaml.MarkedYAMLError as error:  # jsonargparse would catch it, or a ValueError
         raise TorchportError(f"In {text.strip()[:200]!r}: {error.problem}.") from error
 
 
+def _dump(value: Any) -> str:
+    return yaml.safe_dump(value, allow_unicode=True, sort_keys=False)
+
+
 jsonargparse.set_loader(_STRICT_YAML, _load_strictly, (yaml.YAMLError,))
-jsonargparse.set_dumper(_STRICT_YAML, partial(yaml.safe_dump, allow_unicode=True, sort_keys=False))
+jsonargparse.set_dumper(_STRICT_YAML, _dump)
 
 
 class Configuration(LightningCLI):

@@ -271,13 +271,14 @@ def settle_logged(trainer: Trainer, name: str) -> None:
     Each `log` walks all of its result's attributes to move them to the device that they are on
     already. That takes a third of a small model's step.
     """
-    if type(result := (trainer._results or {}).get(f"training_step.{name}")) is _ResultMetric:
+    results: dict[str, Any] = trainer._results or {}
+    if type(result := results.get(f"training_step.{name}")) is _ResultMetric:
         result.__class__ = _SettledResult
 
 
 class _SettledResult(_ResultMetric):
-    def to(self, *args: Any, **kwargs: Any) -> _ResultMetric:
-        return self if args == (self.value.device,) else super().to(*args, **kwargs)  # type: ignore[union-attr]
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        return self if args == (self.value.device,) else super().to(*args, **kwargs)
 
 
 def skip_sigterm_exchange(trainer: Trainer) -> None:

@@ -19,7 +19,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
     Asking is `torch.set_float32_matmul_precision("high")`, or any other way to allow TF32 products.
     """
     backends = torch.backends
-    chosen = [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn)]  # type: ignore[attr-defined]
+    chosen = [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn)]
     with ExitStack() as undo:
         if "tf32" not in chosen:
             if _has_cudnns_default():

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -98,4 +99,4 @@ def _resized(mode: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) 
 
 
 def _reordered(sizes: tuple[int, int], _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-    return args[0].unflatten(-1, sizes).mT.flatten(-2)
+    return torch.unflatten(args[0], -1, sizes).mT.flatten(-2)

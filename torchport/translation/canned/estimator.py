@@ -194,7 +194,7 @@ class _Drafter:
 
     def _task(self, is_classifier: bool) -> dict[str, Any]:
         width = self._width("dnn/logits") or self._width("linear/linear_model")
-        arguments = {
+        arguments: dict[str, Any] = {
             "n_classes" if is_classifier else "label_dimension": width if width > 1 else None
         }
         tables = (node for node in self._head.values() if node.op.startswith("LookupTableImport"))
