@@ -13,20 +13,28 @@ import torchport
 from tests.helpers.archives import FIXTURES, unpacked
 from tests.helpers.graphs import GraphBuilder
 from tests.helpers.translations import MODELS, imported, translate_model
+from tests.translation.training import cases
+
+
+def assert_golden(file, name):
+    golden = FIXTURES / "translation/golden" / f"{name}.py.txt"
+    if os.environ.get("TORCHPORT_UPDATE_GOLDEN"):
+        golden.write_text(file.read_text())
+    assert file.read_text() == golden.read_text()
 
 
 @pytest.mark.parametrize(
     "name", ["file-meta", "resnet", "transformer", "wavenet", "while-until-small"]
 )
-def test_golden_files(name, fixtures, tmp_path):
+def test_golden_networks(name, tmp_path):
     translate_model(unpacked(MODELS) / name, tmp_path, check=False)
-    golden, text = (
-        fixtures / "translation/golden" / f"{name}.py.txt",
-        (tmp_path / "model.py").read_text(),
-    )
-    if os.environ.get("TORCHPORT_UPDATE_GOLDEN"):
-        golden.write_text(text)
-    assert text == golden.read_text()
+    assert_golden(tmp_path / "model.py", name)
+
+
+@pytest.mark.parametrize("name", ["averaged", "bert", "clip_lookups"])
+def test_golden_training(name, tmp_path):
+    cases.translated(name, tmp_path, check=False)
+    assert_golden(tmp_path / "training.py", f"training-{name}")
 
 
 def test_the_folder_is_the_same_in_another_process_and_stands_alone(tmp_path):
