@@ -321,3 +321,16 @@ def transformer():
 
 def subclassed():
     return nn.Sequential(nn.Linear(3, 3), nn.Tanh(), *deep_dense())
+
+
+def stack():
+    return nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(4, 4), nn.Tanh())))
+
+
+class Flattening(nn.Module):
+    def __init__(self, order):
+        super().__init__()
+        self.conv, self.head, self.order = nn.Conv2d(2, 5, 1), nn.Linear(60, 4), order
+
+    def forward(self, x):
+        return self.head(self.conv(x.permute(0, 3, 1, 2)).permute(self.order).flatten(1))

@@ -17,8 +17,9 @@ from torchport import nn as tf
 from torchport import optim
 from torchport_compat.errors import TorchportWarning
 
-# Without the graph, nothing gives these ones' layouts or forget biases.
+# Without the graph, nothing gives these ones' layouts, branches or forget biases.
 NEED_THE_GRAPH = {
+    ports.crossed_towers,
     ports.channels_first_graph,
     ports.handmade_norm,
     ports.bidirectional_lstm,
@@ -46,6 +47,12 @@ def test_tf1_run_carries_on(port, graph):
     assert report.global_step == 10
     assert difference(net, name) < 1e-4
     assert_follows(net, optimizer, name)
+
+
+def test_towers_with_no_graph_follow_their_first_layers_but_warn():
+    with pytest.warns(TorchportWarning, match="different branches"):
+        load_warned(net := ports.crossed_towers(), "crossed_towers", graph=False)
+    assert difference(net, "crossed_towers") < 1e-4
 
 
 @pytest.mark.parametrize(

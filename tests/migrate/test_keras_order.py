@@ -4,14 +4,11 @@ import h5py
 import pytest
 from torch import nn
 
+from tests.migrate.ports import Flattening, stack
 from tests.migrate.recordings import arrays, difference, load, load_warned, recording
 from torchport import load_tf_checkpoint
 from torchport.migrate import MappingError
 from torchport_compat.errors import TorchportWarning
-
-
-def stack():
-    return nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(4, 4), nn.Tanh())))
 
 
 @pytest.mark.parametrize("name", ["mixed-3-keras", "mixed-3-weights"])
@@ -43,15 +40,6 @@ def test_attributes_with_no_names_are_ambiguous(tmp_path):
         file.visititems(lambda _, item: item.attrs.clear())
     with pytest.raises(MappingError, match="ambiguous"):
         load_tf_checkpoint(stack(), path, example_inputs=arrays("attributes-3-weights")["x"])
-
-
-class Flattening(nn.Module):
-    def __init__(self, order):
-        super().__init__()
-        self.conv, self.head, self.order = nn.Conv2d(2, 5, 1), nn.Linear(60, 4), order
-
-    def forward(self, x):
-        return self.head(self.conv(x.permute(0, 3, 1, 2)).permute(self.order).flatten(1))
 
 
 @pytest.mark.parametrize("name", ["permuted-2-h5", "permuted-3-keras"])

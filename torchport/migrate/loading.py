@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from torchport_compat.checkpoint import Checkpoint, open_checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role, classify
 from torchport_compat.errors import ConfigError, TorchportWarning, printable
 from torchport_compat.files import StrPath
-from torchport_compat.graph import read_graph
 from torchport_compat.mapping.checkpoint_metadata import read_metadata
 from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.planner import Variables, make_plan
@@ -118,17 +117,16 @@ def load_tf_checkpoint(
     )
     if len(optimizers) == 1:
         report.warnings += keras_problems(settings, metadata.configs, module, optimizers[0])
-    if checkpoint.graph_path and metadata.graph:
-        read = cache(partial(read_graph, checkpoint.graph_path, checkpoint=checkpoint.path))
+    if metadata.graph and not (graph := metadata.graph.whole).has_objects:
         if optimizers:
             with _noting_failure(report, "Clipping and regularizers could not be checked."):
-                report.warnings += graph_problems(read(), module, optimizers)
+                report.warnings += graph_problems(graph, module, optimizers)
         if compare and trace is not None:
             with _noting_failure(report, "The module was not compared with the translation."):
                 if averages or plan.ignored or plan.kept or not plan.is_complete:
                     raise ConfigError("It does not take just the graph's own weights.")
                 verdict, differs = compare_with_translation(
-                    read(), module, plan.matches, values, example_inputs
+                    graph, module, plan.matches, values, example_inputs
                 )
                 (report.warnings if differs else report.notes).append(verdict)
     elif compare and trace is not None:

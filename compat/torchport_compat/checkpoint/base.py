@@ -62,7 +62,7 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         return graph
 
     def keras_config(self) -> dict[str, Any] | None:
-        """The model's configuration, where a Keras file holds it."""
+        """The model's configuration, where Keras wrote it."""
         return None
 
     def keras_optimizer(self) -> dict[str, Any]:

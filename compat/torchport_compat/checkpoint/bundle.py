@@ -17,6 +17,7 @@ from torchport_compat.checkpoint import protos, slices
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, reading
 from torchport_compat.checkpoint.dtypes import describe
+from torchport_compat.checkpoint.keras_json import optimizer_settings, saved_model_config
 from torchport_compat.checkpoint.locate import CheckpointSource
 from torchport_compat.checkpoint.table import TableFile, masked, read_varint
 from torchport_compat.checkpoint.tensor_info import TensorInfo, tensor_name
@@ -58,6 +59,14 @@ class BundleCheckpoint(Checkpoint):
             self._big_endian: bool = header.endianness == _BIG_ENDIAN
             self._add_entries(records)
         self._join_scattered_slots()
+
+    def keras_config(self) -> dict[str, Any] | None:
+        if self.graph_path is None or self.format != "savedmodel":
+            return None
+        return saved_model_config(self.graph_path.parent)
+
+    def keras_optimizer(self) -> dict[str, Any]:
+        return optimizer_settings((self.keras_config() or {}).get("training_config"))
 
     def stream(self, names: Iterable[str]) -> Iterator[bytes | memoryview]:
         for shard, run in groupby(names, self._plain_shard):

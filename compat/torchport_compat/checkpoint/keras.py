@@ -4,7 +4,6 @@ Keras 1 and 2 list their layers and weights in attributes. Keras 3, and the `.ke
 2, number each object's variables instead: `layers/dense/vars/0`.
 """
 
-import json
 import re
 import shutil
 import tempfile
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from torchport_compat.checkpoint import archive, hdf5, limits
 from torchport_compat.checkpoint.base import Checkpoint
 from torchport_compat.checkpoint.damage import Damage, Unsupported, head, reading
+from torchport_compat.checkpoint.keras_json import optimizer_settings, parse_config
 from torchport_compat.checkpoint.locate import CheckpointSource, natural_key
 from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE, is_training_state
 from torchport_compat.paths import copy_file, is_local
@@ -49,25 +49,11 @@ class KerasCheckpoint(Checkpoint):
         text = self._config or "".join(self._attribute("", "model_config"))
         if not text and self.path.name == archive.WEIGHTS:  # an archive that was unpacked
             text = head(self.path.with_name(archive.CONFIG), limits.MAX_CONFIG_BYTES)
-        return self._parsed(text)
+        return parse_config(text, self.path)
 
     def keras_optimizer(self) -> dict[str, Any]:
-        compiled = self._parsed("".join(self._attribute("", "training_config")))
-        compiled = compiled or (self.keras_config() or {}).get("compile_config")
-        if not isinstance(compiled, dict):
-            return {}
-        entry = compiled.get("optimizer_config") or compiled.get("optimizer")
-        if not isinstance(entry, dict) or not isinstance(entry.get("config"), dict):
-            return {"class_name": entry} if isinstance(entry, str) else {}
-        return {**entry["config"], "class_name": str(entry.get("class_name"))}
-
-    def _parsed(self, text: str | bytes) -> dict[str, Any] | None:
-        with reading(self.path):
-            try:
-                config = json.loads(text) if text else None
-            except (ValueError, RecursionError) as error:
-                raise Damage("the model's configuration is not valid JSON") from error
-        return config if isinstance(config, dict) else None
+        compiled = parse_config("".join(self._attribute("", "training_config")), self.path)
+        return optimizer_settings(compiled or (self.keras_config() or {}).get("compile_config"))
 
     def keras_version(self) -> str | None:
         return "".join(self._attribute("", "keras_version")) or None

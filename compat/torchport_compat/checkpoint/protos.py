@@ -58,6 +58,9 @@ _MESSAGES = {
     "SavedRecord": {1: "SavedHeader header", 2: "SavedSlice data"},
     # tensorflow/python/training/checkpoint_state.proto
     "CheckpointState": {1: "bytes model_checkpoint_path"},
+    # tensorflow/python/keras/protobuf/saved_metadata.proto
+    "KerasObject": {3: "bytes node_path", 5: "bytes metadata"},
+    "KerasMetadata": {1: "repeated KerasObject nodes"},
 }
 
 
@@ -66,6 +69,7 @@ BundleHeader = _CLASSES["BundleHeader"]
 BundleEntry = _CLASSES["BundleEntry"]
 SavedRecord = _CLASSES["SavedRecord"]
 CheckpointState = _CLASSES["CheckpointState"]
+KerasMetadata = _CLASSES["KerasMetadata"]
 
 
 def parse(message_class: Any, data: bytes) -> Any:

@@ -3,7 +3,7 @@
 Both sides are described as `layers`, paired, and then joined tensor by tensor:
 
 1. `sources` describes the checkpoint, from its `names`, its `checkpoint_metadata` and its
-   `forward_graph`.
+   `forward_graph` or `keras_flow`.
 2. `targets` describes the module. A `trace` of it shows the order of its layers, and an `observer`
    follows the `axes` of its activations to see how it flattens.
 3. The user's `rules` become `overrides`; `pairing` decides the rest with `match_by_name`, the

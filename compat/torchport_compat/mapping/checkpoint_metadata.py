@@ -3,19 +3,16 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from torchport_compat.checkpoint import Checkpoint
-from torchport_compat.checkpoint.damage import Damage
 from torchport_compat.checkpoint.roles import VALUE_SUFFIX
 from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE
 from torchport_compat.errors import CheckpointError, TorchportWarning
 from torchport_compat.graph import read_graph
-from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.keras_config import KerasLayer, KerasModel, settings_of
 from torchport_compat.mapping.names import NameParts
@@ -35,13 +32,14 @@ class CheckpointMetadata:
     """Names, order and settings, from whichever records the checkpoint has.
 
     Attributes:
-        graph: The TensorFlow 1 graph, if it lies beside the variables.
+        graph: The graph, if it lies beside the variables.
         paths: For a variable whose name is only a key, a path that names its layer.
         aliases: Another path of a variable.
         order: Each variable's place in an object graph or a Keras file.
         unordered_in: For a variable, the object inside which nothing records the order of running,
             such as a subclassed model.
-        channel_axes: For a variable, where Keras had the channels of the map that it reads.
+        keras_model: The layers in Keras's configuration.
+        keras_layers: For a variable, the innermost of those that holds it.
         configs: Keras's settings for each layer, by its name.
         is_tf1: Whether TensorFlow 1's saver wrote it.
         keras_version: The version of Keras that wrote an HDF5 file.
@@ -52,7 +50,8 @@ class CheckpointMetadata:
     aliases: dict[str, NameParts] = field(default_factory=dict)
     order: dict[str, int] = field(default_factory=dict)
     unordered_in: dict[str, NameParts] = field(default_factory=dict)
-    channel_axes: dict[str, int] = field(default_factory=dict)
+    keras_model: KerasModel | None = None
+    keras_layers: dict[str, KerasLayer] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_tf1: bool = False
     keras_version: str | None = None
@@ -66,9 +65,10 @@ class CheckpointMetadata:
         found = (self.configs.get(part) for part in reversed(path))
         return next(filter(None, found), {})
 
-    def note_layout(self, variable: str, layer: KerasLayer) -> None:
-        if layer.channel_axis is not None:
-            self.channel_axes[variable] = layer.channel_axis
+    def channel_axis(self, variable: str) -> int | None:
+        """Where the channels were in the map that a variable's layer reads, if it reads one."""
+        use = self.graph.uses.get(variable) if self.graph else self.keras_layers.get(variable)
+        return use.channel_axis if use else None
 
     @property
     def channels_first(self) -> bool:
@@ -82,30 +82,22 @@ class CheckpointMetadata:
 
 def read_metadata(checkpoint: Checkpoint) -> CheckpointMetadata:
     metadata = CheckpointMetadata()
+    if checkpoint.graph_path:
+        metadata.graph = _read_graph(checkpoint.graph_path, checkpoint)
+    config = checkpoint.keras_config()
+    metadata.configs = dict(_layer_configs(config))
     if (objects := checkpoint.object_graph()) is not None:
-        found = list(_walk_objects(objects.nodes))
-        # Keras 3 does not track a list of layers. Only its optimizer then has them all in order.
-        unnamed = {key for key, path, _ in found if not path}
-        trained = _trained_variables(objects.nodes)
-        is_untracked = not unnamed.isdisjoint(trained)
-        keys = [*(trained if is_untracked else ()), *(key for key, _, _ in found)]
-        metadata.order = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        for key, path, full_name in found:
-            metadata.paths[key] = path or split_name(full_name or key)
-            metadata.aliases[key] = split_name(full_name or key)
-            if path or is_untracked or not _STOCK_MODEL.fullmatch(metadata.aliases[key][0]):
-                metadata.unordered_in[key] = _outermost_custom_object(path)
+        _read_objects(metadata, objects.nodes)
+        if config and not metadata.graph:
+            metadata.keras_model = model = KerasModel(config)
+            metadata.keras_layers = {k: model.find_named(x) for k, x in metadata.aliases.items()}
     else:
         metadata.is_tf1 = checkpoint.format not in ("hdf5", "keras")
-        metadata.graph = (
-            _read_graph(checkpoint.graph_path, checkpoint) if checkpoint.graph_path else None
-        )
     if layers := checkpoint.keras_layers():
-        config = checkpoint.keras_config()
-        metadata.configs = dict(_layer_configs(config))
         metadata.keras_version = checkpoint.keras_version()
         is_numbered = all(NUMBERED_VARIABLE.fullmatch(names[0]) for names in layers.values())
-        (_read_numbered if is_numbered else _read_listed)(metadata, checkpoint, KerasModel(config))
+        metadata.keras_model = model = KerasModel(config)
+        (_read_numbered if is_numbered else _read_listed)(metadata, checkpoint, model)
     return metadata
 
 
@@ -120,6 +112,23 @@ def split_name(variable: str) -> NameParts:
     if len(parts) > 2 and parts[0] == parts[1] and variable.endswith(":0"):
         del parts[0]  # HDF5 keeps `dense/kernel:0` in a group called `dense`
     return tuple(parts)
+
+
+def _read_objects(metadata: CheckpointMetadata, nodes: Any) -> None:
+    found = list(_walk_objects(nodes))
+    # Keras 3 does not track a list of layers. Only its optimizer then has them all in order.
+    unnamed = {key for key, path, _ in found if not path}
+    trained = _trained_variables(nodes)
+    is_untracked = not unnamed.isdisjoint(trained)
+    keys = [*(trained if is_untracked else ()), *(key for key, _, _ in found)]
+    metadata.order = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    for key, path, full_name in found:
+        metadata.paths[key] = path or split_name(full_name or key)
+        metadata.aliases[key] = split_name(full_name or key)
+        if metadata.graph and key in metadata.graph.uses:
+            continue
+        if path or is_untracked or not _STOCK_MODEL.fullmatch(metadata.aliases[key][0]):
+            metadata.unordered_in[key] = _outermost_custom_object(path)
 
 
 def _walk_objects(nodes: Any) -> Iterator[tuple[str, NameParts, str]]:
@@ -185,7 +194,7 @@ def _read_numbered(metadata: CheckpointMetadata, checkpoint: Checkpoint, model: 
             metadata.aliases[variable] = (*layer.names, *filter(None, inner), path[-1])
         if layer.names:
             metadata.order[variable] = layer.place
-            metadata.note_layout(variable, layer)
+            metadata.keras_layers[variable] = layer
         else:
             while start + 2 <= len(scope) and _lists_its_layers(scope[: start + 1], own_names):
                 start += 2
@@ -208,7 +217,7 @@ def _read_listed(metadata: CheckpointMetadata, checkpoint: Checkpoint, model: Ke
             layer = model.find_named(split_name(variable))
             places[variable] = (number, layer.place)
             metadata.unordered_in[variable] = layer.names or (group,)
-            metadata.note_layout(variable, layer)
+            metadata.keras_layers[variable] = layer
     ordered = sorted(places, key=places.__getitem__)
     metadata.order |= {variable: place for place, variable in enumerate(ordered)}
 
@@ -219,26 +228,14 @@ def _outermost_custom_object(path: NameParts) -> NameParts:
     return path[: found[0].count("/")] if found else ()
 
 
-def _saved_keys(path: Path, checkpoint: Checkpoint, nodes: Any) -> dict[str, str]:
-    """The keys that a `Saver` was given for its variables, such as `dense/kernel:0`."""
-    names = {node.name for node in nodes}
-    if names.issuperset(checkpoint):
-        return {}
-    with suppress(CheckpointError):
-        graph = read_graph(path, checkpoint=checkpoint.path)
-        variables = graph.variables.items()
-        return {name: v.key for name, v in variables if v.key and name not in checkpoint}
-    return {}
-
-
 def _read_graph(path: Path, checkpoint: Checkpoint) -> ForwardGraph | None:
     """The graph only adds evidence, so one that cannot be read is passed over with a warning."""
     try:
         if path.suffix == ".pbtxt" and path.stat().st_size > MAX_TEXT_GRAPH_BYTES:
             raise ValueError(f"it is over the limit of {MAX_TEXT_GRAPH_BYTES:,} bytes")
-        _, graph_def, _ = read_meta_graph(path)
-        return ForwardGraph(graph_def.node, _saved_keys(path, checkpoint, graph_def.node))
-    except (OSError, ValueError, RecursionError, Damage) as error:
+        graph = ForwardGraph(read_graph(path, checkpoint=checkpoint.path))
+        return graph if graph.uses or not graph.whole.has_objects else None  # with no signature
+    except (OSError, ValueError, RecursionError, CheckpointError) as error:
         warnings.warn(
             f"Cannot read the graph in {path} ({str(error)[:200]}). Variables are matched without "
             "it, and the module's settings are not checked.",

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchport_compat.mapping.layers import UNKNOWN_AXIS, moved_axis
 from torchport_compat.mapping.names import NameParts
 
-UNKNOWN_AXIS = 0  # no map has its channels on the batch axis
 _MOST_NESTED = 64
 _MOVES_AXES = ("transpose", "swapaxes", "moveaxis", "permute", "einsum")
 
@@ -20,6 +20,7 @@ class KerasLayer:
         names: Its own name, after those of the models that hold it.
         key: Its name in a `.keras` file, which numbers each class afresh, less the underscores.
         place: Its place among all the layers, each of which comes after those that feed it.
+        entry: Its part of the configuration.
         channel_axis: Where the map that reaches it had its channels when it was flattened: 1, -1,
             `UNKNOWN_AXIS`, or None if no map reaches it.
     """
@@ -27,6 +28,7 @@ class KerasLayer:
     names: NameParts
     key: str
     place: int
+    entry: Any
     channel_axis: int | None = None
     layers: list["KerasLayer"] = field(default_factory=list)
 
@@ -35,7 +37,7 @@ class KerasModel:
     """The layers of a sequential or functional model. A subclassed one lists none."""
 
     def __init__(self, config: Any) -> None:
-        self.root = KerasLayer((), "", 0)
+        self.root = KerasLayer((), "", 0, config)
         self._count = 0
         self._by_key: dict[tuple[KerasLayer, str], KerasLayer] = {}
         self._by_name: dict[tuple[KerasLayer, str], KerasLayer] = {}
@@ -68,11 +70,11 @@ class KerasModel:
         for entry in _entries(config) if len(model.names) < _MOST_NESTED else ():
             kind, name = str(entry.get("class_name")), str(settings_of(entry).get("name"))
             if "inbound_nodes" in entry:
-                fed = [axes[text] for text in _texts(entry["inbound_nodes"]) if text in axes]
+                fed = [axes[text] for text in texts_in(entry["inbound_nodes"]) if text in axes]
                 axis = next((x for x in fed if x is not None), None) if fed else first
             self._count += 1
             key = f"{kind.lower().replace('_', '')}{counts[kind] or ''}"
-            layer = KerasLayer((*model.names, name), key, self._count, axis)
+            layer = KerasLayer((*model.names, name), key, self._count, entry, axis)
             counts[kind] += 1
             model.layers.append(layer)
             self._by_key[model, key] = self._by_name[model, name] = layer
@@ -99,8 +101,8 @@ def _descendants(model: KerasLayer) -> Iterator[KerasLayer]:
         yield from _descendants(layer)
 
 
-def _texts(value: Any) -> Iterator[str]:
-    """Every string in a layer's `inbound_nodes`, whose form differs between Keras's versions."""
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in an entry such as `inbound_nodes`, whose form differs between versions."""
     pending = [value]
     while pending:
         item = pending.pop()
@@ -121,10 +123,8 @@ def _axis_after(entry: dict[str, Any], axis: int | None) -> int | None:
         return -1 if axis == 1 else UNKNOWN_AXIS
     dims = settings.get("dims")
     order = [0, *dims] if kind == "Permute" and isinstance(dims, list) else settings.get("axes")
-    if kind in ("Permute", "Transpose") and isinstance(order, list) and order and axis:
-        old = axis % len(order)
-        moved = order.index(old) if old in order else UNKNOWN_AXIS
-        return -1 if moved == len(order) - 1 else moved
+    if kind in ("Permute", "Transpose") and isinstance(order, list) and order:
+        return moved_axis(axis, order) if all(isinstance(x, int) for x in order) else UNKNOWN_AXIS
     operation = f"{kind} {settings.get('function') if kind == 'TFOpLambda' else ''}".lower()
     is_opaque = kind == "Lambda" or any(word in operation for word in _MOVES_AXES)
     return UNKNOWN_AXIS if is_opaque else axis

@@ -4,12 +4,15 @@ Each tensor is a `Port`. The two sides meet in TensorFlow's usual layout: a vari
 from the stored values to that layout, and a parameter's port leads on from there.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from torchport_compat.mapping.transforms import Shape, Steps
 
 Region = tuple[int, int, int]  # axis, start, stop
+
+UNKNOWN_AXIS = 0  # no map has its channels on the batch axis
 
 
 class LayerKind(StrEnum):
@@ -70,6 +73,7 @@ class Layer:
         free_layout: Whether it is a bare parameter whose layout nothing reveals.
         channels_first: Whether TensorFlow flattened the feature map it reads channels-first.
         unknown_flatten: Whether TensorFlow moved that map's axes in a way that was not followed.
+        is_from_objects: Whether Keras or TensorFlow 2 stored it, and not TensorFlow 1's saver.
         unordered_in: The object of TensorFlow's, such as a subclassed model, that holds it and
             does not record in which order its layers run.
     """
@@ -88,10 +92,21 @@ class Layer:
     free_layout: bool = False
     channels_first: bool = False
     unknown_flatten: bool = False
+    is_from_objects: bool = False
     unordered_in: tuple[str, ...] | None = None
 
     def port(self, role: str) -> Port | None:
         return next((port for port in self.ports if port.role == role), None)
+
+
+def moved_axis(axis: int, permutation: Sequence[int]) -> int:
+    """Where a transpose puts a map's channels. The last axis is -1."""
+    if axis == UNKNOWN_AXIS:
+        return axis
+    order = [index % len(permutation) for index in permutation]
+    old = axis % len(order)
+    moved = order.index(old) if old in order else UNKNOWN_AXIS
+    return -1 if moved == len(order) - 1 else moved
 
 
 def squeeze(shape: Shape) -> Shape:

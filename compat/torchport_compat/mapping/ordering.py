@@ -126,15 +126,11 @@ def _as_keras_numbered(sources: Sequence[Layer]) -> list[Layer] | None:
     say in which order they were made.
     """
     names = {source: name for source in sources if (name := _default_name(source))}
-    is_keras = all(source.parents is None and _is_from_objects(source) for source in sources)
+    is_keras = all(source.is_from_objects for source in sources)
     if not is_keras or len(set(names.values())) < len(sources):
         return None
     kinds = {kind for kind, _ in names.values()}
     return sorted(sources, key=names.__getitem__) if len(kinds) == 1 else None
-
-
-def _is_from_objects(source: Layer) -> bool:
-    return source.position is not None or source.unordered_in is not None
 
 
 def _default_name(source: Layer) -> tuple[str, int] | None:

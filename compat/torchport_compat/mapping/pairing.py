@@ -150,7 +150,7 @@ class Pairing:
         elif found := use_order and self._ordering.line_up(sources, targets):
             lines = found
             self.guessed += [x for xs in pairwise(lines[0]) if is_order_guessed(*xs) for x in xs]
-            if targets[0].kind is not LayerKind.NORM and not self._follow_parents(targets):
+            if targets[0].kind is not LayerKind.NORM:
                 self.branches += [x for xs in self._flow.side_by_side(lines[1]) for x in xs]
         else:
             return False
@@ -162,11 +162,6 @@ class Pairing:
                 self.pair(source, target, basis)
                 self._spread([target])
         return True
-
-    def _follow_parents(self, targets: Sequence[Layer]) -> bool:
-        """Whether each is fed by a paired layer of its own, whose order it then takes."""
-        feeders = {t.parents[0] for t in targets if t.parents and len(t.parents) == 1}
-        return len(feeders) == len(targets) and not self.unpaired(feeders)
 
     def _spread(self, pending: list[Layer | None]) -> None:
         """From paired targets (None is the input), pair neighbours that have only one fit."""

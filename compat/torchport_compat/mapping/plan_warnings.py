@@ -31,8 +31,8 @@ def layout_warnings(
     readers = {target for source, target in plan.pairs if source.unknown_flatten}
     if moved := [layer.name for layer in beside if layer in readers]:
         yield (
-            f"Before the flatten that feeds {listed(moved)}, Keras's model has a step that may "
-            "move the channels, and they are taken to be last. Compare the outputs with "
+            f"Before the flatten that feeds {listed(moved)}, TensorFlow has a step that may "
+            "move the channels, and their place is guessed. Compare the outputs with "
             "torchport.verify, and give the parameter a rule with a transform if they differ."
         )
     if trace is not None:

@@ -9,7 +9,8 @@ from typing import Any
 from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
 from torchport_compat.mapping.forward_graph import FORMS
 from torchport_compat.mapping.grouping import TensorGroup, group_tensors
-from torchport_compat.mapping.layers import Layer, LayerKind, Port
+from torchport_compat.mapping.keras_flow import keras_flow
+from torchport_compat.mapping.layers import UNKNOWN_AXIS, Layer, LayerKind, Port
 from torchport_compat.mapping.names import NameParts, split_role, token_order, tokens
 from torchport_compat.mapping.recurrent import recurrent_layers
 from torchport_compat.mapping.transforms import TRANSPOSE, Shape, permute, reshape
@@ -58,16 +59,27 @@ def source_layers(shapes: Mapping[str, Shape], metadata: CheckpointMetadata) -> 
             layer.traits |= {"backward"}
         hints = {trait for trait, clues in _TRAITS.items() if clues & words}
         layer.traits |= {layer.form} if layer.form else hints
-        use = metadata.graph.uses.get(first) if metadata.graph else None
-        is_known = use is not None and use.channels_first is not None
-        layer.channels_first = bool(use and use.channels_first) if is_known else channels_first
-        if (axis := metadata.channel_axes.get(first)) is not None:
-            layer.channels_first, layer.unknown_flatten = axis == 1, axis not in (1, -1)
-        layer.position = metadata.order.get(first)
+        axis = metadata.channel_axis(first)
+        layer.channels_first = channels_first if axis is None else axis not in (-1, UNKNOWN_AXIS)
+        # Between other axes they stay as stored. Only a translation can show that to be right.
+        is_between = axis not in (None, 1, -1) and not metadata.is_tf1
+        layer.unknown_flatten = is_between or axis == UNKNOWN_AXIS
+        layer.is_from_objects = not metadata.is_tf1
         layer.unordered_in = metadata.unordered_in.get(first)
-    if metadata.graph:
-        metadata.graph.flow.place(layers)
+    _place(layers, metadata)
     return sorted(layers, key=lambda layer: token_order("/".join(layer.path)))
+
+
+def _place(layers: list[Layer], metadata: CheckpointMetadata) -> None:
+    """Say when each layer runs, and what feeds it. Those that do not run come last."""
+    flow = metadata.graph.flow if metadata.graph else None
+    if metadata.keras_model:
+        flow = keras_flow(metadata.keras_model, metadata.keras_layers, layers)
+    if flow:
+        flow.place(layers)
+    for layer in layers:
+        if layer.position is None and (first := layer.ports[0].name) in metadata.order:
+            layer.position = len(flow.first_use if flow else ()) + metadata.order[first]
 
 
 def _name_positional(
@@ -183,7 +195,7 @@ def _add_kernel(
         fits_rows = bias_shape == shape[:1] and (shape[0] != shape[1] or leaf == "output_weights")
         if use.transposed if use and layer.form else fits_rows and leaf != "kernel":
             port = Port(kernel, "kernel", shape[::-1], (TRANSPOSE,))
-    elif len(shape) == 3 and not use and _is_attention(layer.path):
+    elif len(shape) == 3 and not (use and metadata.is_tf1) and _is_attention(layer.path):
         # Keras keeps the heads as an axis of their own.
         is_output = "output" in tokens(layer.path[-1])
         flat = (math.prod(shape[: 1 + is_output]), math.prod(shape[1 + is_output :]))

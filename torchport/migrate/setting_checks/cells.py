@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from torchport_compat.graph import Node
 from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
-from torchport_compat.mapping.forward_graph import NodeDef
 from torchport_compat.mapping.layers import Layer
 
 _ACTIVATIONS = ("tanh", "relu", "sigmoid", "linear")
@@ -18,7 +18,7 @@ _GATES = {
 
 
 def cell_problems(
-    source: Layer, layer: nn.Module, node: NodeDef | None, metadata: CheckpointMetadata
+    source: Layer, layer: nn.Module, node: Node | None, metadata: CheckpointMetadata
 ) -> Iterator[str]:
     """`node` is the operation that uses the cell's kernel, if there is a graph."""
     settings = metadata.config(source.ports[0].name)

@@ -16,8 +16,9 @@ from torchport.migrate.setting_checks.padding import (
 )
 from torchport.migrate.setting_checks.training import differing_settings
 from torchport.migrate.slots import slot_layout
+from torchport_compat.graph import Node
 from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
-from torchport_compat.mapping.forward_graph import ForwardGraph, NodeDef
+from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.layers import Layer
 from torchport_compat.mapping.observer import Trace
 from torchport_compat.mapping.plan import MappingPlan
@@ -86,8 +87,8 @@ def _layer_problems(
 def _norm_settings(source: Layer, graph: ForwardGraph) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for node in (graph.uses[port.name].node for port in source.ports if port.name in graph.uses):
-        if "epsilon" in node.attr:
-            settings["epsilon"] = node.attr["epsilon"].f
+        if "epsilon" in node.attrs:
+            settings["epsilon"] = node.attrs["epsilon"]
         elif (scope := node.name.rpartition("/")[0]).rpartition("/")[2].startswith("batchnorm"):
             for value in graph.constants(graph.nodes.get(f"{scope}/add/y")):
                 settings["epsilon"] = value
@@ -150,7 +151,7 @@ def _optimizer_problems(
                         yield from _setting_problems(node, graph, optimizer, group)
 
 
-def _sparse_problems(node: NodeDef, module: nn.Module, parameter: str) -> Iterator[str]:
+def _sparse_problems(node: Node, module: nn.Module, parameter: str) -> Iterator[str]:
     if "SparseApply" in node.op and not node.op.endswith("Adagrad"):
         path = parameter.rpartition(".")[0]
         if not getattr(module.get_submodule(path), "sparse", True):
@@ -161,7 +162,7 @@ def _sparse_problems(node: NodeDef, module: nn.Module, parameter: str) -> Iterat
 
 
 def _setting_problems(
-    node: NodeDef, graph: ForwardGraph, optimizer: Optimizer, group: Mapping[str, Any]
+    node: Node, graph: ForwardGraph, optimizer: Optimizer, group: Mapping[str, Any]
 ) -> Iterator[str]:
     label, operation = type(optimizer).__name__, node.op.rpartition("Apply")[2]
     if operation not in _APPLY_INPUTS:
@@ -177,5 +178,5 @@ def _setting_problems(
         if len(values := graph.constants(source)) == 1
     }
     if family == "Momentum":
-        recorded["use_nesterov"] = "use_nesterov" in node.attr and node.attr["use_nesterov"].b
+        recorded["use_nesterov"] = node.attrs.get("use_nesterov", False)
     yield from differing_settings(optimizer, group, recorded)

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchport.nn.padding import same_margins, window_spans
-from torchport_compat.mapping.forward_graph import ForwardGraph, NodeDef
+from torchport_compat.graph import Node
+from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.windows import Window
 from torchport_compat.torch_utils.torch_internals import ConvBase
 
 
-def window_settings(node: NodeDef, graph: ForwardGraph) -> dict[str, Any]:
+def window_settings(node: Node, graph: ForwardGraph) -> dict[str, Any]:
     """An operation's settings, under Keras's names. One that is padded by hand gives none."""
-    if "padding" not in node.attr or "strides" not in node.attr:
+    if "padding" not in node.attrs or "strides" not in node.attrs:
         return {}
     source = graph.inputs(node)[0]
     while source is not None and source.op in ("ExpandDims", "Identity", "Transpose"):
@@ -20,8 +21,7 @@ def window_settings(node: NodeDef, graph: ForwardGraph) -> dict[str, Any]:
         return {"dilation_rate": graph.argument(source, 1) or None}
     if source is not None and source.op.startswith(("Pad", "MirrorPad", "SpaceToBatch")):
         return {}
-    padding = node.attr["padding"].s.decode(errors="replace").lower()
-    return {"padding": padding, "strides": list(node.attr["strides"].list.i)}
+    return {"padding": node.attrs["padding"].lower(), "strides": list(node.attrs["strides"])}
 
 
 def convolution_problems(
@@ -43,7 +43,7 @@ def convolution_problems(
 
 def pool_problems(graph: ForwardGraph, windows: Sequence[Window]) -> Iterator[str]:
     """Pools have no variables to be matched by, so they are compared only if they all line up."""
-    sizes = [_above_one(node.attr["ksize"].list.i) for node in graph.pools]
+    sizes = [_above_one(node.attrs["ksize"]) for node in graph.pools]
     if sizes != [_above_one(window.spans) for window in windows]:
         return
     for node, window in zip(graph.pools, windows, strict=True):
