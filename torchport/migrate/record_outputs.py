@@ -9,11 +9,16 @@ and changes none of the model's files.
 """
 
 import argparse
+import functools
 import glob
 import json
 import os
 import re
+import shutil
 import sys
+import tarfile
+import tempfile
+import zipfile
 from typing import Any, Dict, List, NamedTuple, Set
 
 import numpy as np
@@ -30,6 +35,9 @@ LAYER = re.compile(
     r"|TensorArrayGatherV3|TensorListStack"
 )
 SAMPLES = 64  # the elements of each variable that are followed through training
+ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))(?=[/\\]|$)", re.IGNORECASE)
+MODEL_FOLDER_SIGN = re.compile(r"checkpoint|.*\.(index|meta)|saved_model\.pb(txt)?")
+GRAPHS, KERAS = (".pb", ".pbtxt", ".prototxt", ".graphdef"), (".h5", ".hdf5", ".keras")
 ATTRIBUTES = ("padding", "strides", "epsilon", "align_corners", "half_pixel_centers")
 
 
@@ -54,56 +62,163 @@ def newest(paths: List[str]) -> str:
     return max(paths, key=lambda path: [int(n) for n in re.findall(r"\d+", path)[::-1]])
 
 
+def on_disk(path: str, scratch: str) -> str:
+    """What `path` stands for, with each archive along it unpacked into `scratch`."""
+    path = os.path.expanduser(re.sub("^file://", "", path))
+    if re.match(r"\w\w+://", path):
+        raise fail(f"The recorder reads only from a disk. Copy {path} here, and give the copy.")
+    for found in ARCHIVE.finditer(path):
+        archive, inner = path[: found.end()], path[found.end() :]
+        if os.path.isfile(archive):
+            folder = unpack(archive, tempfile.mkdtemp(dir=scratch))
+            return on_disk(folder + inner, scratch) if inner.strip("/\\") else folder
+    return path
+
+
+def unpack(path: str, folder: str) -> str:
+    """Write an archive's files, and only inside `folder`. A link becomes a copy."""
+
+    def write(name: str, content: Any) -> None:
+        parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+        if ".." in parts or not parts or os.path.splitdrive(parts[0])[0]:
+            raise fail(f"{name}, in {path}, would lie outside the archive's folder.")
+        os.makedirs(os.path.join(folder, *parts[:-1]), exist_ok=True)
+        with content, open(os.path.join(folder, *parts), "wb") as copy:
+            shutil.copyfileobj(content, copy)
+
+    try:
+        if tarfile.is_tarfile(path):
+            with tarfile.open(path) as tar:
+                for member in tar:
+                    content = tar.extractfile(member)
+                    if content is not None:
+                        write(member.name, content)
+        else:
+            with zipfile.ZipFile(path) as archive:
+                for name in archive.namelist():
+                    if not name.endswith(("/", "\\")):
+                        write(name, archive.open(name))
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, KeyError) as error:
+        raise fail(f"Cannot unpack {path} ({error}). Unpack it, and give the folder.") from None
+    return folder
+
+
+def models_in(folder: str) -> List[str]:
+    """The folders and files at or under `folder` that are models. Of exports, only the newest."""
+    names = sorted(name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
+    paths = [os.path.join(folder, name) for name in names]
+    files = {os.path.basename(path) for path in paths if os.path.isfile(path)}
+    if any(map(MODEL_FOLDER_SIGN.fullmatch, files)) or {"config.json", "model.weights.h5"} <= files:
+        return [folder]
+    exports = glob.glob(os.path.join(glob.escape(folder), "[0-9]*", "saved_model.pb*"))
+    if exports:
+        return [os.path.dirname(newest(exports))]
+    inner = [model for path in paths if os.path.isdir(path) for model in models_in(path)]
+    return inner + [os.path.join(folder, n) for n in sorted(files) if n.endswith(GRAPHS + KERAS)]
+
+
+def find_model(path: str, scratch: str) -> str:
+    """The one model that `path` means: a file, a folder or a checkpoint's prefix."""
+    local = on_disk(path, scratch)
+    folder, name = os.path.split(local)
+    if re.fullmatch(r"checkpoint|keras_metadata\.pb|saved_model\.pb(txt)?", name):
+        local = (folder or ".") if os.path.isfile(local) else local
+    parent = re.sub(r"variables([/\\](variables[^/\\]*)?)?$", "", local) or "."
+    if glob.glob(os.path.join(glob.escape(parent), "saved_model.pb*")):
+        return parent
+    if not os.path.isdir(local) or os.path.isfile(local + ".index"):
+        return local
+    models = models_in(local)
+    if len(models) > 1:
+        choices = ", ".join(os.path.join(path, os.path.relpath(x, local)) for x in models[:20])
+        raise fail(f"{path} holds several models. Give one: {choices}.")
+    return models[0] if models else local
+
+
 def find_prefix(tf: Any, path: str) -> str:
-    prefix = re.sub(r"\.(meta|index|data-\d+-of-\d+)$", "", path)
-    if os.path.basename(path) == "checkpoint" and os.path.isfile(path):
-        path = os.path.dirname(path) or "."
-    if os.path.isdir(path):
+    prefix = re.sub(r"(\.(meta|index|data-\d+-of-\d+))$", "", path)
+    if os.path.isdir(path) and not os.path.isfile(path + ".index"):
         state = tf.train.get_checkpoint_state(path)
-        indexes = glob.glob(os.path.join(glob.escape(path), "*.index"))
+        parts = glob.glob(os.path.join(glob.escape(path), "*.index"))
+        parts = parts or glob.glob(os.path.join(glob.escape(path), "*.meta"))
         if state is not None:
             prefix = os.path.join(path, re.split(r"[/\\]", state.model_checkpoint_path)[-1])
-        elif indexes:
-            prefix = newest(indexes)[: -len(".index")]
-    if os.path.isdir(prefix) or not tf.train.checkpoint_exists(prefix):
+        elif parts:
+            prefix = newest(parts).rpartition(".")[0]
+    prefix = re.sub(r"-[\d?]{5}-of-\d{5}$", "", prefix)
+    shards = glob.glob(glob.escape(prefix) + "-00000-of-?????")
+    if not (os.path.isfile(prefix) or os.path.isfile(prefix + ".index") or shards):
         raise fail(f"There is no checkpoint at {prefix}. `torchport inspect` lists a folder's.")
-    return prefix
+    return prefix + "-?????" + shards[0][-9:] if shards else prefix
 
 
 def load_checkpoint(tf: Any, path: str, meta: str, inputs: List[str]) -> RestoredModel:
     prefix = find_prefix(tf, path)
-    text_graph = os.path.join(os.path.dirname(prefix), "graph.pbtxt")
-    file = meta or re.sub(r"-\?{5}-of-\d+$", "", prefix) + ".meta"
+    stem = re.sub(r"-\?{5}-of-\d+$", "", prefix)
+    choices = [stem + ".meta", re.sub(r"-\d+$", "", stem) + ".meta"]  # it may be written only once
+    choices.append(os.path.join(os.path.dirname(prefix), "graph.pbtxt"))
+    file = meta or next(filter(os.path.isfile, choices), choices[0])
     if not os.path.isfile(file):
-        if not meta and os.path.isfile(text_graph):
-            return load_graph(tf, text_graph, inputs, prefix)
         raise fail(f"{file} is missing. Give the graph with --meta, or export a SavedModel.")
+    if file.endswith(GRAPHS):
+        return load_graph(tf, file, inputs, prefix)
     from tensorflow.python.framework.meta_graph import read_meta_graph_file
 
     meta_graph = read_meta_graph_file(file)
-    if cut_unknown_ops(tf, meta_graph.graph_def, inputs):
-        for key in set(meta_graph.collection_def) - {"variables", "trainable_variables"}:
-            del meta_graph.collection_def[key]  # they may name what was cut
+    cut_meta_graph(tf, meta_graph, inputs)
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         saver = tf.train.import_meta_graph(meta_graph, clear_devices=True)
-        saver.restore(session, os.path.abspath(prefix))
+        if saver is not None:
+            saver.restore(session, os.path.abspath(prefix))
         session.run(tf.tables_initializer())
     return RestoredModel(session, {}, {})
 
 
+def cut_meta_graph(tf: Any, meta_graph: Any, inputs: List[str]) -> None:
+    """Cut its graph, and the collections that may name what was cut."""
+    if cut_unknown_ops(tf, meta_graph.graph_def, inputs):
+        left = {node.name for node in meta_graph.graph_def.node}
+        for key in set(meta_graph.collection_def) - {"variables", "trainable_variables"}:
+            collection = meta_graph.collection_def[key]
+            names = {name.split(":")[0] for name in collection.node_list.value}
+            if collection.bytes_list.value or not names <= left:
+                del meta_graph.collection_def[key]
+
+
+def unknown_ops(tf: Any, kinds: Set[str]) -> Set[str]:
+    unknown, graph = set(), tf.Graph()
+    definition = getattr(graph, "op_def_for_type", None) or graph._get_op_def  # private in 1.15
+    for kind in kinds:
+        try:
+            definition(kind)
+        except (tf.errors.NotFoundError, KeyError, RuntimeError):
+            unknown.add(kind)
+    return unknown
+
+
+def runs_any(node: Any, names: Set[str]) -> bool:
+    """Whether a node is one of these ops, or calls one of these functions."""
+    called = (f.name for value in node.attr.values() for f in (value.func, *value.list.func))
+    return node.op in names or not names.isdisjoint(called)
+
+
 def cut_unknown_ops(tf: Any, graph_def: Any, inputs: List[str]) -> bool:
     """Remove the ops that this TensorFlow lacks, and what follows from them, up to the inputs."""
-    known = {function.signature.name for function in graph_def.library.function}
-    unknown = set()
-    for kind in {node.op for node in graph_def.node} - known:
-        try:
-            tf.Graph()._get_op_def(kind)  # there is no public way to ask
-        except (tf.errors.NotFoundError, KeyError):
-            unknown.add(kind)
+    library = graph_def.library.function
+    bodies = {function.signature.name: function.node_def for function in library}
+    kinds = {node.op for nodes in (graph_def.node, *bodies.values()) for node in nodes}
+    unknown = unknown_ops(tf, kinds - set(bodies))
     if not unknown:
         return False
     warn(f"This TensorFlow lacks {sorted(unknown)}. What depends on them is left out.")
+    count = 0
+    while count < len(unknown):  # the functions that need them are as good as unknown
+        count = len(unknown)
+        unknown |= {name for name in bodies if any(runs_any(x, unknown) for x in bodies[name])}
+    for index in reversed(range(len(library))):
+        if library[index].signature.name in unknown:
+            del library[index]
     fed = {re.sub(":0$", "", spec.rpartition("=")[2]) for spec in inputs}
     readers: Dict[str, List[str]] = {}
     for node in graph_def.node:
@@ -111,7 +226,7 @@ def cut_unknown_ops(tf: Any, graph_def: Any, inputs: List[str]) -> bool:
             make_placeholder(tf, node)
         for name in node.input:
             readers.setdefault(name.lstrip("^").split(":")[0], []).append(node.name)
-    cut, pending = set(), [node.name for node in graph_def.node if node.op in unknown]
+    cut, pending = set(), [node.name for node in graph_def.node if runs_any(node, unknown)]
     while pending:
         name = pending.pop()
         if name not in cut:
@@ -136,18 +251,56 @@ def make_placeholder(tf: Any, node: Any) -> None:
     node.CopyFrom(placeholder)
 
 
+def keras_suffix(path: str) -> str:
+    """The ending that Keras needs for the file or unpacked archive at `path`, if it is Keras's."""
+    if os.path.isdir(path):
+        return ".keras" * os.path.isfile(os.path.join(path, "model.weights.h5"))
+    if not os.path.isfile(path):
+        return ""
+    with open(path, "rb") as file:
+        return {b"\x89HDF": ".h5", b"PK\x03\x04": ".keras"}.get(file.read(4), "")
+
+
+def as_keras_file(path: str, scratch: str) -> str:
+    suffix = keras_suffix(path)
+    copy = os.path.join(scratch, "model" + suffix)
+    if os.path.isdir(path):
+        with zipfile.ZipFile(copy, "w") as archive:
+            for name in ("config.json", "metadata.json", "model.weights.h5"):
+                with open(os.path.join(path, name), "rb") as file:
+                    archive.writestr(name, file.read())
+        return copy
+    return path if path.endswith(KERAS) else shutil.copyfile(path, copy)
+
+
+def read_keras(tensorflow: Any, path: str) -> Any:
+    """Keras 3 cannot read many of Keras 2's models, so `tf_keras` has a turn if it is there."""
+    try:
+        return tensorflow.keras.models.load_model(path, compile=False)
+    except Exception as error:  # what a configuration's fault raises differs with each layer
+        reason = str(error).strip().partition("\n")[0][:300]
+    try:
+        return __import__("tf_keras").models.load_model(path, compile=False)
+    except Exception:
+        raise fail(
+            f"Keras cannot make a model of {path} ({reason}). If it holds only weights or has "
+            "custom layers, build the model with its own code and export a SavedModel. If "
+            "another Keras wrote it, use that version, or install tf-keras."
+        ) from None
+
+
 def load_keras(tensorflow: Any, path: str) -> RestoredModel:
     """A whole Keras model, frozen in inference mode."""
     tf = tensorflow.compat.v1
     if not tf.executing_eagerly():
         tf.keras.backend.set_learning_phase(0)
-        model = tf.keras.models.load_model(path, compile=False)
+        model = read_keras(tensorflow, path)
         inputs = dict(zip(model.input_names, model.inputs))
         outputs = dict(zip(model.output_names, model.outputs))
         return RestoredModel(tf.keras.backend.get_session(), inputs, outputs)
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-    model = tensorflow.keras.models.load_model(path, compile=False)
+    model = read_keras(tensorflow, path)
     if not getattr(model, "inputs", None):
         raise fail(f"{path} does not say what its inputs are. Export it as a SavedModel.")
     specs = [tf.TensorSpec(x.shape, x.dtype, x.name.split(":")[0]) for x in model.inputs]
@@ -165,13 +318,17 @@ def load_keras(tensorflow: Any, path: str) -> RestoredModel:
 def load_graph(tf: Any, path: str, inputs: List[str], prefix: str = "") -> RestoredModel:
     """A frozen graph, or an Estimator's `graph.pbtxt` with the checkpoint beside it."""
     from google.protobuf import text_format
+    from google.protobuf.message import DecodeError
 
     with open(path, "rb") as file:
         content = file.read()
-    is_text = path.endswith("txt")
-    graph_def = (
-        text_format.Parse(content, tf.GraphDef()) if is_text else tf.GraphDef.FromString(content)
-    )
+    try:
+        graph_def = tf.GraphDef.FromString(content)
+    except DecodeError:
+        try:
+            graph_def = text_format.Parse(content, tf.GraphDef())
+        except (text_format.ParseError, ValueError):
+            raise fail(f"{path} is damaged, or is no graph. Copy or export it again.") from None
     for node in graph_def.node:
         node.device = ""
     cut_unknown_ops(tf, graph_def, inputs)
@@ -184,10 +341,16 @@ def load_graph(tf: Any, path: str, inputs: List[str], prefix: str = "") -> Resto
     return RestoredModel(session, {}, {})
 
 
-def load_saved_model(tf: Any, path: str, key: str) -> RestoredModel:
-    session = tf.Session(graph=tf.Graph())
+def load_saved_model(tf: Any, path: str, key: str, fed: List[str]) -> RestoredModel:
+    from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+
+    loader, session = SavedModelLoader(path), tf.Session(graph=tf.Graph())
+    graphs = loader.saved_model.meta_graphs
+    meta_graph = min(graphs, key=lambda meta: "serve" not in meta.meta_info_def.tags)
+    cut_meta_graph(tf, meta_graph, fed)
     with session.graph.as_default():
-        signatures = tf.saved_model.load(session, ["serve"], path, clear_devices=True).signature_def
+        loader.load(session, list(meta_graph.meta_info_def.tags), clear_devices=True)
+    signatures, left = meta_graph.signature_def, {node.name for node in meta_graph.graph_def.node}
     keys = sorted(name for name in signatures if not name.startswith("__"))
     key = key or ("serving_default" if "serving_default" in keys else ", ".join(keys))
     if not keys:
@@ -197,14 +360,18 @@ def load_saved_model(tf: Any, path: str, key: str) -> RestoredModel:
         raise fail("Choose a --signature from: " + ", ".join(keys))
     sides = signatures[key].inputs, signatures[key].outputs
     inputs, outputs = (
-        {name: find(session.graph, infos[name].name) for name in sorted(infos) if infos[name].name}
+        {
+            name: find(session.graph, infos[name].name)
+            for name in sorted(infos)
+            if infos[name].name.split(":")[0] in left
+        }
         for infos in sides
     )
     model = RestoredModel(session, inputs, outputs)
     sparse = [name for infos in sides for name in infos if not infos[name].name]
     if sparse:
         warn(f"Sparse or ragged, and left out: {sparse}. --inputs can name dense tensors instead.")
-    elif all("PartitionedCall" in tensor.op.type for tensor in outputs.values()):
+    elif outputs and all("PartitionedCall" in tensor.op.type for tensor in outputs.values()):
         try:
             return inlined(tf, path, key, model)
         except Exception as error:  # it rests on a part of TensorFlow that is not public
@@ -348,9 +515,14 @@ def input_values(inputs: Dict[str, Any], args: argparse.Namespace, step: int = 0
     return {name: as_fed(name, given[name], inputs[name].dtype) for name in inputs}
 
 
+@functools.lru_cache(1)
+def read_data(path: str) -> Dict[str, Any]:
+    data = np.load(os.path.expanduser(path), allow_pickle=False)
+    return {"": data} if isinstance(data, np.ndarray) else dict(data)
+
+
 def batch_of_data(inputs: Dict[str, Any], args: argparse.Namespace, step: int) -> Dict[str, Any]:
-    data = np.load(args.data, allow_pickle=False)
-    arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
+    arrays = read_data(args.data)
     if len(inputs) == 1 and len(arrays) == 1:
         arrays = dict(zip(inputs, arrays.values()))
     if not all(name in arrays for name in inputs):
@@ -370,10 +542,14 @@ def random_batch(inputs: Dict[str, Any], args: argparse.Namespace, step: int) ->
             raise fail(f"Give {name} with --data or --shape or, if it is a setting, with --feed.")
         if None in shape[1:]:
             raise fail(f"{name} is {shape}. Give --shape {name}=N,N,... or a batch with --data.")
+        if tensor.dtype.name == "string":
+            raise fail(f"{name} is text. Give it with --data, or name later tensors with --inputs.")
         if not (tensor.dtype.is_floating or name in ranges):
             remedy = f"Give --range {name}=LOW,HIGH or a batch with --data."
             raise fail(f"{name} is {tensor.dtype.name}. {remedy}")
         draw: Any = random.uniform if tensor.dtype.is_floating else random.randint
+        if args.batch_size and shape[0] not in (None, args.batch_size) and not step:
+            warn(f"--batch-size has no effect on {name}, whose first size is {int(shape[0])}.")
         shape = [int(size) for size in (shape[0] or args.batch_size or 4, *shape[1:])]
         values[name] = draw(*ranges.get(name, (-1, 1)), size=shape)
     return values
@@ -466,7 +642,15 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
         arrays.update(record_training(model, inputs, read, args))
     for name in set(settings(graph, args.feed + args.train_feed, model.inputs)) - read:
         warn(f"The value for {name} has no effect, since nothing that is recorded reads it.")
+    for name in (name for name, tensor in inputs.items() if tensor.name not in read):
+        warn(f"The input {name} has no effect, since nothing that is recorded reads it.")
+    size = sum(array.nbytes for key, array in arrays.items() if not key.startswith("layer/"))
+    if size > max(args.max_megabytes, 1) * 1e6:
+        warn(f"Inputs and outputs alone take {size / 1e6:.0f} MB. Give a smaller --batch-size.")
     recorded = {re.sub("^(input|training/batch)/", "", key) for key in arrays}
+    data = read_data(args.data) if args.data else {}
+    if len(data) > 1 and set(data) - recorded:
+        warn(f"{sorted(set(data) - recorded)} in {args.data} are no inputs, and have no effect.")
     for name, _ in args.shape + args.range:
         if name not in recorded:
             raise fail(f"{name}, given with --shape or --range, is not among {list(inputs)}.")
@@ -556,9 +740,12 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "model", help="a SavedModel, a model directory, a checkpoint, a graph or a Keras file"
+        "model",
+        help="a SavedModel, model directory, checkpoint, graph or Keras file, or an archive",
     )
-    parser.add_argument("-o", "--output", default="recording.npz", help="the .npz file to write")
+    parser.add_argument(
+        "-o", "--output", default="recording.npz", type=os.path.expanduser, help="the .npz to write"
+    )
     for option, text in [
         ("--outputs", "in the order that your module returns them (default: the signature's)"),
         ("--inputs", "in the order that your module takes them (default: those needed)"),
@@ -605,25 +792,21 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def load(tensorflow: Any, args: argparse.Namespace) -> RestoredModel:
-    tf, path = tensorflow.compat.v1, args.model
-    folder = re.sub(r"(saved_model\.pb(txt)?|variables/variables(\.index)?)$", "", path) or "."
-    exports = glob.glob(os.path.join(glob.escape(folder), "[0-9]*", "saved_model.pb"))
-    if exports and not glob.glob(os.path.join(glob.escape(folder), "*.index")):
-        folder = os.path.dirname(newest(exports))
-    is_saved_model = tf.saved_model.contains_saved_model(folder)
-    is_keras, is_graph = path.endswith((".h5", ".hdf5", ".keras")), path.endswith((".pb", ".pbtxt"))
+def load(tensorflow: Any, args: argparse.Namespace, scratch: str) -> RestoredModel:
+    tf, path = tensorflow.compat.v1, find_model(args.model, scratch)
+    is_saved_model = os.path.isdir(path) and tf.saved_model.contains_saved_model(path)
+    is_keras, is_graph = keras_suffix(path), path.endswith(GRAPHS)
     if args.signature and not is_saved_model:
         warn("--signature has no effect, since this is no SavedModel.")
     if args.meta and (is_saved_model or is_keras or is_graph):
         warn("--meta has no effect, since this file holds its own graph.")
     if is_saved_model:
-        return load_saved_model(tf, folder, args.signature)
+        return load_saved_model(tf, path, args.signature, args.inputs)
     if is_keras:
-        return load_keras(tensorflow, path)
+        return load_keras(tensorflow, as_keras_file(path, scratch))
     if is_graph:
         return load_graph(tf, path, args.inputs)
-    return load_checkpoint(tf, path, args.meta, args.inputs)
+    return load_checkpoint(tf, path, args.meta and on_disk(args.meta, scratch), args.inputs)
 
 
 def main() -> None:
@@ -641,7 +824,8 @@ def main() -> None:
     dir(getattr(tensorflow, "contrib", None))  # registers the operations that only it defines
     partial = args.output + ".partial"
     try:
-        arrays = record(load(tensorflow, args), args)
+        with tempfile.TemporaryDirectory() as scratch:
+            arrays = record(load(tensorflow, args, scratch), args)
         os.makedirs(os.path.dirname(partial) or ".", exist_ok=True)
         with open(partial, "wb") as file:
             np.savez_compressed(file, **arrays)
