@@ -20,7 +20,7 @@ def network():
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))
 
 
-def replayed(penalty=0.05, frozen=None):
+def replayed(penalty=0.05, frozen=None, steps=TRAINING):
     net = network()
     optimizer = optim.MomentumOptimizer(net.parameters(), 0.05, 0.9)
     with pytest.warns(TorchportWarning):
@@ -37,7 +37,7 @@ def replayed(penalty=0.05, frozen=None):
         return loss
 
     before, momentum = snapshot(net), optimizer.state[net[0].weight]["momentum"].clone()
-    report = torchport.verify(net, TRAINING, train_step=train_step, optimizer=optimizer)
+    report = torchport.verify(net, steps, train_step=train_step, optimizer=optimizer)
     assert_same_weights(net, before)
     assert torch.equal(optimizer.state[net[0].weight]["momentum"], momentum)
     return report
@@ -55,6 +55,36 @@ def test_the_first_variable_whose_update_differs_is_named():
     assert report.first_divergence.name == "step 2"
     assert "dense_1/kernel (2.weight in the module), at step 1" in report.cause
     assert "1 of 4 variables" in report.cause
+
+
+def test_an_update_that_the_losses_do_not_show_yet_is_no_pass():
+    arrays = dict(np.load(TRAINING))
+    for key in (key for key in arrays if key.startswith("training/")):
+        arrays[key] = arrays[key][: 2 if "/variable/" in key else 1]
+    assert replayed(steps=arrays)
+    report = replayed(frozen="2.weight", steps=arrays)
+    assert (report.passed, report.first_divergence.kind) == (False, "update")
+    assert "dense_1/kernel" in report.cause
+
+
+def test_a_bias_that_adam_moves_by_rounding_is_not_blamed():
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, 1e-3, 0.01), nn.Tanh(), nn.Linear(8, 2))
+    optimizer = optim.AdamOptimizer(net.parameters(), 0.01, epsilon=1e-12)
+    arrays = dict(np.load(TRAINING.with_name("training_norm.npz")))
+    layers = {"0": "dense", "1": "batch_normalization", "3": "dense_1"}
+    for name, parameter in net.named_parameters():
+        path, leaf = name.split(".")
+        parameter.data.copy_(torch.tensor(arrays.pop(f"start/{layers[path]}/{leaf}").T))
+
+    def train_step(x, labels):
+        optimizer.zero_grad()
+        (loss := nn.functional.mse_loss(net(x), labels)).backward()
+        optimizer.step()
+        return loss
+
+    report = torchport.verify(net, arrays, train_step=train_step, optimizer=optimizer)
+    assert report.passed, report
+    assert "update to differ" not in str(report)
 
 
 def test_a_wrong_loss_is_not_blamed_on_an_update():

@@ -31,6 +31,7 @@ from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 
 _AMPLIFIED_ROUNDING = 1e-3  # what later layers may make of an early one's rounding
+_RAISE_IT = "The differences are as small as float32's rounding. Raise the tolerance."
 
 
 def verify(
@@ -164,6 +165,8 @@ def _with_training(report: VerifyReport, steps: Replay) -> VerifyReport:
         )
     elif report.first_divergence is None and any(differs):
         cause = steps.first_update
+    elif cause == _RAISE_IT and any(row.error > _AMPLIFIED_ROUNDING for row in steps.rows):
+        cause = None
     if steps.first_update not in (None, cause):
         notes.append(str(steps.first_update))
     rows = (*report.comparisons, *steps.rows)
@@ -179,7 +182,7 @@ def _cause(
     at = next(i for i, row in enumerate(report.comparisons) if row.status == "differs")
     pair, tolerance = pairs[at], report.tolerance
     if is_rounding(pair) and not _is_far_off(pairs, tolerance):
-        return "The differences are as small as float32's rounding. Raise the tolerance."
+        return _RAISE_IT
 
     def mends(change: Change) -> bool:
         with change():

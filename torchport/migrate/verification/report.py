@@ -14,7 +14,8 @@ class Comparison:
 
     Attributes:
         name: TensorFlow's tensor.
-        kind: Whether it is an intermediate tensor, an output or the loss of a step of training.
+        kind: Whether it is an intermediate tensor, an output, the loss of a step of training, or
+            a variable's update that differs though the losses agree.
         partner: The module's layer or output, or None if it has nothing like it.
         max_difference: The largest absolute difference; infinite for a NaN or another shape.
         error: What is held to the tolerance. See `verify`.
@@ -24,7 +25,7 @@ class Comparison:
     """
 
     name: str
-    kind: Literal["layer", "output", "loss"]
+    kind: Literal["layer", "output", "loss", "update"]
     partner: str | None
     max_difference: float
     error: float

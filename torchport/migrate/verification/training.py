@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torchport.migrate.verification.difference import Array, difference
 from torchport.migrate.verification.recording import RecordedTraining
 from torchport.migrate.verification.report import Comparison
 from torchport.migrate.verification.running import to_tensor
+from torchport.migrate.verification.unused import add_noise
 from torchport_compat.errors import ConfigError
 from torchport_compat.printing import listed
 from torchport_compat.torch_utils.precision import full_precision
@@ -23,11 +25,13 @@ from torchport_compat.torch_utils.state import device_of, preserve_state
 TrainStep = Callable[..., Tensor | float | None]
 
 _UPDATE_TOLERANCE = 1e-2  # of the variable's largest update
+_MANY = 0.25  # of its samples. A tie or a kink can send a few of them another way
 _ROUNDING = 1e-6  # of its largest value
+_NO_EFFECT = 1e-5  # on the loss
 
 
 class Replay(NamedTuple):
-    """A row for each loss, the first update that differs, and what could not be compared."""
+    """The rows of the report, the first update that differs, and what could not be compared."""
 
     rows: list[Comparison]
     first_update: str | None
@@ -42,6 +46,15 @@ class _Place(NamedTuple):
     elements: Array
 
 
+class _Stray(NamedTuple):
+    """An update that differs, the sentence that says how, and whether many samples show it."""
+
+    row: Comparison
+    step: int
+    text: str
+    is_clear: bool
+
+
 def replay(
     module: nn.Module,
     recorded: RecordedTraining,
@@ -53,22 +66,44 @@ def replay(
     """Take TensorFlow's steps on its batches, and put the module and the optimizers back."""
     places = _find_samples(module, recorded.variables)
     weight = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
-    rows, differing = [], None
+
+    def take_step(step: int) -> Array:
+        batch = (to_tensor(x[step, ...], weight, channels_first) for x in recorded.batches.values())
+        if (loss := train_step(*batch)) is None:
+            raise ConfigError("train_step must return the loss from before its update.")
+        return to_array(torch.as_tensor(loss)).reshape(())
+
+    @cache
+    def disturbed_loss(parameter: str | None, step: int) -> Array:
+        with preserve_state(module):
+            add_noise(module, [parameter] if parameter else [])
+            return take_step(step)
+
+    def matters(stray: _Stray) -> bool:
+        """Adam makes whole steps of a gradient that is only rounding, as before a batch norm."""
+        losses = (disturbed_loss(name, stray.step) for name in (None, stray.row.partner))
+        return not difference(*losses).error <= _NO_EFFECT
+
+    rows, strays = [], []
     with preserve_state(module), _restoring(optimizers), full_precision(device_of(module)):
         module.train()
         before = _read_samples(module, places)
         for step, expected in enumerate(recorded.losses):
-            batch = [
-                to_tensor(x[step, ...], weight, channels_first) for x in recorded.batches.values()
-            ]
-            if (loss := train_step(*batch)) is None:
-                raise ConfigError("train_step must return the loss from before its update.")
-            gap = difference(np.asarray(expected), to_array(torch.as_tensor(loss)).reshape(()))
+            gap = difference(np.asarray(expected), take_step(step))
             status: Any = "ok" if gap.error <= tolerance else "differs"
             rows.append(Comparison(f"step {step + 1}", "loss", None, *gap, status))
             after = _read_samples(module, places)
-            differing = differing or _first_update(recorded.variables, places, before, after, step)
+            strays += _strays(recorded.variables, places, before, after, step)
             before = after
+        first = next(filter(matters, strays), None)
+        # The loss may not show it yet, and cannot show the last step.
+        if all(row.status == "ok" for row in rows):
+            clear = next((stray for stray in strays if stray.is_clear and matters(stray)), None)
+            rows += [clear.row] if clear else []
+    differing = None
+    if first:
+        count = sum(stray.step == first.step for stray in strays)
+        differing = f"{first.text} In that step, {count} of {len(places)} variables differ."
     lost = [name for name in recorded.variables if name not in places]
     notes = [
         f"No parameter has the values of {listed(lost)}, so only the loss checks those updates."
@@ -112,24 +147,25 @@ def _read_samples(module: nn.Module, places: Mapping[str, _Place]) -> dict[str, 
     }
 
 
-def _first_update(
+def _strays(
     variables: Mapping[str, Array],
     places: Mapping[str, _Place],
     before: Mapping[str, Array],
     after: Mapping[str, Array],
     step: int,
-) -> str | None:
-    found = []
+) -> Iterator[_Stray]:
     for name, place in places.items():
         old, new = variables[name][step : step + 2, place.samples]
         theirs, ours = np.abs(new - old).max(), np.abs(after[name] - before[name]).max()
-        gap = np.abs(after[name] - before[name] - (new - old)).max()
-        if not gap <= _UPDATE_TOLERANCE * theirs + _ROUNDING * np.abs(old).max():
-            found.append(
+        gaps = np.abs(after[name] - before[name] - (new - old))
+        off = ~(gaps <= _UPDATE_TOLERANCE * theirs + _ROUNDING * np.abs(old).max())
+        if off.any():
+            gap = float(gaps.max())
+            error = gap / float(max(theirs, ours))
+            text = (
                 f"The first update to differ is that of {name} ({place.parameter} in the module), "
                 f"at step {step + 1}: TensorFlow moved it by up to {theirs:.3g}, and the module by "
                 f"{ours:.3g}."
             )
-    if not found:
-        return None
-    return f"{found[0]} In that step, {len(found)} of {len(places)} variables differ."
+            row = Comparison(name, "update", place.parameter, gap, error, "differs")
+            yield _Stray(row, step, text, bool(off.mean() > _MANY))

@@ -28,10 +28,7 @@ def unused_parameters(
 
     def unused(suspects: Sequence[str]) -> list[str]:
         with preserve_state(module):
-            random = torch.Generator().manual_seed(0)
-            for parameter in map(module.get_parameter, suspects):
-                noise = torch.randn(parameter.shape, generator=random).to(parameter)
-                parameter.data.add_(noise * (1 + parameter.data.abs().max()))
+            add_noise(module, suspects)
             if passes():
                 return list(suspects)
         half = len(suspects) // 2
@@ -39,6 +36,14 @@ def unused_parameters(
 
     suspects = _without_gradient(module, names, arguments) if names else []
     return unused(suspects) if suspects else []
+
+
+def add_noise(module: nn.Module, names: Sequence[str]) -> None:
+    """Drown these parameters in noise."""
+    random = torch.Generator().manual_seed(0)
+    for parameter in map(module.get_parameter, names):
+        noise = torch.randn(parameter.shape, generator=random).to(parameter)
+        parameter.data.add_(noise * (1 + parameter.data.abs().max()))
 
 
 def _without_gradient(module: nn.Module, names: Sequence[str], arguments: Any) -> list[str]:
