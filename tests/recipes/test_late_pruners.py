@@ -6,6 +6,7 @@ from torch import nn
 
 import torchport
 from tests.contract.entry import all_entries
+from tests.helpers.callbacks import Losses
 from tests.helpers.trainers import make_trainer
 from tests.recipes.compression import (
     Front,
@@ -55,9 +56,11 @@ def test_two_of_every_four_input_channels_stay_and_sparsity_may_rise_to_that():
     assert ((net.head[1].weight.reshape(-1, 4) == 0).sum(1) == 1).all()
 
 
-def test_magnitude_pruning_can_be_given_sparsemls_timing():
-    native = load_recipe(CASES["magnitude"].recipe).to_yaml() + "  timing: after_backward\n"
-    assert_as_recorded("magnitude", *run_plain(CASES["magnitude"], recipe=native))
+@pytest.mark.parametrize("name", ["magnitude", "whole"])
+def test_magnitude_pruning_can_be_given_sparsemls_timing(name):
+    native = load_recipe(CASES[name].recipe).to_yaml()
+    native = native.replace("magnitude_pruning\n", "magnitude_pruning\n  timing: after_backward\n")
+    assert_as_recorded(name, *run_plain(CASES[name], recipe=native))
 
 
 def test_acdc_zeroes_the_momentum_of_tensorflows_optimizer_too():
@@ -91,6 +94,15 @@ def test_mfac_samples_gradients_until_training_has_given_enough():
     runs = [text, text + "    use_gradient_buffering: false\n"]
     reusing, sampling = (trained(each, build(Dense), loader(Dense), 2) for each in runs)
     assert torch.equal(reusing.fc.weight, sampling.fc.weight)
+
+
+def test_mfac_samples_from_data_that_it_is_given_unless_told_to_reuse_gradients():
+    reusing = CASES["mfac"].recipe + "    use_gradient_buffering: true\n"
+    for name, text in [("mfac_given_data", CASES["mfac_given_data"].recipe), ("mfac", reusing)]:
+        native, losses = load_recipe(text).to_yaml(), Losses()
+        module = front(CASES[name], native, gradient_data=batches(Dense))
+        torchport.Estimator(module).train(batches(Dense), [losses], max_steps=20)
+        assert_as_recorded(name, module.model, losses.values)
 
 
 def test_gradients_come_from_the_given_data_at_the_given_size():

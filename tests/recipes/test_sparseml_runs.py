@@ -14,6 +14,7 @@ from tools.record._compression_cases import (
     CASES,
     QUANTIZATION,
     STEPS_PER_EPOCH,
+    WITH_OPTIONS,
     batches,
     build,
 )
@@ -30,7 +31,7 @@ ONE_OF_EACH = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"magnitude"}))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - WITH_OPTIONS.keys()))
 def test_the_native_form_follows_sparsemls_losses_to_its_masks(name):
     original = load_recipe(CASES[name].recipe)
     native = load_recipe(original.to_yaml())

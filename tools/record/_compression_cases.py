@@ -229,7 +229,19 @@ PRUNING = {
     ),
 }
 
-# torchport's magnitude pruning follows this one only with `timing: after_backward`.
+# torchport's magnitude pruning follows these two only with `timing: after_backward`.
 MAGNITUDE = Case(Dense, [f"GMPruningModifier {{{ALL}, {GRADUAL}, update_frequency: 0.5}}"])
+WHOLE = Case(
+    DoubleConvolutional,
+    [
+        *MAGNITUDE.modifiers,
+        "DistillationModifier {hardness: 0.7}",
+        "QuantizationModifier {start_epoch: 4.5, freeze_bn_stats_epoch: 5.5, tensorrt: false}",
+    ],
+    epochs=7,
+)
+# M-FAC samples only because it is given data.
+GIVEN_DATA = Case(Dense, [MFAC + f"{ALL}, num_grads: 4, fisher_block_size: 20}}"], 5, True)
+WITH_OPTIONS = {"magnitude": MAGNITUDE, "whole": WHOLE, "mfac_given_data": GIVEN_DATA}
 
-CASES = {**QUANTIZATION, **DISTILLATION, **PRUNING, "magnitude": MAGNITUDE}
+CASES = {**QUANTIZATION, **DISTILLATION, **PRUNING, **WITH_OPTIONS}

@@ -29,10 +29,14 @@ class GradientSampler:
 
     Args:
         data: Batches to use in place of the training data.
+
+    Attributes:
+        has_own_data: Whether there are such batches.
     """
 
     def __init__(self, trainer: Trainer, module: LightningModule, data: InputFn | None) -> None:
         self._trainer, self._module = trainer, module
+        self.has_own_data = data is not None
         loader = trainer.train_dataloader
         if data is None and isinstance(loader, ResumableLoader) and loader.input is not None:
             data = loader.input.input_fn

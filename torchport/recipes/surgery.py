@@ -54,7 +54,8 @@ class Surgeon:
         device = next(iter(parameters.values())).device
         self._device = device if device.type == "cuda" else torch.device("cpu")
         self._size = sum(parameter.numel() for parameter in parameters.values())
-        self._reuses = isinstance(pruner, MfacPruning) and pruner.reuses_gradients
+        reuses = pruner.reuses_gradients if isinstance(pruner, MfacPruning) else False
+        self._reuses = not sampler.has_own_data if reuses is None else reuses
         self._width = pruner.group.inputs if isinstance(pruner, ObsPruning) else 1
         self._check_sizes()
         if not self._reuses:

@@ -377,7 +377,8 @@ class MfacPruning(SecondOrderPruning):
 
     Attributes:
         reuses_gradients: Whether it takes those of the latest training steps. If there have been
-            too few since the last update, it samples its own all the same.
+            too few since the last update, it samples its own all the same. By default it takes
+            them unless the run is given data to sample from.
     """
 
     type = "mfac_pruning"
@@ -385,7 +386,7 @@ class MfacPruning(SecondOrderPruning):
     num_grads: int | tuple[tuple[float, int], ...] = 64
     damp: float = 1e-5
     fisher_block_size: Extent = 2000
-    reuses_gradients: bool = True
+    reuses_gradients: bool | None = None
 
     def bytes_per_weight(self) -> int:
         block = self.fisher_block_size

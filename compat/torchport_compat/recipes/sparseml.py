@@ -1,5 +1,6 @@
 """Finding the modifiers in a SparseML document, and making a native recipe of them."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -101,8 +102,19 @@ def _modifier_list(value: Any, key: str, where: str) -> list[Entry]:
     for item in items:
         if not _is_modifier(item):
             where = getattr(item, "where", where)
+            if names := _untagged_names(item):
+                raise ConfigError(
+                    f"{where}: torchport does not support {', '.join(names)} in SparseML's later "
+                    "format, which has no tags and other keys. Rewrite the recipe with the "
+                    f"modifiers of the earlier one. {_EXAMPLE}"
+                )
             raise ConfigError(f"{where}: {key} may hold only modifiers. {_EXAMPLE}")
     return items
+
+
+def _untagged_names(item: Any) -> list[str]:
+    keys = item if isinstance(item, Entry) else ()
+    return [key for key in keys if isinstance(key, str) and re.fullmatch(r"\w+Modifier", key)]
 
 
 def _lists_modifiers(key: object) -> bool:

@@ -71,7 +71,7 @@ def mfac_pruning(entry: Entry, dialect: Dialect) -> Iterator[Modifier]:
         values.pop("grad_sampler_kwargs", {}),
         values.pop("use_gradient_buffering", None),
     )
-    values |= sampler | {"reuses_gradients": not sampler if buffers is None else buffers}
+    values |= sampler | {"reuses_gradients": False if buffers is None and sampler else buffers}
     for keys in _per_sparsity(entry, values, dialect.side):
         yield MfacPruning(**keys)
 

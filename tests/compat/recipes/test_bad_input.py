@@ -25,6 +25,7 @@ def stepping(**keys):
 
 
 NATIVE = "torchport_recipe: 1\nmodifiers:\n- type: epoch_range\n  end_epoch: 1\n"
+UNTAGGED = "stage:\n  our_modifiers:\n    SparseGPTModifier: {}\n    QuantizationModifier: {}\n"
 CASES = [
     (recipe(pruner(final_sparsty=1)), 9, "no key 'final_sparsty'. Did you mean 'final_sparsity'"),
     (recipe(modifier("SetLearningRate", start_epoch=0)), 2, "lacks learning_rate"),
@@ -55,6 +56,7 @@ CASES = [
     (recipe(modifier("GMPrunning")), 2, "Did you mean GMPruningModifier?"),
     (PLAIN + "    learning_rate: 0.1\n", 7, "given twice"),
     (PLAIN + "  - learning_rate: 0.1\n", 7, "may hold only modifiers"),
+    (UNTAGGED, 3, "not support SparseGPTModifier, QuantizationModifier in SparseML's later format"),
     (PLAIN.replace("modifiers", "steps"), 1, "under a key that contains `modifiers`"),
     (PLAIN.replace("    end", "\tend"), 4, "Correct the YAML"),
     (PLAIN.replace("10.0", "*epochs"), 4, "alias *epochs has no anchor"),
