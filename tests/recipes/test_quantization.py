@@ -182,6 +182,15 @@ def test_weights_that_stay_float_are_named():
         quantized(net, Dense)
 
 
+def test_a_layer_that_never_runs_is_named_and_is_no_divergence(tmp_path):
+    net = Dense()
+    net.spare = nn.Linear(2, 2)
+    estimator = torchport.Estimator(Front(net, recipe_path=quantizing()), tmp_path)
+    with pytest.warns(TorchportWarning, match=": spare.weight stayed float"):
+        estimator.train(batches(Dense), steps=2)
+    assert estimator.latest_checkpoint().name == "torchport-2.ckpt"
+
+
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [

@@ -1,6 +1,5 @@
 """Rounding a tensor to a grid of integers, and observing the range that the grid must cover."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,8 @@ from torchport_compat.recipes.quantization import Precision
 
 # One step short of 1, which makes the steps exactly 1/256 and 1/128.
 _FIXED_RANGES = {"sigmoid": (0.0, 255 / 256), "tanh": (-1.0, 127 / 128)}
+# Finite, since an infinity in a layer that has not run would pass for a diverged run.
+_NO_RANGE = (1e30, -1e30)
 
 
 class Grid(NamedTuple):
@@ -89,7 +90,7 @@ class Quantizer(nn.Module):
 
     def reset(self) -> None:
         """Forget what was observed."""
-        low, high = _FIXED_RANGES.get(self.precision.observer, (math.inf, -math.inf))
+        low, high = _FIXED_RANGES.get(self.precision.observer, _NO_RANGE)
         self.low.fill_(low)
         self.high.fill_(high)
         self.has_range = low < high

@@ -228,6 +228,9 @@ class RecipeCallback(MaskKeeper):
         if self._fit is not None:
             for pruner in self._fit.late_pruners.unfinished(self._fit.step):
                 rank_zero_only(run_warnings.warn_of_last_update)(pruner)
+            for modifier, plan in self._fit.quantizers.plans:
+                idle = self._fit.quantizers.idle_weights(plan)
+                rank_zero_only(run_warnings.warn_of_idle_weights)(modifier, idle)
         super().on_train_end()
 
     def __getstate__(self) -> dict[str, Any]:

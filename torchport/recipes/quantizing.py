@@ -68,6 +68,15 @@ class Quantizers:
             quantizer.is_observing = False
         self._observing = []
 
+    def idle_weights(self, plan: Plan) -> list[str]:
+        """The weights that are still float, because their quantized layers have not been called."""
+        layers = {block.name: quantizer_of(block.layer) for block in plan.blocks}
+        return [
+            f"{name}.weight".lstrip(".")
+            for name, layer in layers.items()
+            if layer and layer.weights and not layer.weights.has_range
+        ]
+
     @torch.no_grad()
     def join_ranks(self, rank: int, world: int, all_sum: Callable[[Tensor], Tensor]) -> None:
         """Give every rank the widest of their ranges, in one exchange.

@@ -68,6 +68,14 @@ def warn_of_float_weights(modifier: Quantization, names: list[str]) -> None:
         )
 
 
+def warn_of_idle_weights(modifier: Quantization, names: list[str]) -> None:
+    if names:
+        _warn(
+            f"{modifier.where}: {listed(names)} stayed float, since no quantized step has called "
+            "their layers. A weight is rounded only in its own layer's forward."
+        )
+
+
 def warn_of_probabilities(modifier: Distillation, pairs: Mapping[str, Pair]) -> None:
     for name, (_, taught) in pairs.items():
         if taught.shape[-1] > 1 and taught.min() >= 0 and (taught.sum(-1) - 1).abs().max() < 1e-2:
