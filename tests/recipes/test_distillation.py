@@ -77,11 +77,13 @@ def test_a_checkpoint_is_a_teacher_and_evaluating_needs_none(tmp_path):
     assert torchport.Estimator(front(), tmp_path).evaluate(DATA)["loss"] > 0
 
 
-def test_a_tensorflow_run_is_a_teacher(tmp_path):
-    run, (x, y) = demo.copy_run(tmp_path), demo.load_digits()
+@pytest.mark.parametrize("file", ["", "model.ckpt-120", "model.ckpt-120.index"])
+def test_a_tensorflow_run_is_a_teacher_and_stays_float_beside_a_quantized_student(file, tmp_path):
+    run, (x, y) = demo.copy_run(tmp_path) / file, demo.load_digits()
     data, loaded = [(torch.tensor(x[:8, None]), torch.tensor(y[:8]))], demo.DigitsNet()
     torchport.load_tf_checkpoint(loaded, run, example_inputs=data[0][:1])
     student = demo.DigitsNet()
+    engine_losses(front(student, recipe(modifier("Quantization"))), data)
     runs = [
         engine_losses(front(copy.deepcopy(student), teacher=t), data, seed=0) for t in (run, loaded)
     ]

@@ -174,6 +174,12 @@ def quantizers_in(module: nn.Module) -> dict[str, Quantizer]:
     return {name: each for name, each in module.named_modules() if isinstance(each, Quantizer)}
 
 
+def remove_quantizers(module: nn.Module) -> None:
+    for layer in list(module.modules()):
+        if present := quantizer_of(layer):
+            present.remove_from(layer)
+
+
 def restore_quantizers(module: nn.Module, state_dict: Mapping[str, Any], prefix: str = "") -> None:
     """Quantize `module`'s layers just as they were when `state_dict` was saved, so that it loads.
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchport.runtime.checkpointing.files import is_native
+from torchport.quantization.layers import remove_quantizers
 from torchport.runtime.logic import StepLogic, network_of
-from torchport.runtime.weights import load_weights
-from torchport_compat.checkpoint import holds_checkpoint
+from torchport.runtime.weights import holds_torch_weights, load_weights
+from torchport_compat.checkpoint import locate
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 from torchport_compat.recipes import Recipe
@@ -71,8 +71,10 @@ class Teacher:
                 "with it. Give it to the recipe only."
             )
         # Only a call shows how TensorFlow's variables are ordered and flattened.
-        if self._checkpoint is not None and not _is_tensorflows(self._checkpoint):
+        if self._checkpoint is not None and holds_torch_weights(self._checkpoint):
             self._load_native()
+        elif self._checkpoint is not None:
+            locate(self._checkpoint)  # refuses a wrong path now
 
     @property
     def kind(self) -> type[nn.Module]:
@@ -121,18 +123,16 @@ class Teacher:
             self._load(holders[0])
 
 
-def _is_tensorflows(path: StrPath) -> bool:
-    return holds_checkpoint(path) and not is_native(path)
-
-
 def _copy(network: nn.Module) -> nn.Module:
     try:
-        return copy.deepcopy(network)
+        copied = copy.deepcopy(network)
     except Exception as error:
         raise ConfigError(
             f"The student cannot be copied to hold the teacher's weights ({error}). Load the "
             "teacher yourself, and give it as a module."
         ) from error
+    remove_quantizers(copied)  # a resumed student has them, and TensorFlow's files leave them on
+    return copied
 
 
 def _select_inputs(

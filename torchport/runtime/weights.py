@@ -60,6 +60,11 @@ def load_weights(
     return step
 
 
+def holds_torch_weights(path: StrPath) -> bool:
+    """Whether `load_weights` takes `path` by its names, and so needs no example inputs."""
+    return model_path(path).suffix == ".safetensors" or is_native(path)
+
+
 def _read_safetensors(path: StrPath) -> tuple[dict[str, Any], int | None]:
     try:
         with local_file(path) as local, safe_open(local, framework="pt") as file:
