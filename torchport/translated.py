@@ -10,6 +10,7 @@ import yaml
 from torch import Tensor
 
 from torchport.optim import TFOptimizer
+from torchport.recipes.quantizing import make_plans
 from torchport.runtime import StepModule
 from torchport.runtime.checkpointing.files import write_checkpoint
 from torchport.runtime.checkpointing.module_state import take_snapshot
@@ -25,6 +26,7 @@ from torchport_compat.mapping.plan import Match
 from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
 from torchport_compat.printing import counted, listed
 from torchport_compat.recipes import Recipe
+from torchport_compat.recipes.modifiers import Distillation
 
 _FURTHER_STEPS = 1000  # for `fit.yaml`, where no recipe says when the run ends
 
@@ -57,6 +59,7 @@ def write_training(
     module.tf_import["global_step"] = training.step
     if recipe is not None:  # so that a name which matches nothing shows now
         ParameterNames(module.get_network(), [module.tf_import["names"]], module).resolve(recipe)
+        notes += _account_for_recipe(recipe, module)
     notes += _load_slots(module, graph, training, translation)
     _load_averages(module, graph, training, translation)
     write_checkpoint(take_snapshot(module), folder / CHECKPOINT)
@@ -125,6 +128,17 @@ def _account_for_others(
         yield "Pruned weights are now zero, so their share of the penalty is gone from the loss."
     if masks and recipe is None:
         yield f"Training holds {counted(len(masks), 'mask')} fixed. Give --recipe to prune on."
+
+
+def _account_for_recipe(recipe: Recipe, module: StepModule) -> Iterator[str]:
+    """Refuse layers that the network lacks, and say what the recipe leaves to the user."""
+    for modifier, _ in make_plans(recipe, module.get_network(), module):
+        yield (
+            f"{modifier.where}: quantization in the {modifier.form} form. If its keys fit both "
+            "forms, `torchport recipe convert --quantization-form` makes a recipe in the other."
+        )
+    if recipe.of_type(Distillation):
+        yield "The recipe distills, so give teacher= to the RecipeCallback in training.py."
 
 
 def _load_slots(

@@ -13,6 +13,7 @@ from torchport.recipes import run_warnings
 from torchport.recipes.divergence import distillation_loss, output_pairs
 from torchport.recipes.schedule import Schedule
 from torchport.recipes.teacher import Call, Teacher
+from torchport.recipes.translated_calls import FeatureCalls
 from torchport.runtime.logic import StepLogic, network_of
 from torchport_compat.errors import ConfigError
 from torchport_compat.recipes.modifiers import Distillation
@@ -42,6 +43,7 @@ class Distiller:
         self._hooks = {
             part: partial(self._note, path) for path, part in {"": network, **self._parts}.items()
         }
+        self._features = FeatureCalls(network)
         self._due: list[Distillation] = []
         self._calls: list[Call] | None = None
         self._is_handed_over = self._has_checked = False
@@ -52,7 +54,7 @@ class Distiller:
         """`compute(batch)`, a StepModule's losses, with the teacher's share."""
         module = self._module
         assert isinstance(module, StepLogic)
-        with self._watching(step) as calls:
+        with self._watching(step) as calls, self._features.watching() as inner_calls:
             module.fit_state.penalty = None
             module.fit_state.on_outputs = lambda out, args: calls.append(Call("", args, {}, out))
             try:
@@ -67,6 +69,7 @@ class Distiller:
                 f"Distillation blends one loss, but this step has several: {', '.join(losses)}. "
                 "Call the RecipeCallback's `distill` on the one that the teacher is to guide."
             )
+        calls = calls or [*filter(None, map(self._features.as_forward, inner_calls))]
         examples = count_examples(batch) if module.loss_reduction == "sum" else 1
         blended = self._blend(loss, self._students(calls), module.fit_state.penalty, examples)
         return dict.fromkeys(losses, blended)

@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 import torchport
 from tests.helpers.archives import folders_in, unpacked
 from torchport.translated import import_training
@@ -21,6 +23,13 @@ def case_of(name):
 
 REFUSED = [name for name in folders_in(ARCHIVE) if case_of(name)["refused"]]
 CARRIED = [name for name in folders_in(ARCHIVE) if name not in REFUSED]
+
+
+def batches_of(recorded, inputs):
+    return [
+        tuple(torch.from_numpy(recorded[f"step{step}_in_{n}"]) for n in range(len(inputs)))
+        for step in range(len(recorded["losses"]))
+    ]
 
 
 def analysed(name, **options):

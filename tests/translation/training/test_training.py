@@ -12,7 +12,7 @@ import torchport
 from tests.helpers.callbacks import Losses
 from tests.helpers.trainers import make_trainer
 from tests.helpers.weights import assert_same_weights
-from tests.translation.training.cases import CARRIED, case_of, folder_of, translated
+from tests.translation.training.cases import CARRIED, batches_of, case_of, folder_of, translated
 from torchport.runtime import XLAAccelerator
 from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport.translated import import_training
@@ -21,13 +21,6 @@ PUBLIC = [
     *("bert-tiny", "cartpole-dqn", "dcscn-x2", "fsrcnn-x3", "lyrics-static-rnn", "mnist-ema"),
     *("phasenet-unet", "stock-rnn", "tf2onnx-regression", "thai-bigru"),
 ]
-
-
-def batches_of(recorded, inputs):
-    return [
-        tuple(torch.from_numpy(recorded[f"step{step}_in_{n}"]) for n in range(len(inputs)))
-        for step in range(len(recorded["losses"]))
-    ]
 
 
 def fit(module, batches, **options):

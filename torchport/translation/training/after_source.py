@@ -90,19 +90,20 @@ def _averages_beside(
         shares[average.variable] = average.share
     chosen = {parameter for variable in shares for parameter in writer.homes[variable]}
     body = writer.lines("share = {}", expression(averages[0].share, names))
-    body += writer.lines("averages = self.averaged.state_dict()")
-    step = writer.lines("averages[name].lerp_(value, share)")
+    # The loop is over the averages, since a recipe may add quantizers to the network.
+    body += writer.lines("values = self.network.state_dict()")
+    step = writer.lines("average.lerp_(values[name], share)")
     if all(own in chosen or own.endswith("num_batches_tracked") for own in writer.tensors):
         if len(chosen) < len(writer.tensors):
-            step = [writer.block("if value.is_floating_point()", step)]
+            step = [writer.block("if average.is_floating_point()", step)]
     else:
         found = patterns(chosen, writer.tensors)
         body += writer.lines(
-            "followed = {{name for pattern in {} for name in fnmatch.filter(averages, pattern)}}",
+            "followed = {{name for pattern in {} for name in fnmatch.filter(values, pattern)}}",
             found,
         )
         step = writer.lines(
-            "if name in followed: averages[name].lerp_(value, share)\n"
-            "else: averages[name].copy_(value)"
+            "if name in followed: average.lerp_(values[name], share)\n"
+            "else: average.copy_(values[name])"
         )
-    return [*body, writer.block("for name, value in self.network.state_dict().items()", step)]
+    return [*body, writer.block("for name, average in self.averaged.state_dict().items()", step)]
