@@ -36,7 +36,7 @@ def matrices(exported):
     [
         ("legacy", Convolutional, {"QLinearConv", "QGemm"}),
         ("legacy_bits", Convolutional, {"QLinearConv", "QGemm"}),
-        ("scheme", Convolutional, {"QLinearConv", "ConvInteger", "MatMulInteger"}),
+        ("scheme", Convolutional, {"QLinearConv", "MatMulInteger"}),
         ("scheme_channels", Convolutional, {"QLinearConv"}),
         ("legacy_tensorrt", Convolutional, set()),
         ("scheme_text", Textual, {"MatMulInteger"}),
@@ -130,6 +130,34 @@ def test_a_grouped_convolution_on_bright_and_dark_channels_does_not_overflow(tmp
     x = IMAGES.abs() / 10 + torch.tensor([1.0, -1.0])[:, None, None]
     trained(recipe(QUANTIZE), net, DataLoader(TensorDataset(x, torch.arange(8)), 8))
     assert export_onnx(net, tmp_path / "model.onnx", (x,)).difference < 0.01
+
+
+class Convolving(nn.Module):
+    """No result of these goes into a quantizer."""
+
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Conv1d(2, 3, 4, stride=3, padding=2)
+        self.plane = nn.Conv2d(2, 3, (3, 2), (2, 1), padding=(0, 2), dilation=(1, 3))
+        self.space = nn.Conv3d(2, 3, (1, 2, 3), stride=2, bias=False)
+        self.long = nn.Conv1d(2, 3, 9)
+
+    def forward(self, x):
+        rows = x.flatten(2)
+        maps = self.line(rows), self.plane(x), self.space(x[:, :, None]), self.long(rows)
+        return torch.cat([each.flatten(1) for each in maps], 1)
+
+
+def test_a_convolution_with_a_float_result_is_a_product_of_patches_at_any_size(tmp_path):
+    weights = {"symmetric": True, "strategy": "channel", "num_bits": 7}  # which never overflow
+    text = recipe(modifier("Quantization", scheme={"weights": weights}))
+    net = trained(text, build(Convolving), loader(Convolutional))
+    report = export_onnx(net, tmp_path / "model.onnx", {"x": IMAGES}, {"x": {3: "width"}}, opset=13)
+    running = [n.op_type for n in onnx.load(report.path).graph.node if "Integer" in n.op_type]
+    assert running == ["MatMulInteger"] * 3 + ["ConvInteger"]
+    exported, x = Exported(report.path), IMAGES[..., :5]
+    torch.testing.assert_close(exported.run(x)[0], net.eval()(x), atol=1e-4, rtol=0)
+    assert (3, 2, 3, 2) in [weight.shape for weight in matrices(exported)]
 
 
 class Looping(Dense):

@@ -1,17 +1,18 @@
 """Rewriting a quantized graph so that ONNX Runtime runs its products in integer kernels.
 
 A product whose result goes straight into a quantizer keeps the usual form, between
-DequantizeLinear and QuantizeLinear, which runtimes fuse. Any other is spelled out as ConvInteger
-or MatMulInteger. Left alone, it would run in floats, and convert its weights at every call.
+DequantizeLinear and QuantizeLinear, which runtimes fuse. Any other is spelled out as MatMulInteger
+or ConvInteger. Left alone, it would run in floats, and convert its weights at every call.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from torchport.export import patches
 from torchport.export.opsets import constant, replace_node
 from torchport.export.quantizers import OVERFLOWS
 
@@ -202,7 +203,7 @@ def _multiply_integers(node: ir.Node, weight: _Weight) -> None:
         return
     if bias is None or not _has_outputs_first(node, weight):
         return
-    codes, (scale, zero) = source.inputs[0], map(_array, source.inputs[1:])
+    scale, zero = map(_array, source.inputs[1:])
     if scale is None or zero is None or zero.dtype != np.uint8:
         return  # symmetric inputs are for TensorRT, which takes the form that they have
     step, tape = scale * weight.scale, ir.tape.Tape()
@@ -220,22 +221,36 @@ def _multiply_integers(node: ir.Node, weight: _Weight) -> None:
     elif is_conv and (np.ptp(weight.zero.astype(int)) or node.attributes.get_int("group", 1) != 1):
         return  # ConvInteger takes one zero for all channels, and is slow with groups
     else:
-        # ONNX Runtime's ConvInteger is several times slower on signed weights.
-        unsigned = weight.overflows or is_conv
-        if is_conv:
-            weight = _Weight(weight.codes, weight.scale, weight.zero.flat[0], weight.overflows)
-        stored, stored_zero = weight.stored(tape, transposed=not is_conv, unsigned=unsigned)
-        product = tape.op(
-            "ConvInteger" if is_conv else "MatMulInteger",
-            [codes, stored, source.inputs[2], stored_zero],
-            dict(node.attributes) if is_conv else {},
-        )
-        shape = (-1, *[1] * (weight.codes.ndim - 2))
-        result = tape.op("Cast", [product], {"to": ir.DataType.FLOAT})
-        result = tape.op("Mul", [result, constant(tape, step.reshape(shape), np.float32)])
-        if bias.any():
-            tape.op("Add", [result, constant(tape, bias.reshape(shape), np.float32)])
+        _scale_product(tape, node, source, weight, step, bias)
     replace_node(node, tape)
+
+
+def _scale_product(
+    tape: ir.tape.Tape, node: ir.Node, source: ir.Node, weight: _Weight, step: Array, bias: Array
+) -> None:
+    """Sum the codes' products exactly, and turn the sums into floats."""
+    is_conv, shape = node.op_type == "Conv", weight.codes.shape
+    is_direct = is_conv and not patches.suits(node, shape[2:])
+    if is_conv:
+        weight = replace(weight, zero=weight.zero.flat[0])
+    # ONNX Runtime's ConvInteger is several times slower on signed weights.
+    stored, zero = weight.stored(
+        tape, transposed=not is_conv, unsigned=weight.overflows or is_direct
+    )
+    inputs, sizes = [source.inputs[0], stored, source.inputs[2], zero], [-1]
+    if is_direct:
+        product = tape.op("ConvInteger", inputs, dict(node.attributes))
+        sizes += [1] * len(shape[2:])
+    elif is_conv:
+        product = patches.patch_product(tape, node, shape, inputs)
+    else:
+        product = tape.op("MatMulInteger", inputs)
+    result = tape.op("Cast", [product], {"to": ir.DataType.FLOAT})
+    result = tape.op("Mul", [result, constant(tape, step.reshape(sizes), np.float32)])
+    if bias.any():
+        result = tape.op("Add", [result, constant(tape, bias.reshape(sizes), np.float32)])
+    if is_conv and not is_direct:
+        patches.channels_first(tape, result, len(shape))
 
 
 def _convert_on_loading(node: ir.Node, weight: _Weight) -> None:
