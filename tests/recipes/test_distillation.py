@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Bernoulli, kl_divergence
 from torch.nn.functional import cross_entropy
 
 import torchport
@@ -13,8 +14,8 @@ from tests.recipes.compression import RECORDED, BatchLosses, Front, Student, loa
 from tests.recipes.helpers import modifier, recipe
 from tools.record._compression_cases import CASES, Dense, TwoHeads, batches, build
 from torchport import demo
-from torchport.recipes import RecipeCallback
-from torchport.recipes.divergence import distillation_loss
+from torchport.recipes import RecipeCallback, load_recipe
+from torchport.recipes.divergence import distillation_loss, output_pairs
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
 
 RECIPE, DATA = CASES["distillation"].recipe, batches(Dense)
@@ -162,6 +163,37 @@ def test_a_module_hands_over_its_outputs_where_they_cannot_be_found():
     with pytest.raises(ConfigError, match=r"callback\.distill"):
         losses_of(module, Dense())
     assert "training_step" not in vars(module)
+
+
+@pytest.mark.parametrize("turn", [0, 1])
+def test_handing_over_in_some_steps_only_is_refused(turn):
+    callback = RecipeCallback(RECIPE, teacher=Dense())
+
+    class Alternating(Student):
+        def training_step(self, batch, batch_idx):
+            logits = self.net(batch[0])
+            loss = cross_entropy(logits, batch[1])
+            return callback.distill(loss, logits, batch[0]) if batch_idx % 2 == turn else loss
+
+    with pytest.raises(ConfigError, match="in some steps only"):
+        losses_of(Alternating(Dense()), None, callback=callback)
+
+
+def test_a_binary_canned_classifier_learns_its_teachers_two_probabilities():
+    columns, features = [torchport.feature_column.numeric_column("x", 8)], {"x": DATA[0][0]}
+    student, teacher = (torchport.estimator.DNNClassifier([n], columns).module for n in (3, 9))
+    taught, own = (Bernoulli(logits=module(features) / 2) for module in (teacher, student))
+    expected = 4 * kl_divergence(taught, own).sum().item()
+    callback = RecipeCallback(ONLY_TEACHER, teacher=teacher)
+    losses = engine_losses(student, [(features, DATA[0][1] % 2)], callback)
+    assert losses[0] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 1)])
+def test_one_number_for_each_example_is_not_taken_for_classes(shape):
+    (teaching,) = load_recipe(ONLY_TEACHER).modifiers
+    with pytest.raises(ConfigError, match="no output has several classes"):
+        output_pairs(torch.ones(shape), torch.ones(shape), teaching)
 
 
 class Named(Dense):

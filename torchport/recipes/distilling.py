@@ -47,6 +47,7 @@ class Distiller:
         self._due: list[Distillation] = []
         self._calls: list[Call] | None = None
         self._is_handed_over = self._has_checked = False
+        self._by_hand: bool | None = None  # how the earlier steps were blended
 
     def step_module_losses(
         self, compute: Callable[[Any], Mapping[str, Tensor]], batch: Any, step: int
@@ -63,6 +64,7 @@ class Distiller:
                 module.fit_state.on_outputs = None
         if not losses or not self._is_due:
             return losses
+        self._keep_to(by_hand=False)
         loss, *others = losses.values()
         if any(other is not loss for other in others):
             raise ConfigError(
@@ -80,18 +82,31 @@ class Distiller:
             result = run()
         if not self._is_due:
             return result
+        if result is None and self._module.automatic_optimization:
+            return None
+        self._keep_to(by_hand=False)
         if not self._module.automatic_optimization:
             raise ConfigError(f"This module makes its own backward pass. {_HAND_OVER}")
         if isinstance(result, Mapping):
             return {**result, "loss": self._blend(result["loss"], self._students(calls))}
-        return None if result is None else self._blend(result, self._students(calls))
+        return self._blend(result, self._students(calls))
 
     def hand_over(self, loss: Tensor, call: Call) -> Tensor:
         """Blend `loss` now, which leaves the step's result alone."""
         if self._calls is None or not self._due:
             return loss
         self._is_handed_over = True
+        self._keep_to(by_hand=True)
         return self._blend(loss, [call])
+
+    def _keep_to(self, *, by_hand: bool) -> None:
+        """Or else a step that the teacher is not to guide, such as a critic's, would be blended."""
+        if self._by_hand not in (None, by_hand):
+            raise ConfigError(
+                "This module calls `distill` in some steps only. Call it in every step, and leave "
+                "its result unused where the teacher is not to guide the loss."
+            )
+        self._by_hand = by_hand
 
     @property
     def _is_due(self) -> bool:
@@ -131,6 +146,10 @@ class Distiller:
             )
         return [call for call in calls if call.path in called]
 
+    def _as_classes(self, outputs: Any) -> Any:
+        module = self._module
+        return module.logits_to_distill(outputs) if isinstance(module, StepLogic) else outputs
+
     def _blend(
         self, loss: Tensor, calls: list[Call], penalty: Tensor | None = None, examples: int = 1
     ) -> Tensor:
@@ -140,7 +159,7 @@ class Distiller:
             parts = []
             for call in calls:
                 taught = self._teacher.answer(call, modifier)
-                pairs = output_pairs(call.outputs, taught, modifier)
+                pairs = output_pairs(*map(self._as_classes, (call.outputs, taught)), modifier)
                 parts.append(distillation_loss(pairs.values(), modifier.temperature))
                 if not self._has_checked:
                     self._has_checked = True

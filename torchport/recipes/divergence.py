@@ -52,7 +52,7 @@ def output_pairs(student: Any, teacher: Any, modifier: Distillation) -> dict[str
                 f"{list(targets.shape)} in the teacher",
                 "Name outputs of equal shapes in distill_output_keys.",
             )
-    if all(logits.shape[-1] == 1 for logits, _ in pairs.values()):
+    if all(logits.shape[-1] == 1 or logits.dim() == 1 for logits, _ in pairs.values()):
         modifier.refuse(
             "no output has several classes along its last axis, so there is nothing to learn",
             "Have both networks give a logit for each class.",

@@ -125,6 +125,10 @@ class StepLogic(LightningModule):
         """The outputs that a student of this module is to learn."""
         return self(*inputs, **named)
 
+    def logits_to_distill(self, outputs: Any) -> Any:
+        """Its network's outputs, or a teacher's, with a logit for each class."""
+        return outputs
+
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         """The arguments of the network's `forward` for this batch."""
         return (batch[0] if isinstance(batch, tuple | list) else batch,)

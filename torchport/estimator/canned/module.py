@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -16,6 +17,7 @@ from torchport.estimator.canned.tf_variables import averages_by_default, name_ma
 from torchport.feature_column.base import IDS
 from torchport.feature_column.encoding import encode_features, ragged_axes
 from torchport.feature_column.features import Features
+from torchport.heads import BinaryClassHead
 from torchport.metrics import Mean
 from torchport.runtime.callbacks.metric_state import on_device
 from torchport.runtime.front_end import FrontEnd
@@ -54,6 +56,10 @@ class CannedModule(FrontEnd):
 
     def example_inputs(self, batch: Any) -> tuple[Any, ...]:
         return super().example_inputs(self._as_pair(batch))
+
+    def logits_to_distill(self, outputs: Any) -> Any:
+        is_binary = isinstance(self.task.head, BinaryClassHead) and isinstance(outputs, Tensor)
+        return pad(outputs, (1, 0)) if is_binary and outputs.shape[-1] == 1 else outputs
 
     def create_optimizers(self) -> dict[str, Optimizer]:
         made = {name: self.optimizer_fns[name](part) for name, part in self.model.parts().items()}
