@@ -22,7 +22,14 @@ FIXTURES = Path(__file__).parents[1] / "fixtures/migration"
 def _unpacked():
     root = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, root)
-    for name in ("tf1.tar.xz", "tf2.tar.xz", "keras.tar.xz", "layers.tar.xz", "flow.tar.xz"):
+    for name in (
+        "tf1.tar.xz",
+        "tf2.tar.xz",
+        "keras.tar.xz",
+        "layers.tar.xz",
+        "flow.tar.xz",
+        "beside.tar.xz",
+    ):
         with tarfile.open(FIXTURES / name) as archive:
             archive.extractall(root / "with_graph", filter="data")
     graphs = shutil.ignore_patterns("*.meta", "*.pbtxt")

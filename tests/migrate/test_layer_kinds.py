@@ -64,7 +64,7 @@ def test_a_setting_that_no_check_knows_is_found_by_the_translation():
 
 def test_the_report_says_when_the_translation_cannot_run():
     assert "were not compared" in str(load(leaky(0.2, 0.2, 0.2), "leaky", graph=False))
-    report = load(leaky(0.2, 0.2), "leaky", name_map={"ignore": ["dense_2"]})
+    report = load(leaky(0.2, 0.2), "leaky", name_map={"ignore": ["dense"]})
     assert "was not compared" in str(report)
 
 

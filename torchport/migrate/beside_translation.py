@@ -1,35 +1,41 @@
 """Running a module beside its graph's translation, before the load changes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from itertools import islice, permutations, product
+from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchport.migrate.translation_verdict import TOLERANCE, agrees, verdict
 from torchport.migrate.verification.activations import capture, to_array
 from torchport.migrate.verification.difference import Array
-from torchport.migrate.verification.pairing import TensorPair, pair_layers
+from torchport.migrate.verification.pairing import pair_layers
 from torchport.migrate.verification.reference import Reference, scope_of
-from torchport.migrate.verification.running import ForwardPass
+from torchport.migrate.verification.running import ForwardPass, using_batch_statistics
 from torchport_compat.errors import ConfigError
-from torchport_compat.graph import Graph, TensorSpec
-from torchport_compat.mapping.plan import Match
+from torchport_compat.graph import TensorSpec
+from torchport_compat.mapping.forward_graph import FORMS, ForwardGraph
+from torchport_compat.mapping.observer import Trace
+from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.trace import module_tensors, runnable
 from torchport_compat.torch_utils import trees
 from torchport_compat.torch_utils.binding import as_tensors, bind_inputs
 from torchport_compat.torch_utils.state import dry_run, on_cpu
 
-_TOLERANCE = 1e-3  # well above rounding, which must never give a warning
 _MOST_TRIALS = 8  # of the ways to give the example inputs to the graph
 _MOST_INPUTS = 6
+_LAYER_ENDS = {*FORMS, "BiasAdd", "Add", "AddV2"}
 
 
 def compare_with_translation(
-    graph: Graph,
+    graph: ForwardGraph,
     module: nn.Module,
-    matches: Sequence[Match],
+    plan: MappingPlan,
+    trace: Trace,
     values: Mapping[str, Tensor],
     example_inputs: Any,
 ) -> tuple[str, bool]:
@@ -40,28 +46,98 @@ def compare_with_translation(
     """
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in module.parameters()):
         raise ConfigError("The module is in half precision.")
-    reference, network = Reference(graph), runnable(module)
-    inputs = bind_inputs(network, _telling(as_tensors(example_inputs, module, "cpu")))
+    ran = {m.variable for m in plan.matches if m.parameter in trace.flow.first_use}
+    idle = {source.ports[0].name for source, _ in plan.pairs} - ran
+    foreign = {*plan.ignored, *plan.unused, *(mismatch.variable for mismatch in plan.mismatched)}
+    reference, is_whole = _reference(graph, ran, idle, foreign.intersection(graph.uses))
+    network, specs = runnable(module), list(reference.inputs.values())
+    given = _in_fixed_batch(as_tensors(example_inputs, module, "cpu"), specs)
+    inputs = bind_inputs(network, _telling(given))
     examples = [to_array(tensor) for tensor in trees.tensors(inputs.arguments)]
     recordings, failure = [], ConfigError(f"The graph takes other inputs: {[*reference.inputs]}.")
-    for fed in islice(_ways_to_feed(examples, list(reference.inputs.values())), _MOST_TRIALS):
+    for fed in islice(_ways_to_feed(examples, specs), _MOST_TRIALS):
         try:
-            recordings.append([x for x in reference.record(fed) if x.kind != "input"])
+            recordings.append(reference.record(fed))
         except (RuntimeError, IndexError, ValueError) as error:
             failure = ConfigError(f"The translation fails on example_inputs: {error}")
     if not recordings:
         raise failure
     sizes = {tensor.value.size for recording in recordings for tensor in recording}
-    with on_cpu(module), dry_run(module, weights=False):
+    skipped = {*map(scope_of, idle)} - {*map(scope_of, ran)}
+    paths = {scope_of(m.variable): m.parameter.rpartition(".")[0] for m in reversed(plan.matches)}
+    norms = _in_training(reference, paths, values)
+    with on_cpu(module), dry_run(module, weights=False), ExitStack() as modes:
+        for path in norms:
+            modes.enter_context(using_batch_statistics(module.get_submodule(path)))
         tensors = module_tensors(module)
         for name, value in values.items():
             tensors[name].copy_(value)
         with capture(network, sizes) as activations:
-            network(*inputs.args, **inputs.kwargs)
+            results = [*map(to_array, trees.tensors([network(*inputs.args, **inputs.kwargs)]))]
     run = ForwardPass(False, (), {}, activations)
-    trials = [pair_layers(recording, run, {}, _TOLERANCE) for recording in recordings]
-    paths = {scope_of(m.variable): m.parameter.rpartition(".")[0] for m in reversed(matches)}
-    return _verdict(max(trials, key=lambda pairs: sum(map(_agrees, pairs))), reference, paths)
+    trials = []
+    for recording in recordings:
+        compared = [x for x in recording if x.kind != "input" and x.name not in skipped]
+        trials.append((pair_layers(compared, run, {}, TOLERANCE), recording))
+    pairs, recording = max(trials, key=lambda trial: sum(map(agrees, trial[0])))
+    if not all(np.isfinite(pair.recorded.value).all() for pair in pairs if not agrees(pair)):
+        raise ConfigError("The translation computes NaN or infinity from example_inputs.")
+    if not all(map(agrees, pairs)):  # what follows from random draws proves nothing
+        again = reference.record([x.value for x in recording if x.kind == "input"], seed=1)
+        twice = zip(recording, again, strict=True)
+        drawn = {a.name for a, b in twice if not np.array_equal(a.value, b.value, equal_nan=True)}
+        pairs = [pair for pair in pairs if pair.recorded.name not in drawn]
+        is_whole &= not drawn
+    text, differs = verdict(pairs, results if is_whole else None, reference.has_only_layers, paths)
+    return text + " Its batch norms used the batch's statistics, as the graph's do." * bool(
+        norms
+    ), differs
+
+
+def _reference(
+    graph: ForwardGraph, ran: set[str], idle: set[str], foreign: set[str]
+) -> tuple[Reference, bool]:
+    """The translation up to the graph's outputs (True), or else as far as the module follows it.
+
+    The sets hold variables: those that the module ran, holds but did not run, and lacks.
+    """
+    if not foreign:
+        with suppress(ConfigError):  # a graph with several networks has no evident outputs
+            return Reference(graph.whole), True
+    # Where a layer runs twice, nothing says which of the two the module stands for.
+    twice = {v for v in ran if sum(node.op in FORMS for node, _ in graph.readers(v)) > 1}
+    barred = {graph.uses[v].node.name for v in idle | foreign | twice if v in graph.uses}
+    for name, node in graph.nodes.items():
+        if any(ref.node in barred for ref in node.inputs):
+            barred.add(name)
+    nodes = (use.node for variable, use in graph.uses.items() if variable in ran)
+    ends = {x.name: x for x in nodes if x.op in _LAYER_ENDS and x.name not in barred}
+    ends = {name: x for name, x in ends.items() if {"while", "cond"}.isdisjoint(name.split("/"))}
+    earlier = graph.whole.needed(ref.node for node in ends.values() for ref in node.inputs)
+    if not (last := [name for name in ends if name not in earlier]):
+        raise ConfigError("It follows no part of the graph from that part's inputs on.")
+    return Reference(graph.whole, outputs=last), False
+
+
+def _in_training(
+    reference: Reference, paths: Mapping[str, str], values: Mapping[str, Tensor]
+) -> list[str]:
+    """The norms that the graph trains. One whose average never moved has no other mode."""
+    means = {
+        name.rpartition(".")[0]
+        for name, x in values.items()
+        if name.endswith("running_mean") and x.any()
+    }
+    return [paths[scope] for scope in reference.batch_normed if paths.get(scope) in means]
+
+
+def _in_fixed_batch(inputs: Any, specs: Sequence[TensorSpec]) -> Any:
+    """Repeat a single example, if the graph takes only batches of one size."""
+    sizes = {spec.shape[0] if spec.shape else None for spec in specs}
+    tensors = list(trees.tensors([inputs]))
+    if len(sizes) != 1 or not (size := sizes.pop()) or any(x.shape[:1] != (1,) for x in tensors):
+        return inputs
+    return trees.map_arrays(lambda x: torch.cat([x] * size), inputs)
 
 
 def _telling(inputs: Any) -> Any:
@@ -87,6 +163,9 @@ def _layouts(example: Array, spec: TensorSpec) -> list[Array]:
     if (example.dtype.kind == "f") != str(spec.dtype).startswith("float"):
         return []
     views = [np.moveaxis(example, 1, -1), example] if example.ndim > 2 else [example]
+    sizes = [size or 0 for size in (spec.shape or ())[1:]]
+    if 0 < len(sizes) < example.ndim - 1 and prod(sizes) == prod(example.shape[1:]):
+        views = [view.reshape(-1, *sizes) for view in views]  # the graph takes its images flat
     return [np.asarray(view, spec.dtype, order="C") for view in views if _fits(view, spec)]
 
 
@@ -95,33 +174,3 @@ def _fits(example: Array, spec: TensorSpec) -> bool:
         return True
     sizes = zip(spec.shape[1:], example.shape[1:], strict=False)
     return len(spec.shape) == example.ndim and all(size in (None, ours) for size, ours in sizes)
-
-
-def _agrees(pair: TensorPair) -> bool:
-    return pair.difference.error <= _TOLERANCE
-
-
-def _verdict(
-    pairs: list[TensorPair], reference: Reference, paths: Mapping[str, str]
-) -> tuple[str, bool]:
-    layers = [pair for pair in pairs if pair.recorded.kind == "layer"]
-    outputs = [pair for pair in pairs if pair.recorded.kind == "output" and not _agrees(pair)]
-    if not outputs:
-        return "The module computes the outputs of the graph's translation.", False
-    if not all(np.isfinite(pair.recorded.value).all() for pair in pairs):
-        raise ConfigError("The translation computes NaN or infinity from example_inputs.")
-    # A layer need not agree if what follows it does: its values may lie in another order.
-    start = max((at + 1 for at, pair in enumerate(layers) if _agrees(pair)), default=0)
-    differing = [pair for pair in (*layers[start:], *layers) if not _agrees(pair)]
-    if not differing and layers and reference.has_only_layers:
-        return (
-            "The module's layers agree with the graph's translation, which goes on to compute "
-            f"{outputs[0].recorded.name} as the module does not."
-        ), False
-    first = (differing or outputs)[0]
-    where = f" ({path} in the module)" if (path := paths.get(first.recorded.name)) else ""
-    return (
-        f"The module differs from the graph's translation, first at {first.recorded.name}{where}. "
-        "Check that layer's settings and what leads to it; torchport.verify shows more. "
-        "compare=False turns this check off."
-    ), True

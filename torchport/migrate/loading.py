@@ -117,16 +117,17 @@ def load_tf_checkpoint(
     )
     if len(optimizers) == 1:
         report.warnings += keras_problems(settings, metadata.configs, module, optimizers[0])
-    if metadata.graph and not (graph := metadata.graph.whole).has_objects:
+    if (graph := metadata.graph) and not graph.whole.has_objects:
         if optimizers:
-            with _noting_failure(report, "Clipping and regularizers could not be checked."):
-                report.warnings += graph_problems(graph, module, optimizers)
+            with _noting_failure(report, "The training op could not be checked."):
+                found = graph_problems(graph.whole, plan, module, optimizers, step)
+                report.warnings = list(dict.fromkeys([*report.warnings, *found]))
         if compare and trace is not None:
             with _noting_failure(report, "The module was not compared with the translation."):
-                if averages or plan.ignored or plan.kept or not plan.is_complete:
-                    raise ConfigError("It does not take just the graph's own weights.")
+                if averages:
+                    raise ConfigError("It takes moving averages, and the graph does not.")
                 verdict, differs = compare_with_translation(
-                    graph, module, plan.matches, values, example_inputs
+                    graph, module, plan, trace, values, example_inputs
                 )
                 (report.warnings if differs else report.notes).append(verdict)
     elif compare and trace is not None:

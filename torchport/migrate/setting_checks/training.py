@@ -1,8 +1,9 @@
 """What a run's files say of its training, where the user's optimizer lacks it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -11,7 +12,11 @@ from torchport.migrate.slots import slot_layout
 from torchport.nn import regularization_loss
 from torchport.optim import TFOptimizer
 from torchport_compat.graph import Graph
+from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.printing import listed
+
+if TYPE_CHECKING:
+    from torchport.translation.training.plan import Update
 
 _TORCH_SETTINGS = {"eps": "epsilon", "nesterov": "use_nesterov", "alpha": "decay"}
 _KERAS_SETTINGS = {"beta_1": "beta1", "beta_2": "beta2", "nesterov": "use_nesterov"}
@@ -73,9 +78,9 @@ def keras_problems(
 
 
 def graph_problems(
-    graph: Graph, module: nn.Module, optimizers: Sequence[Optimizer]
+    graph: Graph, plan: MappingPlan, module: nn.Module, optimizers: Sequence[Optimizer], step: int
 ) -> Iterator[str]:
-    """The clipping and the penalties of a graph's training ops, as the translator reads them.
+    """What a graph's training ops do and the optimizers do not, as the translator reads them.
 
     Raises:
         TorchportError: If the translator cannot read a training op.
@@ -83,7 +88,17 @@ def graph_problems(
     from torchport.translation.training.analysis import analyse, training_ops
     from torchport.translation.training.plan import Clip
 
-    updates = [update for op in training_ops(graph) for update in analyse(graph, op).updates]
+    parameters = dict(module.named_parameters())
+    held = {match.variable: parameters.get(match.parameter) for match in plan.matches}
+    found = [update for op in training_ops(graph) for update in analyse(graph, op).updates]
+    updates = [update for update in found if graph.variables[update.variable].key in held]
+    counts = Counter(update.variable for update in updates)
+    for optimizer in optimizers:
+        for group in _groups_at(optimizer, step):
+            members = set(map(id, group["params"]))
+            for update in (update for update in updates if counts[update.variable] == 1):
+                if id(held[str(graph.variables[update.variable].key)]) in members:
+                    yield from _update_problems(update, optimizer, group, step)
     stages = [stage for update in updates for stage in update.stages]
     if limits := sorted({stage.limit for stage in stages if isinstance(stage, Clip)}):
         norms = listed([f"{limit:g}" for limit in limits])
@@ -93,6 +108,35 @@ def graph_problems(
     penalties = {penalty: None for update in updates for penalty in update.objective.penalties}
     penalized = dict.fromkeys(name for penalty in penalties for name in penalty.variables)
     yield from _penalty_problems(list(penalized), module, optimizers)
+
+
+def _groups_at(optimizer: Any, step: int) -> list[dict[str, Any]]:
+    """Copies of an optimizer's groups, with the rates that its schedules give at `step`."""
+    now = optimizer.param_groups[0].get("global_step")
+    if now is None or not hasattr(optimizer, "set_global_step"):
+        return list(map(dict, optimizer.param_groups))
+    optimizer.set_global_step(step)
+    try:
+        return list(map(dict, optimizer.param_groups))
+    finally:
+        optimizer.set_global_step(now)
+
+
+def _update_problems(
+    update: "Update", optimizer: Optimizer, group: Mapping[str, Any], step: int
+) -> Iterator[str]:
+    from torchport.translation.training.terms import STEP, evaluate
+
+    rate = evaluate(update.rate, {STEP: step})  # NaN if it was fed
+    if math.isfinite(rate) and "initial_lr" not in group:  # which marks a scheduler's group
+        yield from differing_settings(optimizer, group, {"lr": rate})
+    if update.kind == "Nadam":
+        yield f"The optimizer is {type(optimizer).__name__}, but TensorFlow's was Nadam."
+    if (update.before or update.after) and not group.get("weight_decay"):
+        yield (
+            "TensorFlow's step also decayed or constrained the weights. The optimizer does not, so "
+            "see that training does."
+        )
 
 
 def _penalty_problems(

@@ -30,6 +30,7 @@ class Reference:
 
     Attributes:
         inputs: The type and the declared shape of each input, by name.
+        batch_normed: The norms that `record` saw use the batch's statistics, as in training.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Reference:
             for ref in translation.arguments[FORWARD]
         }
         self._outputs = [choice.names.get(ref, str(ref)) for ref in choice.outputs]
+        self.batch_normed: set[str] = set()
         self._scopes: dict[str, str] = {}  # of the layers, by their paths in the translation
         for variable, matches in translation.homes.items():
             for path in (match.parameter.rpartition(".")[0] for match in matches):
@@ -82,11 +84,13 @@ class Reference:
             values.append(np.asarray(drawn, spec.dtype))
         return values
 
-    def record(self, values: Sequence[Array]) -> list[Recorded]:
+    def record(self, values: Sequence[Array], seed: int = 0) -> list[Recorded]:
         """The inputs, the result of each layer that has weights, and the outputs."""
         layers: dict[str, Recorded] = {}
 
-        def note(name: str, layer: nn.Module, _: object, result: Any) -> None:
+        def note(name: str, layer: nn.Module, _: object, options: Any, result: Any) -> None:
+            if isinstance(layer, NormBase) and options.get("training") is True:
+                self.batch_normed.add(name)
             if (tensor := next(iter(trees.tensors([result])), None)) is not None:
                 is_map = isinstance(layer, ConvBase | NormBase) and tensor.ndim > 2
                 value = to_array(tensor.movedim(1, -1) if is_map else tensor)
@@ -95,10 +99,13 @@ class Reference:
                 layers.setdefault(name, Recorded(name, value, "layer", after, ops, automatic=True))
 
         with ExitStack() as hooks, torch.no_grad(), preserve_rng(torch.device("cpu")):
+            torch.default_generator.manual_seed(seed)
             for path, scope in self._scopes.items():
                 if path:
                     layer = self._network.get_submodule(path)
-                    hooks.enter_context(layer.register_forward_hook(partial(note, scope)))
+                    hooks.enter_context(
+                        layer.register_forward_hook(partial(note, scope), with_kwargs=True)
+                    )
             results: list[Tensor] = list(trees.tensors([self._network(*map(torch.tensor, values))]))
         return [
             *(Recorded(name, x, "input") for name, x in zip(self.inputs, values, strict=True)),

@@ -84,7 +84,8 @@ def replay(
         losses = (disturbed_loss(name, stray.step) for name in (None, stray.row.partner))
         return not difference(*losses).error <= _NO_EFFECT
 
-    rows, strays = [], []
+    rows: list[Comparison] = []
+    strays: list[_Stray] = []
     with preserve_state(module), _restoring(optimizers), full_precision(device_of(module)):
         module.train()
         before = _read_samples(module, places)
