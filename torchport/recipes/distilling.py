@@ -158,8 +158,8 @@ class Distiller:
         for modifier in self._due:
             parts = []
             for call in calls:
-                taught = self._teacher.answer(call, modifier)
-                pairs = output_pairs(*map(self._as_classes, (call.outputs, taught)), modifier)
+                taught = self._as_classes(self._teacher.answer(call, modifier))
+                pairs = output_pairs(self._as_classes(call.outputs), taught, modifier)
                 parts.append(distillation_loss(pairs.values(), modifier.temperature))
                 if not self._has_checked:
                     self._has_checked = True

@@ -11,7 +11,7 @@ from torch import nn
 from torchport.quantization.layers import remove_quantizers
 from torchport.runtime.logic import StepLogic, network_of
 from torchport.runtime.weights import holds_torch_weights, load_weights
-from torchport_compat.checkpoint import locate
+from torchport_compat.checkpoint.locate import locate
 from torchport_compat.errors import CheckpointError, ConfigError
 from torchport_compat.files import StrPath
 from torchport_compat.recipes import Recipe
