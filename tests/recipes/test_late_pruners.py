@@ -202,6 +202,14 @@ def test_show_has_the_phases_and_the_memory(cli, tmp_path):
     assert "4 gradients, and 32 bytes a weight (30.5 MiB a million)" in out
 
 
+def test_show_and_its_plot_name_the_methods(cli, tmp_path):
+    halving = pruner("[out.weight]", final_sparsity=0.5, mask_type="2:4")
+    (source := tmp_path / "recipe.yaml").write_text(obs() + halving)
+    out = cli("recipe", "show", source, "--plot", tmp_path / "plot.svg")[1]
+    for text in (out, (tmp_path / "plot.svg").read_text()):
+        assert "obs_pruning, magnitude_pruning with 2:4 masks" in text
+
+
 def test_mfacs_options_may_be_nested_as_in_early_versions():
     options = {"num_grads": {0.0: 2, 0.5: 4}, "available_gpus": ["cuda:0"]}
     flat, nested = (

@@ -12,6 +12,7 @@ from torchport_compat.printing import byte_size, listed, table
 from torchport_compat.recipes.modifiers import (
     ConstantPruning,
     Distillation,
+    MagnitudePruning,
     Rate,
     SecondOrderPruning,
     WeightDecay,
@@ -48,6 +49,7 @@ def format_table(schedule: Schedule) -> str:
         until = "" if pruner.end_epoch is None else f" to {pruner.end_epoch:g}"
         names = printable(listed((pattern.text for pattern in pruner.params), 3))
         legend.append(f"zeros held from epoch {pruner.start:g}{until}: {names}")
+    legend += [f"pruned by {', '.join(methods)}"] if (methods := _methods(schedule)) else []
     legend += dict.fromkeys(map(_describe_memory, schedule.recipe.of_type(SecondOrderPruning)))
     return "\n".join([table(rows, right=range(len(columns))), "", *legend]).rstrip()
 
@@ -83,6 +85,7 @@ def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
         axes.grid(alpha=0.3)
         if len(curves) > 1:
             axes.legend()
+    rows[1].set_title(", ".join(_methods(schedule)), fontsize="medium")
     for row, spans in enumerate(phases.values()):
         bounds = [[min(step, last) / schedule.steps_per_epoch for step in span] for span in spans]
         rows[-1].broken_barh([(a, b - a) for a, b in bounds], (row - 0.3, 0.6), color=f"C{row}")
@@ -116,6 +119,17 @@ def _phases(schedule: Schedule) -> dict[str, list[Span]]:
             if math.isfinite(begin):
                 phases[name].append((begin, math.inf))
     return phases
+
+
+def _methods(schedule: Schedule) -> list[str]:
+    """The kinds of pruner that do more than rank by magnitude, which no curve tells apart."""
+    methods = []
+    for pruner in schedule.recipe.pruners:
+        if not isinstance(pruner, ConstantPruning) and pruner.group.keep is not None:
+            methods.append(f"{pruner.type} with {pruner.group.keep}:{pruner.group.inputs} masks")
+        elif not isinstance(pruner, ConstantPruning | MagnitudePruning):
+            methods.append(pruner.type)
+    return list(dict.fromkeys(methods))
 
 
 def _describe_memory(pruner: SecondOrderPruning) -> str:
