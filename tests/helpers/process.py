@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import torch
 from torch.nn.utils import rnn
+from torch.utils.data import BatchSampler, DataLoader
 
 
 def process_state():
@@ -26,6 +27,8 @@ def process_state():
         "signal handlers": (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)),
         "environment": dict(os.environ),
         "collector": (gc.isenabled(), gc.get_freeze_count()),
+        "threads": torch.get_num_threads(),
+        "loaders": (DataLoader.__init__, BatchSampler.__init__),
         "torch's modes": (torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()),
         "torch's functions": (rnn.pack_padded_sequence, rnn.pad_packed_sequence),
     }

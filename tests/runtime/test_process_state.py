@@ -1,16 +1,9 @@
 """A call leaves the process as it found it."""
 
-import logging
-import os
-import random
-import signal
-import sys
-import warnings
-
-import numpy as np
+import lightning
 import pytest
-import torch
 
+from tests.helpers.process import process_state
 from tests.helpers.trainers import make_trainer
 from tests.runtime.toy import Toy, data
 from torchport.runtime import Engine, NanLossError, RunConfig, allocator, array_input_fn
@@ -19,19 +12,8 @@ INPUT = array_input_fn(*data(), 4, shuffle=True)
 
 
 def settings():
-    loggers = ["", "torchport", "lightning.pytorch", "lightning.fabric"]
-    return {
-        "filters": list(warnings.filters),
-        "levels": [logging.getLogger(name).level for name in loggers],
-        "excepthook": sys.excepthook,
-        "signals": [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)],
-        "threads": torch.get_num_threads(),
-        "environment": dict(os.environ),
-    }
-
-
-def generators():
-    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+    """A stock Trainer draws from the caller's generators, as it does for any module."""
+    return {name: value for name, value in process_state().items() if "generator" not in name}
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -39,11 +21,11 @@ def generators():
 def test_an_engine(devices, seed, tmp_path):
     Engine(Toy(), config=RunConfig(devices=devices)).train(INPUT)  # for what is imported on use
     engine = Engine(Toy(dropout=0.5), tmp_path, RunConfig(devices=devices, seed=seed, threads=1))
-    before = settings(), generators()
+    before = process_state()
     engine.train(INPUT, steps=3)
     engine.evaluate(INPUT)
     list(engine.predict(INPUT))
-    assert (settings(), generators()) == before
+    assert process_state() == before
 
 
 def test_a_stock_trainer_whether_it_ends_or_fails():
@@ -53,6 +35,17 @@ def test_a_stock_trainer_whether_it_ends_or_fails():
     with pytest.raises(NanLossError):
         make_trainer(max_steps=9).fit(Toy(optimizer="sgd", rate=1e30), INPUT)
     assert settings() == before
+
+
+def test_a_dataloader_hook_that_raises():
+    class Missing(lightning.LightningDataModule):
+        def train_dataloader(self):
+            raise FileNotFoundError
+
+    before = settings()["loaders"]
+    with pytest.raises(FileNotFoundError):
+        make_trainer(max_steps=1).fit(Toy(), Missing())
+    assert settings()["loaders"] == before
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -165,7 +165,9 @@ class StepDriver(StepCallback):
         self.awaits_setup, self.first_parameters = False, {}
         self._undo.close()
 
-    on_exception = teardown
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.teardown()
+        lightning_internals.unpatch_loaders()
 
     def _follow_lookups(self, trainer: Trainer) -> None:
         """Clipping needs each lookup's gradient. XLA's replicas could not share them."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins.precision.amp import _optimizer_handles_unscaling
-from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities.data import _set_sampler_epoch, get_all_subclasses
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
@@ -27,6 +27,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import BatchSampler, DataLoader
 
 from torchport.data.sharding import preserved_generators
 from torchport.runtime.progress import RunProgress
@@ -279,6 +280,19 @@ def settle_logged(trainer: Trainer, name: str) -> None:
 class _SettledResult(_ResultMetric):
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return self if args == (self.value.device,) else super().to(*args, **kwargs)
+
+
+def unpatch_loaders() -> None:
+    """Lightning patches these classes around a dataloader hook, and leaves them so if that raises.
+
+    After two such errors, `predict` refuses any DataLoader with positional arguments.
+    """
+    for base in (DataLoader, BatchSampler):
+        for kind in {base, *get_all_subclasses(base)}:
+            for name in ("__init__", "__setattr__", "__delattr__"):
+                if f"__old{name}" in vars(kind):
+                    setattr(kind, name, getattr(kind, f"__old{name}"))
+                    delattr(kind, f"__old{name}")
 
 
 def skip_sigterm_exchange(trainer: Trainer) -> None:
