@@ -26,8 +26,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     monkeypatch.setattr(sys, "path", sys.path.copy())
     try:
-        for block in python_blocks(page):
-            exec(compile(block, page, "exec"), namespace)
+        for number, block in enumerate(python_blocks(page)):
+            script = tmp_path / f"{page.name}.{number}.py"  # an export may read the source
+            script.write_text(block, encoding="utf-8")
+            exec(compile(block, script, "exec"), namespace)
     finally:
         for name in ("model", "training"):  # of a translated folder
             sys.modules.pop(name, None)

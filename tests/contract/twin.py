@@ -29,8 +29,11 @@ class Twin(lightning.LightningModule):
     def training_step(self, batch, batch_idx):
         (loss,) = self.inner.compute_losses(batch).values()
         self.log("loss", loss, batch_size=1)
-        is_sum = self.inner.loss_reduction == "sum"  # Lightning would average the batches
-        return loss * self.trainer.accumulate_grad_batches if is_sum else loss
+        if self.inner.loss_reduction != "sum":
+            return loss
+        # Lightning averages the batches. That is right only for the penalty, which each one has.
+        penalty = self.inner.penalty() if hasattr(self.inner, "penalty") else 0
+        return (loss - penalty) * self.trainer.accumulate_grad_batches + penalty
 
     def on_before_optimizer_step(self, optimizer):
         self.inner.on_before_optimizer_step(optimizer)  # where a translated run clips

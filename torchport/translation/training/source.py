@@ -29,8 +29,8 @@ def select(self, *patterns: str) -> list[Tensor]:
 _CALLBACKS = '''
 def configure_callbacks(self) -> list[Callback]:
     """A recipe that the Trainer was given takes the place of this module's."""
-    is_given = any(isinstance(each, RecipeCallback) for each in self.trainer.callbacks)
-    return [*super().configure_callbacks(), *([] if is_given else [self.recipe])]
+    given = [each for each in self.trainer.callbacks if isinstance(each, RecipeCallback)]
+    return [*super().configure_callbacks(), *([] if given else [self.recipe])]
 '''
 _LOAD = """
 checkpoint = torch.load(Path(__file__).with_name({0}), weights_only=True)
