@@ -111,7 +111,7 @@ def stock_conv(net, padding):
             "flatten",
         ),
         (lambda net: net.fc.bias.data.zero_(), "fc/BiasAdd", "fc", "bias"),
-        (lambda net: net.conv1.reset_parameters(), "conv1/BiasAdd", "conv1", "were loaded"),
+        (lambda net: net.conv1.reset_parameters(), "conv1/BiasAdd", "conv1", None),
         (lambda net: net.conv2.bias.data[0].fill_(torch.nan), "conv2/BiasAdd", "conv2", "NaN"),
     ],
 )
@@ -123,7 +123,7 @@ def test_the_first_divergence_and_its_cause(net, slip, tensor, partner, cause):
     assert not report.passed
     assert report.first_divergence.name == tensor
     assert partner in (None, report.first_divergence.partner)
-    assert cause in report.cause
+    assert cause in report.cause if cause else report.cause is None
     assert f"First to differ: {tensor}" in str(report)
 
 
@@ -147,6 +147,12 @@ def test_a_missing_forget_bias_is_suspected():
 def test_causes_told_from_the_values_alone(slip, cause):
     expected = np.load(CONVNET)["output/fc/BiasAdd"]
     assert cause in compare(expected, slip(torch.tensor(expected)).tolist()).cause
+
+
+def test_no_cause_is_made_up_for_unrelated_values():
+    expected, actual = np.random.default_rng(0).normal(size=(2, 8, 5))
+    report = compare(expected, actual.tolist())
+    assert (report.passed, report.cause) == (False, None)
 
 
 def test_a_cause_is_named_only_if_mending_it_helps():

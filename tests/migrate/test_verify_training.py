@@ -1,5 +1,6 @@
 """`verify` replays training, stands the translation in for a recording, and knows its limits."""
 
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,18 @@ def test_a_graph_needs_no_recording(cli):
     load(net := network(), "regularized", compare=False)
     net[1] = nn.Sigmoid()
     assert torchport.verify(net, recording("regularized")).first_divergence.name == "dense_1"
+
+
+def test_the_graph_may_lie_in_an_archive(tmp_path):
+    with tarfile.open(tmp_path / "run.tar", "w") as archive:
+        archive.add(recording("regularized"), "run")
+    load(net := network(), "regularized", compare=False)
+    assert torchport.verify(net, tmp_path / "run.tar").reference == "the graph's translation"
+
+
+def test_a_tensorflow_2_graph_asks_for_a_recording():
+    with pytest.raises(ConfigError, match="needs a recording"):
+        torchport.verify(network(), recording("flow_backwards-2-saved"))
 
 
 class Gated(nn.Module):

@@ -725,7 +725,9 @@ def check_inference(again: Dict[str, Any], first: Dict[str, Any], needed: List[A
     for name in first:
         a, b = storable(first[name]), storable(again[name])
         if a.dtype.kind == "f" and not np.allclose(a, b, 1e-4, 1e-5, equal_nan=True):
-            raise fail(f"{name} changes from run to run. Is dropout on? {remedy}")
+            raise fail(
+                f"{name} changes from run to run. Is dropout on? {remedy} Or feed its rate as 0."
+            )
     for op in (tensor.op for tensor in unconditional(needed)):
         if not op.type.startswith("FusedBatchNorm") or op.inputs[0].op.type == "Reshape":
             continue  # Keras's layer norm reshapes, and then borrows that operation

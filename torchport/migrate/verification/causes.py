@@ -59,7 +59,6 @@ def likely_cause(
             or _other_activation(pair, earlier)
             or _border(expected, actual)
             or _per_channel(expected, actual)
-            or _unrelated(expected, actual)
         )
 
 
@@ -162,12 +161,6 @@ def _per_channel(expected: Array, actual: Array) -> str | None:
             "Each channel is scaled and shifted. Check batch norm's epsilon (1e-3 in TensorFlow, "
             "1e-5 in torch) and its statistics, and that TensorFlow was not in training mode."
         )
-    return None
-
-
-def _unrelated(expected: Array, actual: Array) -> str | None:
-    if expected.size > 8 and abs(np.corrcoef(expected.ravel(), actual.ravel())[0, 1]) < 0.5:
-        return "The values are unrelated. Check that the weights here were loaded, and from where."
     return None
 
 

@@ -15,7 +15,7 @@ from torchport.migrate.verification.recording import Recorded
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
 from torchport_compat.graph import Graph, TensorSpec, read_graph
-from torchport_compat.paths import as_path
+from torchport_compat.paths import is_file, is_folder, model_path, with_ending
 from torchport_compat.torch_utils import trees
 from torchport_compat.torch_utils.rng import preserve_rng
 from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
@@ -46,7 +46,10 @@ class Reference:
         from torchport.translation.pipeline import translate_graph
 
         if graph.has_objects:
-            raise ConfigError("Only TensorFlow 1 graphs are translated.")
+            raise ConfigError(
+                "Only TensorFlow 1 graphs are translated, so this one needs a recording. "
+                "`torchport verify --recorder` writes the script that makes one."
+            )
         choice = choose(graph, inputs=inputs, outputs=outputs, modes=mode_placeholders(graph))
         request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
         with preserve_rng(torch.device("cpu")):
@@ -126,9 +129,10 @@ def holds_graph(source: StrPath | Mapping[str, Any]) -> bool:
     """Whether a path leads to what TensorFlow saved, and not to a recording."""
     if isinstance(source, Mapping):
         return False
-    path = as_path(source)
-    is_prefix = not path.exists() and path.with_name(f"{path.name}.index").exists()
-    return path.is_dir() or is_prefix or path.suffix in (".meta", ".index", ".pb", ".pbtxt")
+    path = model_path(source)
+    is_prefix = any(is_file(with_ending(path, ending)) for ending in (".index", ".meta"))
+    is_graph = path.suffix in (".meta", ".index", ".pb", ".pbtxt") or path.name == "checkpoint"
+    return is_folder(path) or is_prefix or is_graph
 
 
 def record_graph(
