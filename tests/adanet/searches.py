@@ -155,4 +155,5 @@ def assert_iteration_matches(iteration, recorded):
             close(part.bias.detach(), recorded[f"{scope}/bias{suffix}"])
             for index, weight in enumerate(part.member_weights()):
                 name = f"{scope}/weighted_subnetwork_{index}/logits{suffix}/mixture_weight"
-                close(weight, recorded[name], strict=True)
+                assert weight.shape == recorded[name].shape
+                close(weight, recorded[name])

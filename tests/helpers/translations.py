@@ -46,7 +46,8 @@ def compare_export(source, folder):
         for index, output in enumerate(session.run(None, feed)):
             expected = recorded[f"{size}_out_{index}"]
             limit = 1e-4 * np.abs(expected).max(initial=1) if expected.dtype.kind == "f" else 0
-            np.testing.assert_allclose(output, expected, rtol=0, atol=limit, strict=True)
+            assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
+            np.testing.assert_allclose(output, expected, rtol=0, atol=limit)
 
 
 def assert_recorded_outputs(net, source, report):

@@ -92,7 +92,7 @@ def reader(graph: Graph, masks: Mapping[str, str]) -> Callable[[Value], Tensor]:
         if array is None:
             array = graph.value(name)
             array = array * graph.value(masks[name]).astype(array.dtype) if name in masks else array
-        return read_tensor({name: np.array(array, copy=not array.flags.writeable or None)}, name)
+        return read_tensor({name: np.require(array, requirements="W")}, name)
 
     return read
 
