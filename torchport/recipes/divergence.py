@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import kl_div
 
 from torchport_compat.recipes.modifiers import Distillation
 from torchport_compat.torch_utils.trees import leaves_with_paths
@@ -22,7 +21,8 @@ def distillation_loss(pairs: Iterable[Pair], temperature: float) -> Tensor:
         # A class that is masked with -inf would give 0 * inf.
         is_possible = teacher != -torch.inf
         student, teacher = student.where(is_possible, 0), teacher.where(is_possible, 0)
-        losses.append(kl_div(student, teacher, reduction="none", log_target=True).sum(-1).mean())
+        # torch-xla has no gradient of its own for `kl_div`.
+        losses.append((teacher.exp() * (teacher - student)).sum(-1).mean())
     return torch.stack(losses).mean() * temperature**2
 
 
