@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -244,7 +244,7 @@ def _progress_bar(is_wanted: bool) -> Iterator[Callable[[str], None]]:
     """Yield a function that is told of each stage as it begins."""
     stages, console = ("Reading", *STAGES, "Writing"), Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
-    is_shown = is_wanted and console.is_terminal
-    with Progress(*columns, console=console, transient=True, disable=not is_shown) as bar:
+    bar = Progress(*columns, console=console, transient=True)
+    with bar if is_wanted and console.is_terminal else nullcontext():
         task = bar.add_task("", total=len(stages))
         yield lambda stage: bar.update(task, description=stage, completed=stages.index(stage))

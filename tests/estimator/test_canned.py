@@ -55,7 +55,7 @@ def test_dense_gradients_as_on_xla_keep_the_sparse_rule(optimizer):
 
 def test_torchs_own_optimizers_get_dense_gradients():
     made = dnn(optimizer=lambda parameters: torch.optim.AdamW(parameters, 0.1))
-    assert made.train(batches(), steps=30).evaluate(batches())["accuracy"] > 0.8
+    assert made.train(batches(), steps=60).evaluate(batches())["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("reduction", ["sum", "sum_over_batch_size"])

@@ -282,6 +282,15 @@ class _SettledResult(_ResultMetric):
         return self if args == (self.value.device,) else super().to(*args, **kwargs)
 
 
+def drop_annealing_function(checkpoint: dict[str, Any]) -> None:
+    """In torch 2.9 the state of SWA's scheduler holds a function, which no safe load accepts."""
+    callbacks = [x for x in checkpoint.get("callbacks", {}).values() if isinstance(x, dict)]
+    averaging = [state.get("scheduler_state") for state in callbacks]
+    for state in (*checkpoint.get("lr_schedulers", ()), *averaging):
+        if isinstance(state, dict):
+            state.pop("anneal_func", None)
+
+
 def unpatch_loaders() -> None:
     """Lightning patches these classes around a dataloader hook, and leaves them so if that raises.
 

@@ -178,6 +178,7 @@ class StepModule(StepLogic):
                 **progress.to_dict(),
             },
         )
+        lightning_internals.drop_annealing_function(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = lightning_internals.attached_trainer(self)
