@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -46,9 +47,11 @@ def shared():
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run a `torchport` command in this process, and return (status, stdout, stderr)."""
     from torchport.cli import main
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
     def run(*args):
         try:
@@ -57,4 +60,6 @@ def cli(capsys):
             status = stop.code
         return (status, *capsys.readouterr())
 
-    return run
+    yield run
+    for name in ("model", "training"):  # of a translated folder
+        sys.modules.pop(name, None)

@@ -237,9 +237,13 @@ def test_bad_options_are_named(options, message, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_lazy_module_torchscript_and_a_folder_are_refused(tmp_path):
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_is_refused(tmp_path):
     with pytest.raises(ExportError, match="TorchScript"):
         export(torch.jit.script(torch.nn.Linear(2, 2)), tmp_path, torch.ones(1, 2))
+
+
+def test_a_lazy_module_and_a_folder_are_refused(tmp_path):
     with pytest.raises(ExportError, match="'weight' has no values yet"):
         export(torch.nn.LazyLinear(2), tmp_path, torch.ones(1, 2))
     with pytest.raises(TorchportError, match="is a folder"):

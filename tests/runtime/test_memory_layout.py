@@ -107,6 +107,7 @@ def test_an_activation_that_is_kept_is_an_ordinary_tensor_to_its_user():
     assert copy.deepcopy(kept[0].detach()).view(-1).numpy().shape == (8 * 4 * 36,)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_sees_contiguous_memory():
     def compare():
         scripted = torch.jit.script(scaled_through_an_alias)

@@ -96,4 +96,7 @@ def test_forked_ranks_start_loader_workers_beside_a_fork_server():
             run.train(loader, steps=1)
         assert run.module.global_step == 2
 
-    run_in_child(work)
+    if multiprocessing.get_start_method() == "forkserver":
+        work()  # a child could not use this process's server
+    else:
+        run_in_child(work)

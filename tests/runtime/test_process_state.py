@@ -58,4 +58,4 @@ def test_the_allocator_is_tuned_only_on_request(asked, monkeypatch):
 
     monkeypatch.setattr(allocator.ctypes, "CDLL", watch)
     Engine(Toy(), config=RunConfig(keep_freed_memory=asked)).train(INPUT, steps=1)
-    assert bool(opened) == (asked and allocator.platform.libc_ver()[0] == "glibc")
+    assert (None in opened) == (asked and allocator.platform.libc_ver()[0] == "glibc")

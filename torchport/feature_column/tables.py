@@ -13,6 +13,7 @@ from torchport.nn.initializers import Initializer, initialize
 from torchport_compat.checkpoint import open_checkpoint
 from torchport_compat.errors import CheckpointError, suggest
 from torchport_compat.files import StrPath
+from torchport_compat.torch_utils.clipping import clip
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
@@ -91,7 +92,7 @@ class Table(nn.Embedding):
             return vectors
         # Unlike nn.Embedding's max_norm, TensorFlow's leaves the table as it is.
         norms: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-        return vectors * max_norm / norms.clamp(min=max_norm)
+        return vectors * max_norm / clip(norms, min=max_norm)
 
     def _load(self, path: StrPath, name: str) -> None:
         with open_checkpoint(path) as checkpoint, torch.no_grad():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchport.metrics.logits import sigmoid_logits, softmax_logits
 from torchport.metrics.shapes import aligned, class_indices, true_classes, widened
+from torchport_compat.torch_utils.clipping import clip
 
 Reduction = Literal["none", "mean"]  # the mean is quicker within the kernel than after it
 
@@ -42,7 +43,7 @@ def mean_absolute_percentage_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
 def mean_squared_logarithmic_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """mean((log(1 + y_pred) - log(1 + y_true))²), with both clipped below at ε"""
     y_true, y_pred = aligned(y_true, y_pred)
-    return _mean((y_pred.clamp(min=EPSILON).log1p() - y_true.clamp(min=EPSILON).log1p()).square())
+    return _mean((clip(y_pred, EPSILON).log1p() - clip(y_true, EPSILON).log1p()).square())
 
 
 def huber(y_true: Tensor, y_pred: Tensor, delta: float = 1.0) -> Tensor:
@@ -66,7 +67,7 @@ def poisson(y_true: Tensor, y_pred: Tensor) -> Tensor:
 
 def kl_divergence(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """sum(y_true log(y_true / y_pred)), with both clipped to [ε, 1]"""
-    y_true, y_pred = (values.clamp(EPSILON, 1) for values in aligned(y_true, y_pred))
+    y_true, y_pred = (clip(values, EPSILON, 1) for values in aligned(y_true, y_pred))
     return _sum(y_true * (y_true / y_pred).log())
 
 
@@ -191,11 +192,11 @@ def _cross_entropy(
 def _margin_violation(y_true: Tensor, y_pred: Tensor) -> Tensor:
     y_true, y_pred = aligned(y_true, y_pred)
     is_binary = ((y_true == 0) | (y_true == 1)).all()
-    return (1 - torch.where(is_binary, 2 * y_true - 1, y_true) * y_pred).clamp(min=0)
+    return clip(1 - torch.where(is_binary, 2 * y_true - 1, y_true) * y_pred, min=0)
 
 
 def _clipped(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(EPSILON, 1 - EPSILON)
+    return clip(probabilities, EPSILON, 1 - EPSILON)
 
 
 def _mean(values: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from torchport_compat.errors import ConfigError, suggest
+from torchport_compat.torch_utils.clipping import clip
 
 Activation = Callable[[Tensor], Tensor]
 
 
 def hard_sigmoid(input: Tensor) -> Tensor:
     """`clip(0.2 * x + 0.5, 0, 1)`, as in Keras before version 3. torch's has a slope of 1/6."""
-    return (0.2 * input + 0.5).clamp(0, 1)
+    return clip(0.2 * input + 0.5, 0, 1)
 
 
 def linear(input: Tensor) -> Tensor:

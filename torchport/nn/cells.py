@@ -16,6 +16,7 @@ from torchport.nn.initializers import Initializer, initialize
 from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat import checks
 from torchport_compat.errors import ConfigError
+from torchport_compat.torch_utils.clipping import clip
 from torchport_compat.torch_utils.torch_internals import has_forward_hooks
 
 Step = tuple[Tensor, list[Tensor]]
@@ -210,7 +211,7 @@ class LSTMCell(Cell):
             i, f = i + self.input_peephole * memory, f + self.forget_peephole * memory
         memory = gate(f) * memory + gate(i) * self.activation(g)
         if self.cell_clip:
-            clipped = memory.clamp(-self.cell_clip, self.cell_clip)
+            clipped = clip(memory, -self.cell_clip, self.cell_clip)
             memory = memory + (clipped - memory).detach() if self.straight_through else clipped
         if self.peepholes:
             o = o + self.output_peephole * memory
@@ -218,7 +219,7 @@ class LSTMCell(Cell):
         if self.proj_size:
             hidden = hidden @ self.projection
         if self.proj_clip:
-            hidden = hidden.clamp(-self.proj_clip, self.proj_clip)
+            hidden = clip(hidden, -self.proj_clip, self.proj_clip)
         return hidden, [hidden, memory]
 
     def _reset_extras(self) -> None:

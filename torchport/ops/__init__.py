@@ -76,6 +76,7 @@ from torchport.ops.windows import (
     max_pool,
     max_pool_with_argmax,
 )
+from torchport_compat.torch_utils.clipping import clip
 
 __all__ = [
     "accumulate",
@@ -88,6 +89,7 @@ __all__ = [
     "bincount",
     "bitcast",
     "broadcast_axes",
+    "clip",
     "conv",
     "conv_transpose",
     "crop_and_resize",

@@ -47,8 +47,10 @@ def checkpoint_path(folder: StrPath, step: int, prefix: str = PREFIX) -> Path:
 def list_checkpoints(folder: StrPath, prefix: str = PREFIX) -> dict[int, Path]:
     """The native checkpoints in a folder by step, oldest first."""
     name, folder = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), as_path(folder)
-    with readable(folder):  # `glob` would take a folder that may not be read for an empty one
-        paths = list(folder.iterdir()) if folder.is_dir() else []
+    paths = []
+    # `glob`, and `is_dir` in Python 3.14, take a folder that may not be read for an empty one.
+    with readable(folder), suppress(FileNotFoundError, NotADirectoryError):
+        paths = list(folder.iterdir())
     return dict(sorted((int(m[1]), path) for path in paths if (m := name.fullmatch(path.name))))
 
 

@@ -101,6 +101,8 @@ def _join(meeting_place: Path, rank: int, world: int, threads: int) -> None:
     # LOCAL_RANK tells Lightning that the processes exist already.
     os.environ.update(LOCAL_RANK=str(rank), OMP_NUM_THREADS=str(threads))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # torch 2.16's flight recorder warns in a child that its parent had another rank.
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     store = dist.FileStore(str(meeting_place / "store"), world)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
 

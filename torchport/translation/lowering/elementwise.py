@@ -1,6 +1,7 @@
 """Ops that work on each element alone."""
 
 from functools import partial
+from typing import Any
 
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
@@ -116,23 +117,29 @@ def remainder(op: Op, x: Value, y: Value) -> Code:
 
 @lowers("Maximum", "Minimum")
 def bound(op: Op, x: Value, y: Value) -> Code:
-    """At a tie all of the gradient goes to `x`, as in `clamp`. `torch.maximum` would share it."""
+    """At a tie all of the gradient goes to `x`. `torch.maximum` would share it."""
     if op.kind == "Maximum" and is_constant(x, 0):
         return call("F.relu", y)
     if x.host and x.rank == 0 and not y.host and is_integer(x):
         x, y = y, x
     if op.kind == "Maximum" and x.kind == "Minimum" and _ordered(y, x.op.inputs[1]):
-        return method(x.op.inputs[0], "clamp", operand(y), operand(x.op.inputs[1]))
+        return _clipped(x.op.inputs[0], operand(y), operand(x.op.inputs[1]))
     if op.kind == "Minimum" and x.kind == "Maximum" and _ordered(x.op.inputs[1], y):
-        return method(x.op.inputs[0], "clamp", operand(x.op.inputs[1]), operand(y))
-    return method(x, "clamp", **{"min" if op.kind == "Maximum" else "max": operand(y)})
+        return _clipped(x.op.inputs[0], operand(x.op.inputs[1]), operand(y))
+    return _clipped(x, **{"min" if op.kind == "Maximum" else "max": operand(y)})
 
 
 @lowers("ClipByValue")
 def clip(op: Op, x: Value, low: Value, high: Value) -> Code:
     if _ordered(low, high):
-        return method(x, "clamp", operand(low), operand(high))
-    return code("{}.clamp(max={}).clamp(min={})", x, operand(high), operand(low))
+        return _clipped(x, operand(low), operand(high))
+    return call("ops.clip", _clipped(x, max=operand(high)), min=operand(low))
+
+
+def _clipped(x: Value, *bounds: Any, **named: Any) -> Code:
+    if is_integer(x):
+        return method(x, "clamp", *bounds, **named)
+    return call("ops.clip", x, *bounds, **named)
 
 
 @lowers("LeakyRelu")
