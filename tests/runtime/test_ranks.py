@@ -1,6 +1,7 @@
 """Two real gloo processes. The contract test covers what every front end must do with them."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -150,4 +151,7 @@ def test_a_script_trains_evaluates_and_trains_again_in_silence(settings, copies,
         text=True,
         timeout=200,
     )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "4 6\n" * copies, "")
+    # torch 2.9 prints this as each rank connects, in pieces that interleave.
+    greeting = r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected.*? : "
+    printed = re.findall(r"4 6|[^\d\s]+", re.sub(greeting, "", done.stdout))
+    assert (done.returncode, printed, done.stderr) == (0, ["4 6"] * copies, "")

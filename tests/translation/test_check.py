@@ -1,6 +1,7 @@
 """The self-check notices a wrong lift, and the report claims no more than was shown."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def test_the_check_leaves_the_weights_and_the_process_alone(tmp_path):
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_is_shown_only_on_a_terminal(monkeypatch, capsys, tmp_path, is_terminal):
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
     translate_model(unpacked(MODELS) / "file-meta", tmp_path, progress=True)
     out, err = capsys.readouterr()

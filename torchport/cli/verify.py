@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     )
     print(report)
     if first := report.first_divergence:
-        raise TorchportError(f"The module differs from TensorFlow, first at {first.name}.")
+        raise TorchportError(f"The module differs from {report.reference}, first at {first.name}.")
     if report.unused:
         raise TorchportError(f"Nothing was proved of {listed(report.unused)}.")
 
