@@ -12,6 +12,8 @@ from torchport.runtime.xla import devices as xla
 
 T = TypeVar("T")
 
+_MOST_GATHERED = 4096  # elements. Gloo gathers a few in a third of the time that it sums them in.
+
 
 def has_xla_ranks(trainer: Trainer) -> bool:
     """Whether the ranks are XLA's, which `torch.distributed` does not know of."""
@@ -25,6 +27,10 @@ def all_sum(trainer: Trainer, tensor: Tensor) -> Tensor:
     if trainer.world_size > 1:
         if tensor.is_sparse:
             return _sum_rows(tensor.coalesce())
+        if tensor.is_cpu and tensor.numel() * trainer.world_size <= _MOST_GATHERED:
+            parts = [torch.empty_like(tensor) for _ in range(trainer.world_size)]
+            dist.all_gather(parts, tensor)
+            return sum(parts[1:], parts[0])
         dist.all_reduce(tensor)
     return tensor
 
