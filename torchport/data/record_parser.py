@@ -11,6 +11,7 @@ from torchport_compat.errors import ConfigError, suggest
 from torchport_compat.records import (
     ExampleError,
     FeatureSpec,
+    FixedLenSequenceFeature,
     parse_example,
     parse_sequence_example,
 )
@@ -47,10 +48,17 @@ class RecordParser:
         if self.map_fn is None:
             self._with_labels(dict.fromkeys([*context, *list_names]))
 
-    def parse(self, batch: RecordBatch, seed: int) -> Any:
+    @property
+    def pads(self) -> bool:
+        """Whether a record's parsed shape depends on the others of its batch."""
+        features = (self.features or {}).values()
+        is_padded = any(isinstance(each, FixedLenSequenceFeature) for each in features)
+        return is_padded or bool(self.sequence_features)
+
+    def parse(self, batch: RecordBatch, seed: int, parsed: Any = None) -> Any:
         """Whatever `map_fn` draws follows from `seed`, in any process and after any resume."""
         try:
-            parsed = self._parsed(batch.records)
+            parsed = parsed or self._parsed(batch.records)
             if self.map_fn is not None:
                 with PrivateRng(seed):
                     parsed = self.map_fn(parsed)

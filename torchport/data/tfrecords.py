@@ -1,13 +1,14 @@
 """`tfrecord_input_fn`: batches from TFRecord files."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchport.data.batches import fingerprint, to_tensors
+from torchport.data.joint_parsing import parsed_together
 from torchport.data.record_parser import RecordParser
 from torchport.data.record_readers import Batching, SeekingReader, StreamingReader
 from torchport.data.sharding import Shard
@@ -159,6 +160,8 @@ class RecordEpoch:
                 collate_fn=_unchanged,
                 generator=torch.Generator(),  # or it would draw from the model's
             )
+        elif source.parser.features and not source.parser.pads:
+            results = starmap(tasks.finish, parsed_together(shards, source.parser.features))
         for result in results:
             if isinstance(result, TorchportError):
                 raise result
@@ -172,10 +175,14 @@ class _Tasks(Dataset[Any]):
         self._parser, self._seed = parser, seed
 
     def __getitem__(self, shard: Shard) -> Shard | TorchportError:
+        return self.finish(shard, None)
+
+    def finish(self, shard: Shard, parsed: Any) -> Shard | TorchportError:
+        """Parse the shard, unless that is done, and map it."""
         batch = shard.batch
         seed = derive_seed(self._seed, int(batch.files[0]), int(batch.numbers[0]))
         try:
-            return shard._replace(batch=self._parser.parse(batch, seed))
+            return shard._replace(batch=self._parser.parse(batch, seed, parsed))
         except TorchportError as error:  # raised in a worker, it would come wrapped in a traceback
             return error
 

@@ -1,7 +1,7 @@
 """The frame around each record: a length, its checksum, the data and the data's checksum."""
 
 import struct
-from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import google_crc32c
@@ -53,7 +53,8 @@ def count_sound_headers(buffer: bytes, offsets: Offsets) -> int:
     """How many of the first records have a true length, which leads to the next offset."""
     starts = offsets[:-1]
     lengths = at_any_byte(buffer, "<i8")[starts]
-    is_sound = _match(lengths.view("V8").tolist(), buffer, starts + 8)
+    terms = _length_terms()[np.arange(8), lengths.view(np.uint8).reshape(-1, 8)]
+    is_sound = _match(np.bitwise_xor.reduce(terms, 1), buffer, starts + 8)
     return _leading(is_sound & (lengths + FRAME_BYTES == offsets[1:] - starts))
 
 
@@ -62,7 +63,8 @@ def sound_records(buffer: bytes, offsets: Offsets) -> list[bytes]:
     ends = offsets[1:] - FOOTER_BYTES
     starts = (offsets[:-1] + HEADER_BYTES).tolist()
     records = [buffer[start:end] for start, end in zip(starts, ends.tolist(), strict=True)]
-    del records[_leading(_match(records, buffer, ends)) :]
+    checksums = np.fromiter(map(google_crc32c.value, records), np.uint32, len(records))
+    del records[_leading(_match(checksums, buffer, ends)) :]
     return records
 
 
@@ -72,8 +74,16 @@ def at_any_byte(buffer: bytes, dtype: str) -> NDArray[Any]:
     return np.ndarray((count,), dtype, buffer, strides=(1,))
 
 
-def _match(parts: Iterable[bytes], buffer: bytes, checksums_at: Offsets) -> NDArray[np.bool_]:
-    checksums: Any = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(checksums_at))
+@cache
+def _length_terms() -> NDArray[np.uint32]:
+    """A term for each value of each byte of a length. Its CRC is the XOR of its eight terms."""
+    lengths = (_LENGTH.pack(value << 8 * byte) for byte in range(8) for value in range(256))
+    terms = np.fromiter(map(google_crc32c.value, lengths), np.uint32).reshape(8, 256)
+    terms[0] ^= google_crc32c.value(bytes(8))  # each term holds this, and eight of them cancel
+    return terms
+
+
+def _match(checksums: Any, buffer: bytes, checksums_at: Offsets) -> NDArray[np.bool_]:
     matches: NDArray[np.bool_] = at_any_byte(buffer, "<u4")[checksums_at] == masked(checksums)
     return matches
 
