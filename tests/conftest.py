@@ -23,6 +23,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU: run `make test-gpu`")
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Makes a test's random weights the same, whichever tests ran before it."""
+    import torch  # only once the variables above are set
+
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Keeps the indexes of TFRecord files out of the user's cache."""

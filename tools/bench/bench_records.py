@@ -94,7 +94,7 @@ def main(folder: Path, scale: float) -> None:
             "torchport, with its index": partial(ours, path, spec, first=True),
             "torchport, shuffled": partial(ours, path, spec, shuffle=True),
         }
-        compare(f"{count:,} records, {title}: CPU time of an epoch", contenders, rounds=3)
+        compare(f"{count:,} records, {title}: CPU time of an epoch", contenders, rounds=5)
     contenders = {}
     for count in (int(200_000 * scale), int(2_000_000 * scale)):
         write(folder / str(count), PAIR, count)
