@@ -44,9 +44,11 @@ def _groups(shards: Iterable[Shard]) -> Iterator[list[Shard]]:
                 yield group
                 group, records, size = [], 0, 0
     except TorchportError:  # what was read before a damaged record comes before the error
-        yield from [group] if group else ()
+        if group:
+            yield group
         raise
-    yield from [group] if group else ()
+    if group:
+        yield group
 
 
 def _split(values: Any, limits: Sequence[int]) -> list[Any]:

@@ -89,9 +89,9 @@ def compare_with_translation(
         pairs = [pair for pair in pairs if pair.recorded.name not in drawn]
         is_whole &= not drawn
     text, differs = verdict(pairs, results if is_whole else None, reference.has_only_layers, paths)
-    return text + " Its batch norms used the batch's statistics, as the graph's do." * bool(
-        norms
-    ), differs
+    if norms:
+        text += " Its batch norms used the batch's statistics, as the graph's do."
+    return text, differs
 
 
 def _reference(
