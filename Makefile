@@ -7,7 +7,7 @@ BIN := .venv/bin
 XLA := $(TORCHPORT_ENVS)/xla
 MINIO := $(TORCHPORT_ENVS)/minio
 
-.PHONY: install demo test test-xla test-gpu test-oldest test-newest test-install check format tf-envs fixtures bench
+.PHONY: install demo test test-slow test-xla test-gpu test-oldest test-newest test-install check format tf-envs fixtures bench
 
 install: .venv/installed
 
@@ -28,7 +28,10 @@ $(MINIO)/bin/minio:
 	fi
 
 test: install $(MINIO)/bin/minio
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not xla and not slow'
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'slow and not xla'
 
 check: install
 	$(BIN)/ruff check

@@ -38,6 +38,7 @@ def test_a_model_gives_tensorflows_outputs(name, tmp_path):
     assert_translates(unpacked(MODELS) / name, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_model_gives_tensorflows_outputs_in_little_source(name, shared, tmp_path):
     report = assert_translates(shared / "graphs" / name, tmp_path)

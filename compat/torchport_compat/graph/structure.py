@@ -123,13 +123,59 @@ class Variable(NamedTuple):
     partition: Partition | None = None
 
 
+class KerasWeight(NamedTuple):
+    """A variable's node, with the configurations of its regularizer and its constraint."""
+
+    variable: str
+    regularizer: Any = None
+    constraint: Any = None
+
+
+class KerasOutput(NamedTuple):
+    """One of a Keras model's outputs.
+
+    Attributes:
+        name: What `compile` calls it.
+        tensor: Its value.
+        mask: Which of its steps count, or None.
+        activation: "softmax" or "sigmoid", if that is the last thing done to it.
+        logits: What that activation was given.
+    """
+
+    name: str
+    tensor: Ref
+    mask: Ref | None = None
+    activation: str | None = None
+    logits: Ref | None = None
+
+
+class KerasInfo(NamedTuple):
+    """What training needs to know of a Keras model, beside its graph.
+
+    Attributes:
+        version: That of the Keras which saved it, such as (2, 4).
+        compiled: The stored arguments of `compile`, or None.
+        weights: All the variables. The trainable ones are in the order of `trainable_weights`.
+        outputs: The outputs, in order.
+        activities: Each tensor that has an activity regularizer, with its configuration.
+        losses: The tensors that were given to `add_loss`.
+    """
+
+    version: tuple[int, int]
+    compiled: Mapping[str, Any] | None
+    weights: tuple[KerasWeight, ...]
+    outputs: tuple[KerasOutput, ...]
+    activities: tuple[tuple[Ref, Any], ...] = ()
+    losses: tuple[Ref, ...] = ()
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """A TensorFlow graph, with nothing left out and nothing rewritten.
 
     Attributes:
         path: The file that held it.
-        format: "meta", "savedmodel" or "graphdef".
+        format: "meta", "savedmodel", "graphdef" or "keras".
         nodes: By name, each after those that it needs, except for a loop's `NextIteration`.
         functions: Its library, by name.
         variables: By the name of their node.
@@ -139,6 +185,7 @@ class Graph:
         producer: The version of the graph format that wrote it.
         checkpoint: Where its variables' values are, or None.
         output_dtypes: Gives the types of a node's outputs, or None if its op is unknown.
+        keras: What else is known of it, if it was built from a Keras model's configuration.
     """
 
     path: Path
@@ -152,6 +199,7 @@ class Graph:
     has_objects: bool = False
     producer: int = 0
     checkpoint: Checkpoint | None = None
+    keras: KerasInfo | None = None
 
     def node(self, name: str) -> Node:
         """The node that a user names, or a ConfigError that gives the nearest names."""
