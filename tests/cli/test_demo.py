@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -14,9 +15,11 @@ from torchport.demo.digits import DATA
 def test_the_demo_migrates_the_run_into_a_new_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "torchport-demo").mkdir()
-    status, out, err = cli("demo")
+    status, out, err = cli("demo", "--plot", "losses.svg")
     assert status == 0
+    assert all(label in Path("losses.svg").read_text() for label in ("TensorFlow", "PyTorch"))
     assert "warning" not in err
+    assert "add that to training.py" not in out  # the recipe does what SparseML's ops did
     for label in ["outputs on 297 test images", "next 20 losses, relative"]:
         assert 0 < float(re.search(rf"{label}\s+(\S+)", out)[1]) < 1e-4
     assert re.search(r"logits\s+nn\.Dense\(256, 10\)", out)
@@ -38,6 +41,11 @@ def test_the_demo_writes_over_nothing(cli, tmp_path):
         "",
         f"error: {tmp_path} exists already. Choose a new folder.\n",
     )
+
+
+def test_a_plot_that_cannot_be_drawn_stops_the_demo_at_once(cli, tmp_path):
+    status, _, err = cli("demo", "-o", tmp_path / "demo", "--plot", tmp_path / "losses.txt")
+    assert (status, "image format" in err, list(tmp_path.iterdir())) == (1, True, [])
 
 
 def test_importing_the_package_and_inspecting_need_no_torch():

@@ -106,6 +106,25 @@ def test_the_command_trains_a_translated_run_by_the_engine(cli, tmp_path):
     assert (status, "8 steps of training" in out) == (0, True), out + err
 
 
+def test_the_report_holds_both_loss_curves_and_plots_them(tmp_path):
+    report = replayed(penalty=0)
+    theirs, ours = np.array(report.losses).T
+    assert theirs.tolist() == np.load(TRAINING)["training/losses"].tolist()
+    assert (ours < theirs).all()  # by the penalty
+    report.plot(tmp_path / "losses.svg")
+    assert "relative difference" in (tmp_path / "losses.svg").read_text()
+
+
+def test_there_is_no_plot_without_training(cli, tmp_path):
+    plot = tmp_path / "losses.png"
+    model = ["--model", f"{__file__}:network"]
+    status, _, err = cli("verify", recording("regularized"), TRAINING, *model, "--plot", plot)
+    assert (status, "--train-op" in err) == (1, True)
+    with pytest.raises(ConfigError, match="no losses to plot"):
+        torchport.verify(network(), TRAINING).plot(plot)
+    assert not plot.exists()
+
+
 def test_a_graph_needs_no_recording(cli):
     status, out, _ = cli("verify", recording("regularized"), "--model", f"{__file__}:network")
     assert (status, "matches the graph's translation" in out) == (0, True)

@@ -9,16 +9,29 @@ from textwrap import indent
 from typing import TYPE_CHECKING
 
 from torchport_compat.errors import ConfigError, TorchportError
+from torchport_compat.figures import image_format
+from torchport_compat.files import atomic_folder
 from torchport_compat.paths import as_path, is_local
 from torchport_compat.printing import table
 
 if TYPE_CHECKING:
     from torchport.demo.migration import Outcome
 
+_RECORDING = "recording.npz"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=as_path, help="a new folder to write into (default: torchport-demo)"
+    )
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument(
+        "--plot", type=as_path, metavar="IMAGE", help="draw both loss curves; needs torchport[plot]"
+    )
+    extent.add_argument(
+        "--files-only",
+        action="store_true",
+        help="only copy the TensorFlow run, its TFRecords and a recording, for the tutorial",
     )
 
 
@@ -29,6 +42,11 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"The demo runs the source that it writes, so {folder} must be local.")
     if folder.exists():
         raise ConfigError(f"{folder} exists already. Choose a new folder.")
+    if args.files_only:
+        _copy_files(folder)
+        return
+    if args.plot:
+        image_format(args.plot)
     print("Loading PyTorch and Lightning", file=sys.stderr)
     from torchport.demo.migration import TOLERANCE, migrate
 
@@ -39,8 +57,20 @@ def run(args: argparse.Namespace) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     print(_summary(outcome, folder))
+    if args.plot:
+        outcome.plot(args.plot)
+        print(f"\nWrote {args.plot}")
     if not outcome.agrees:
         raise TorchportError(f"The port is over {TOLERANCE:g} from TensorFlow. Please report this.")
+
+
+def _copy_files(folder: Path) -> None:
+    bundled = Path(__file__).parents[1] / "demo/data"  # importing its package would import torch
+    with atomic_folder(folder) as partial:
+        (partial / "tf_run").mkdir()
+        for path in (*bundled.glob("tf_run/*"), *bundled.glob("*.tfrecord"), bundled / _RECORDING):
+            shutil.copyfile(path, partial / path.relative_to(bundled))
+    print(f"Wrote tf_run/, train.tfrecord, test.tfrecord and {_RECORDING} into {folder}.")
 
 
 def _summary(outcome: "Outcome", folder: Path) -> str:

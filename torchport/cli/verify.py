@@ -9,6 +9,7 @@ from typing import Any
 from torchport.cli.factory import build_model
 from torchport.cli.mapping import add_mapping_options, mapping_options
 from torchport_compat.errors import ConfigError, TorchportError, printable
+from torchport_compat.figures import image_format
 from torchport_compat.files import write_text
 from torchport_compat.paths import as_path
 from torchport_compat.printing import listed
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--channels", choices=["first", "last"], help="of the module's maps (default: try both)")
     add("--batch-statistics", action="store_true", help="for a graph that was built for training")
     add("--allow-unused", nargs="+", default=[], metavar="PATH", help="these may have no effect")
+    add("--plot", metavar="IMAGE", help="draw both loss curves; needs torchport[plot]")
     add_mapping_options(parser)
     add(
         "--recorder",
@@ -52,6 +54,8 @@ def run(args: argparse.Namespace) -> None:
         outputs = _pairs(outputs, "--outputs")
     layers = _pairs(args.layers or [], "--layers")
     channels_first = args.channels and args.channels == "first"
+    if args.plot:
+        image_format(args.plot)
 
     from torchport.migrate.verification import recorded_arguments, verify
     from torchport.migrate.verification.recording import read_arrays, read_training
@@ -66,6 +70,11 @@ def run(args: argparse.Namespace) -> None:
     recording = recording if holds_graph(recording) else read_arrays(recording)
     trains = isinstance(module, StepModule) and isinstance(recording, dict)
     trains = trains and read_training(recording) is not None
+    if args.plot and not trains:
+        raise ConfigError(
+            "--plot draws losses, so it needs a recording made with --train-op and --loss, and a "
+            "--model that trains, such as port/training.py:load."
+        )
     examples = recorded_arguments(module, recording, args.inputs, channels_first, outputs)
     load_weights(module, args.path, examples, optimizers=trains, **mapping_options(args))
     report = verify(
@@ -81,6 +90,9 @@ def run(args: argparse.Namespace) -> None:
         train_step=_train_step(module) if trains else None,
     )
     print(report)
+    if args.plot:
+        report.plot(args.plot)
+        print(printable(f"Wrote {args.plot}"))
     if first := report.first_divergence:
         raise TorchportError(f"The module differs from {report.reference}, first at {first.name}.")
     if report.unused:

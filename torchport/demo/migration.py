@@ -14,6 +14,7 @@ import torchport
 from torchport.demo.digits import DATA, load_digits
 from torchport.demo.run import copy_run
 from torchport.export import ExportReport
+from torchport.migrate.verification.loss_curves import plot_losses
 from torchport.runtime import StepCallback, StepModule
 from torchport.translated import import_training
 from torchport.translation.report import TranslationReport
@@ -36,11 +37,20 @@ class Outcome:
 
     translation: TranslationReport
     output_difference: float
-    loss_differences: NDArray[np.float64]  # relative, for every step after the checkpoint
+    losses: list[float]  # of every step after the checkpoint
     before: Progress
     after: Progress
     tensorflow: dict[str, NDArray[Any]]
     export: ExportReport
+
+    @property
+    def loss_differences(self) -> NDArray[np.float64]:
+        """For each step, relative to TensorFlow's loss."""
+        return np.abs(np.array(self.losses) / self.tensorflow["next_losses"] - 1)
+
+    def plot(self, path: Path) -> None:
+        expected = self.tensorflow["next_losses"].tolist()
+        plot_losses(path, expected, self.losses, TOLERANCE, first_step=self.before.step + 1)
 
     @property
     def agrees(self) -> bool:
@@ -87,7 +97,7 @@ def migrate(folder: Path, announce: Callable[[str], None]) -> Outcome:
     announce("Comparing its outputs with TensorFlow's")
     difference, before = float(np.abs(predict() - tensorflow["logits"]).max()), measure()
 
-    announce("Training on under Lightning, and pruning as the recipe says")
+    announce("Continuing the training under Lightning, and pruning as the recipe says")
     estimator, curve = torchport.Estimator(module, folder / "training"), _LossCurve()
     estimator.train(torchport.array_input_fn(x[:TRAIN_ROWS], y[:TRAIN_ROWS], BATCH), hooks=[curve])
 
@@ -95,7 +105,7 @@ def migrate(folder: Path, announce: Callable[[str], None]) -> Outcome:
     return Outcome(
         translation=report,
         output_difference=difference,
-        loss_differences=np.abs(np.array(curve.losses) / tensorflow["next_losses"] - 1),
+        losses=curve.losses,
         before=before,
         after=measure(),
         tensorflow=tensorflow,

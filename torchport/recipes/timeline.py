@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from torchport.recipes.schedule import Schedule
-from torchport_compat.errors import ConfigError, printable
-from torchport_compat.files import StrPath, atomic_path
-from torchport_compat.paths import as_path
+from torchport_compat.errors import printable
+from torchport_compat.figures import figure_file
+from torchport_compat.files import StrPath
 from torchport_compat.printing import byte_size, listed, table
 from torchport_compat.recipes.modifiers import (
     ConstantPruning,
@@ -18,6 +19,9 @@ from torchport_compat.recipes.modifiers import (
     WeightDecay,
 )
 from torchport_compat.recipes.quantization import Quantization
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_ROWS = 40
 PLOT_POINTS = 2000
@@ -60,14 +64,11 @@ def describe_form(modifier: Quantization) -> str:
 
 def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
     """Draw the rate, the sparsity and the phases, in the format that `path`'s suffix names."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ConfigError("Plotting needs matplotlib: pip install 'torchport[plot]'.") from error
-    figure = Figure(figsize=(8, 6), layout="constrained")
-    image_format = as_path(path).suffix.removeprefix(".").lower()
-    if image_format not in figure.canvas.get_supported_filetypes():
-        raise ConfigError(f"{path} does not end in an image format. Use .png, .svg or .pdf.")
+    with figure_file(path, (8, 6), overwrite=overwrite) as figure:
+        _draw(schedule, figure)
+
+
+def _draw(schedule: Schedule, figure: "Figure") -> None:
     last = _last_step(schedule)
     steps = [*range(0, last, max(1, last // PLOT_POINTS)), last]
     epochs = [step / schedule.steps_per_epoch for step in steps]
@@ -92,8 +93,6 @@ def plot(schedule: Schedule, path: StrPath, *, overwrite: bool = True) -> None:
     if phases:
         rows[-1].set(xlabel="epoch", ylim=(len(phases) - 0.5, -0.5))
         rows[-1].set_yticks(range(len(phases)), list(phases))
-    with atomic_path(path, overwrite=overwrite) as partial:
-        figure.savefig(partial, format=image_format)
 
 
 def _last_step(schedule: Schedule) -> int:

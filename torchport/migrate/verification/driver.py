@@ -170,7 +170,8 @@ def _with_training(report: VerifyReport, steps: Replay) -> VerifyReport:
     if steps.first_update not in (None, cause):
         notes.append(str(steps.first_update))
     rows = (*report.comparisons, *steps.rows)
-    return replace(report, comparisons=rows, cause=cause, notes=tuple(notes))
+    losses = tuple(steps.losses)
+    return replace(report, comparisons=rows, cause=cause, notes=tuple(notes), losses=losses)
 
 
 def _cause(

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from torchport_compat.errors import printable
+from torchport.migrate.verification.loss_curves import plot_losses
+from torchport_compat.errors import ConfigError, printable
+from torchport_compat.files import StrPath
 from torchport_compat.printing import counted, listed, table
 
 
@@ -41,6 +43,7 @@ class VerifyReport:
         notes: How the inputs were fed, and what was not compared.
         unused: Parameters that had no effect, so that the recording proves nothing of them.
         reference: What the module was compared with.
+        losses: TensorFlow's loss and the module's, for each step of training that was replayed.
     """
 
     comparisons: tuple[Comparison, ...]
@@ -49,6 +52,7 @@ class VerifyReport:
     notes: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
     reference: str = "TensorFlow"
+    losses: tuple[tuple[float, float], ...] = ()
 
     @property
     def first_divergence(self) -> Comparison | None:
@@ -66,6 +70,16 @@ class VerifyReport:
         """The largest absolute difference in any output."""
         gaps = [row.max_difference for row in self.comparisons if row.kind == "output"]
         return max(gaps, default=math.inf)
+
+    def plot(self, path: StrPath) -> None:
+        """Draw both loss curves into a `.png`, `.svg` or `.pdf` file. It needs matplotlib."""
+        if not self.losses:
+            raise ConfigError(
+                "No training was replayed, so there are no losses to plot. Record with --train-op "
+                "and --loss, and give train_step=."
+            )
+        expected, actual = zip(*self.losses, strict=True)
+        plot_losses(path, expected, actual, self.tolerance)
 
     def __bool__(self) -> bool:
         return self.passed

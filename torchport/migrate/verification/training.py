@@ -36,6 +36,7 @@ class Replay(NamedTuple):
     rows: list[Comparison]
     first_update: str | None
     notes: list[str]
+    losses: list[tuple[float, float]]  # TensorFlow's and the module's
 
 
 class _Place(NamedTuple):
@@ -86,11 +87,14 @@ def replay(
 
     rows: list[Comparison] = []
     strays: list[_Stray] = []
+    losses: list[tuple[float, float]] = []
     with preserve_state(module), _restoring(optimizers), full_precision(device_of(module)):
         module.train()
         before = _read_samples(module, places)
         for step, expected in enumerate(recorded.losses):
-            gap = difference(np.asarray(expected), take_step(step))
+            actual = take_step(step)
+            losses.append((float(expected), float(actual)))
+            gap = difference(np.asarray(expected), actual)
             status: Any = "ok" if gap.error <= tolerance else "differs"
             rows.append(Comparison(f"step {step + 1}", "loss", None, *gap, status))
             after = _read_samples(module, places)
@@ -109,7 +113,7 @@ def replay(
     notes = [
         f"No parameter has the values of {listed(lost)}, so only the loss checks those updates."
     ]
-    return Replay(rows, differing, notes if lost else [])
+    return Replay(rows, differing, notes if lost else [], losses)
 
 
 @contextmanager
