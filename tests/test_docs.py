@@ -20,7 +20,11 @@ def python_blocks(page):
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in found]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=lambda page: page.name)
+# The tutorial's code needs its commands' files, so test_tutorial.py runs both.
+WITH_CODE = [page for page in PAGES if python_blocks(page) and page.name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
