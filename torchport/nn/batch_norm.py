@@ -90,7 +90,14 @@ class BatchNorm(BatchNormBase):
 
 
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
-    """`nn.BatchNorm1d` with TensorFlow's behaviour: see `BatchNorm2d`."""
+    """`nn.BatchNorm1d` with TensorFlow's arithmetic. It takes the arguments of `BatchNorm2d`.
+
+    Example:
+        >>> layer = BatchNorm1d(1, momentum=0.9)
+        >>> _ = layer(torch.ones(2, 1, 3))
+        >>> layer.running_mean
+        tensor([0.1000])
+    """
 
 
 class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
@@ -108,8 +115,22 @@ class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
             kernel. By default it does for images only, as in `tf.layers`.
         gamma_regularizer: A penalty on `weight`.
         beta_regularizer: A penalty on `bias`.
+        device, dtype: Those of the parameters, as in torch.
+
+    Example:
+        >>> layer = BatchNorm2d(1, momentum=0.9)
+        >>> _ = layer(torch.ones(2, 1, 3, 3))
+        >>> layer.running_mean
+        tensor([0.1000])
     """
 
 
 class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
-    """`nn.BatchNorm3d` with TensorFlow's behaviour: see `BatchNorm2d`."""
+    """`nn.BatchNorm3d` with TensorFlow's arithmetic. It takes the arguments of `BatchNorm2d`.
+
+    Example:
+        >>> layer = BatchNorm3d(1, momentum=0.9)
+        >>> _ = layer(torch.ones(2, 1, 3, 3, 3))
+        >>> layer.running_mean
+        tensor([0.1000])
+    """

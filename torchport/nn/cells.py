@@ -106,8 +106,13 @@ class RNNCell(Cell):
         units: The size of the state and the output.
         bias: Whether there is a bias.
         activation: "tanh", "relu", "sigmoid", "hard_sigmoid", "linear" or a function.
-        kernel_initializer: As for `Dense`. Likewise `recurrent_initializer`, `bias_initializer`.
-        kernel_regularizer: As for `Dense`. Likewise `recurrent_regularizer`, `bias_regularizer`.
+        kernel_initializer, recurrent_initializer, bias_initializer: As for `Dense`.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: As for `Dense`.
+
+    Example:
+        >>> output, (state,) = RNNCell(3, 8)(torch.zeros(2, 3), [torch.zeros(2, 8)])
+        >>> output.shape
+        torch.Size([2, 8])
     """
 
     gates = 1
@@ -124,16 +129,21 @@ class LSTMCell(Cell):
 
     Args:
         recurrent_activation: The gates' activation. `tf.keras` in TensorFlow 1 had "hard_sigmoid".
-        forget_bias: A constant added to the forget gate at every step, which no checkpoint
-            stores. The cells of `tf.nn.rnn_cell` have 1.
-        unit_forget_bias: Start the forget gate's own bias at 1, as Keras does. By default it
-            does unless there is a `forget_bias`.
+        forget_bias: A constant added to the forget gate at every step, which no checkpoint stores.
+            The cells of `tf.nn.rnn_cell` have 1.
+        unit_forget_bias: Start the forget gate's own bias at 1, as Keras does. By default it does
+            unless there is a `forget_bias`.
         peepholes: Let the gates see `c`, through `input_peephole`, `forget_peephole` and
             `output_peephole`.
         cell_clip: Hold `c` within this distance of 0.
         straight_through: Let the gradient pass `cell_clip` unchanged, as `LSTMBlockCell` does.
         proj_size: Project `h` to this size, by the matrix `projection`.
         proj_clip: Hold the projected `h` within this distance of 0.
+
+    Example:
+        >>> output, (h, c) = LSTMCell(3, 8)(torch.zeros(2, 3), [torch.zeros(2, 8)] * 2)
+        >>> c.shape
+        torch.Size([2, 8])
     """
 
     gates = 4
@@ -241,6 +251,11 @@ class GRUCell(Cell):
             TensorFlow 2 do. `bias` then has two rows: the input's and the state's.
         gate_recurrent_bias: Whether the state's bias covers z and r too. If not, as in
             `CudnnCompatibleGRUCell`, `bias` has one row and the state's is `candidate_bias`.
+
+    Example:
+        >>> output, (state,) = GRUCell(3, 8)(torch.zeros(2, 3), [torch.zeros(2, 8)])
+        >>> state.shape
+        torch.Size([2, 8])
     """
 
     gates = 3
@@ -299,7 +314,16 @@ class GRUCell(Cell):
 
 
 class StackedRNNCells(nn.Module):
-    """Cells that each feed the next. Their states form one flat list, the first cell's first."""
+    """Several cells that act as one, with each feeding the next.
+
+    Args:
+        cells: The cells. Their states form one flat list, in the same order.
+
+    Example:
+        >>> stack = StackedRNNCells([RNNCell(3, 8), RNNCell(8, 4)])
+        >>> torchport.nn.RNN(stack)(torch.zeros(2, 5, 3)).shape
+        torch.Size([2, 4])
+    """
 
     def __init__(self, cells: Iterable[nn.Module]) -> None:
         super().__init__()

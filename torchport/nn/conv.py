@@ -153,7 +153,12 @@ class _ConvTranspose(_TensorFlowConv):
 
 
 class Conv1d(Conv, nn.Conv1d):
-    """`nn.Conv1d` with TensorFlow's behaviour: see `Conv2d`."""
+    """`nn.Conv1d` with TensorFlow's padding. It takes the arguments of `Conv2d`.
+
+    Example:
+        >>> Conv1d(3, 8, 3, stride=2, padding="same")(torch.ones(1, 3, 5)).shape
+        torch.Size([1, 8, 3])
+    """
 
 
 class Conv2d(Conv, nn.Conv2d):
@@ -161,24 +166,54 @@ class Conv2d(Conv, nn.Conv2d):
 
     SAME padding gives `ceil(size / stride)` outputs. An odd amount puts the extra row below and
     the extra column on the right. A depthwise convolution is `groups=in_channels`.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride: As in torch.
+        padding: "same", "valid", or numbers as in torch.
+        *args, **kwargs: torch's other arguments, such as `dilation`, `groups` and `bias`.
+        kernel_initializer, bias_initializer: As for `Dense`.
+        kernel_regularizer, bias_regularizer: As for `Dense`.
+
+    Example:
+        >>> Conv2d(3, 8, 3, stride=2, padding="same")(torch.ones(1, 3, 5, 5)).shape
+        torch.Size([1, 8, 3, 3])
     """
 
 
 class Conv3d(Conv, nn.Conv3d):
-    """`nn.Conv3d` with TensorFlow's behaviour: see `Conv2d`."""
+    """`nn.Conv3d` with TensorFlow's padding. It takes the arguments of `Conv2d`.
+
+    Example:
+        >>> Conv3d(3, 8, 3, stride=2, padding="same")(torch.ones(1, 3, 5, 5, 5)).shape
+        torch.Size([1, 8, 3, 3, 3])
+    """
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
-    """`nn.ConvTranspose1d` with TensorFlow's behaviour: see `ConvTranspose2d`."""
+    """`ConvTranspose2d` for one spatial axis. It takes the arguments of `Conv2d`.
+
+    Example:
+        >>> ConvTranspose1d(3, 8, 3, stride=2, padding="same")(torch.ones(1, 3, 2)).shape
+        torch.Size([1, 8, 4])
+    """
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
-    """`nn.ConvTranspose2d` with named padding, and `Dense`'s initializers and regularizers.
+    """`nn.ConvTranspose2d` with TensorFlow's padding. It takes the arguments of `Conv2d`.
 
-    "same" gives `size * stride` outputs, and "valid" `max(kernel_size - stride, 0)` more. Call
-    the layer with `output_size` where TensorFlow was given another `output_shape`.
+    "same" gives `size * stride` outputs, and "valid" gives `max(kernel_size - stride, 0)` more. If
+    TensorFlow was given another `output_shape`, call the layer with `output_size`.
+
+    Example:
+        >>> ConvTranspose2d(3, 8, 3, stride=2, padding="same")(torch.ones(1, 3, 2, 2)).shape
+        torch.Size([1, 8, 4, 4])
     """
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
-    """`nn.ConvTranspose3d` with TensorFlow's behaviour: see `ConvTranspose2d`."""
+    """`ConvTranspose2d` for three spatial axes. It takes the arguments of `Conv2d`.
+
+    Example:
+        >>> ConvTranspose3d(3, 8, 3, stride=2, padding="same")(torch.ones(1, 3, 2, 2, 2)).shape
+        torch.Size([1, 8, 4, 4, 4])
+    """

@@ -11,10 +11,15 @@ class Dense(nn.Linear):
     """`nn.Linear` with TensorFlow's initializers and regularizers.
 
     Args:
+        in_features, out_features, bias, device, dtype: As in `nn.Linear`.
         kernel_initializer: TensorFlow's name for one, or a function that fills `weight` in place.
         bias_initializer: The same for `bias`.
         kernel_regularizer: A penalty on `weight`, such as `L2(1e-4)`.
         bias_regularizer: A penalty on `bias`.
+
+    Example:
+        >>> Dense(2, 1, kernel_initializer="ones")(torch.tensor([3.0, 4.0])).item()
+        7.0
     """
 
     def __init__(
@@ -45,6 +50,10 @@ class Flatten(nn.Flatten):
 
     The next dense layer then has its inputs in the order of TensorFlow's kernel. On a tensor in
     `torch.channels_last` memory format this copies nothing.
+
+    Example:
+        >>> Flatten()(torch.tensor([[[1, 2], [3, 4]]]))  # two channels of length 2
+        tensor([[1, 3, 2, 4]])
     """
 
     def __init__(self) -> None:

@@ -98,36 +98,88 @@ class AvgPool(Pool):
 
 
 class MaxPool1d(MaxPool, nn.MaxPool1d):
-    """`nn.MaxPool1d` that also takes `padding="same"` or `"valid"`."""
+    """`nn.MaxPool1d` that also takes `padding="same"` or `"valid"`.
+
+    It takes the arguments of `MaxPool2d`.
+
+    Example:
+        >>> MaxPool1d(3, stride=2, padding="same")(torch.ones(1, 4, 5)).shape
+        torch.Size([1, 4, 3])
+    """
 
     axes = 1
 
 
 class MaxPool2d(MaxPool, nn.MaxPool2d):
-    """`nn.MaxPool2d` that also takes `padding="same"` or `"valid"`."""
+    """`nn.MaxPool2d` that also takes `padding="same"` or `"valid"`.
+
+    Args:
+        kernel_size: The window's size: one number, or one for each spatial axis.
+        stride: The step between windows. By default, the window's size.
+        padding: "same", "valid", or numbers as in torch.
+        *args, **kwargs: torch's other arguments.
+
+    Example:
+        >>> MaxPool2d(3, stride=2, padding="same")(torch.ones(1, 4, 5, 5)).shape
+        torch.Size([1, 4, 3, 3])
+    """
 
     axes = 2
 
 
 class MaxPool3d(MaxPool, nn.MaxPool3d):
-    """`nn.MaxPool3d` that also takes `padding="same"` or `"valid"`."""
+    """`nn.MaxPool3d` that also takes `padding="same"` or `"valid"`.
+
+    It takes the arguments of `MaxPool2d`.
+
+    Example:
+        >>> MaxPool3d(3, stride=2, padding="same")(torch.ones(1, 4, 5, 5, 5)).shape
+        torch.Size([1, 4, 3, 3, 3])
+    """
 
     axes = 3
 
 
 class AvgPool1d(AvgPool, nn.AvgPool1d):
-    """`nn.AvgPool1d` that also takes `padding="same"`, which it does not count, or `"valid"`."""
+    """`nn.AvgPool1d` that also takes `padding="same"` or `"valid"`.
+
+    It takes the arguments of `AvgPool2d`.
+
+    Example:
+        >>> AvgPool1d(3, stride=2, padding="same")(torch.ones(1, 4, 5)).shape
+        torch.Size([1, 4, 3])
+    """
 
     axes = 1
 
 
 class AvgPool2d(AvgPool, nn.AvgPool2d):
-    """`nn.AvgPool2d` that also takes `padding="same"`, which it does not count, or `"valid"`."""
+    """`nn.AvgPool2d` that also takes `padding="same"` or `"valid"`.
+
+    Padding does not count towards the average.
+
+    Args:
+        kernel_size: The window's size: one number, or one for each spatial axis.
+        stride: The step between windows. By default, the window's size.
+        padding: "same", "valid", or numbers as in torch.
+        *args, **kwargs: torch's other arguments.
+
+    Example:
+        >>> AvgPool2d(3, stride=2, padding="same")(torch.ones(1, 4, 5, 5)).shape
+        torch.Size([1, 4, 3, 3])
+    """
 
     axes = 2
 
 
 class AvgPool3d(AvgPool, nn.AvgPool3d):
-    """`nn.AvgPool3d` that also takes `padding="same"`, which it does not count, or `"valid"`."""
+    """`nn.AvgPool3d` that also takes `padding="same"` or `"valid"`.
+
+    It takes the arguments of `AvgPool2d`.
+
+    Example:
+        >>> AvgPool3d(3, stride=2, padding="same")(torch.ones(1, 4, 5, 5, 5)).shape
+        torch.Size([1, 4, 3, 3, 3])
+    """
 
     axes = 3

@@ -209,8 +209,13 @@ class Bidirectional(nn.Module):
     Args:
         layer: The forward layer.
         merge_mode: "concat", "sum", "mul", "ave", or None for a list of both outputs.
-        backward_layer: An `RNN` that reads the other way. By default a copy of `layer` with
-            freshly initialized weights.
+        backward_layer: An `RNN` that reads the other way. By default a copy of `layer` with freshly
+            initialized weights.
+
+    Example:
+        >>> from torchport.nn import GRUCell
+        >>> Bidirectional(RNN(GRUCell(3, 8)))(torch.zeros(2, 5, 3)).shape
+        torch.Size([2, 16])
     """
 
     def __init__(

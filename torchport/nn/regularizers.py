@@ -16,7 +16,15 @@ _ATTRIBUTE = "_torchport_regularizers"
 
 @dataclass(frozen=True)
 class L1:
-    """The penalty `scale * sum(|w|)`."""
+    """The penalty `scale * sum(|w|)`.
+
+    Args:
+        scale: The weight of the penalty in the loss.
+
+    Example:
+        >>> L1(0.5)(torch.tensor([1.0, -3.0]))
+        tensor(2.)
+    """
 
     scale: float = 0.01
 
@@ -34,6 +42,10 @@ class L2:
     Args:
         scale: The weight of the penalty in the loss.
         halved: Divide by two, as `tf.contrib.layers.l2_regularizer`, slim and `tf.nn.l2_loss` do.
+
+    Example:
+        >>> L2(0.5)(torch.tensor([1.0, -3.0]))
+        tensor(5.)
     """
 
     scale: float = 0.01
@@ -47,7 +59,11 @@ class L2:
 
 
 def add_regularizers(layer: nn.Module, **regularizers: Regularizer | None) -> None:
-    """Put a penalty on parameters of any layer, a stock torch one too. Penalties add up.
+    """Add penalties on the parameters of any layer, including torch's own.
+
+    Args:
+        layer: The layer. Penalties that it already has are kept.
+        **regularizers: A penalty for each parameter, by the parameter's name.
 
     Example:
         >>> add_regularizers(nn.Embedding(100, 8), weight=L2(1e-4))
@@ -70,7 +86,19 @@ def add_regularizers(layer: nn.Module, **regularizers: Regularizer | None) -> No
 
 
 def regularization_loss(module: nn.Module) -> Tensor | None:
-    """The sum of all penalties in `module`, or None if it has none."""
+    """Add up the penalties of all regularizers in a module.
+
+    Args:
+        module: Any module. Its submodules are included.
+
+    Returns:
+        The sum, or None if there are no regularizers.
+
+    Example:
+        >>> layer = torchport.nn.Dense(4, 1, kernel_initializer="ones", kernel_regularizer=L2(0.5))
+        >>> regularization_loss(layer).item()
+        2.0
+    """
     penalties = [
         penalty(weight)
         for layer in module.modules()

@@ -28,6 +28,9 @@ def resize(
         align_corners: Read at `i * (old - 1) / (new - 1)`.
         half_pixel_centers: Read at `(i + 0.5) * old / new - 0.5`, as TensorFlow 2 does.
 
+    Returns:
+        `[batch, channels, *size]`.
+
     Example:
         >>> resize(torch.tensor([[[[0.0, 1.0]]]]), (1, 4)).flatten().tolist()
         [0.0, 0.5, 1.0, 1.0]
@@ -49,7 +52,15 @@ def resize(
 
 
 class Resize(nn.Upsample):
-    """`resize` as a layer. Give either the new `size` or a `scale_factor`."""
+    """`resize` as a layer. It takes the arguments of `resize`, and this one.
+
+    Args:
+        scale_factor: The factor for the height and width. Give either this or `size`.
+
+    Example:
+        >>> Resize(scale_factor=2)(torch.zeros(1, 3, 4, 5)).shape
+        torch.Size([1, 3, 8, 10])
+    """
 
     def __init__(
         self,

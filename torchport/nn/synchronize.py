@@ -20,8 +20,16 @@ def synchronize_batch_norm(module: nn.Module) -> nn.Module:
     `state_dict`. It has no effect in evaluation mode or without a process group. In training
     mode, every process must call the same batch norms in the same order.
 
+    Args:
+        module: Any module. Both torchport's and torch's batch norms are covered.
+
     Returns:
         `module`, which is changed in place.
+
+    Example:
+        >>> net = synchronize_batch_norm(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)))
+        >>> net(torch.rand(3, 4)).shape
+        torch.Size([3, 2])
     """
     for layer in module.modules():
         if isinstance(layer, BatchNorm):

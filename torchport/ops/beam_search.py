@@ -24,11 +24,24 @@ class _Odds(NamedTuple):
 def ctc_beam_decode(
     logits: Tensor, lengths: Tensor, width: int = 100, paths: int = 1, merge_repeated: bool = True
 ) -> tuple[Tensor, ...]:
-    """The likeliest labels of `[time, batch, classes]`, whose last class is the blank.
+    """Find the most likely label sequences by CTC beam search.
+
+    Args:
+        logits: `[time, batch, classes]`. The last class is the blank.
+        lengths: The number of steps in each sequence.
+        width: The beam width.
+        paths: How many of the best sequences to return.
+        merge_repeated: Whether a label that repeats in consecutive steps is kept only once.
 
     Returns:
-        Each path's sparse indices, then each one's values, then each one's dense shape. Last come
-        the `[batch, paths]` log probabilities.
+        The sparse indices of every path, then the values of every path, then the dense shape of
+        every path. The last item is the `[batch, paths]` log probabilities.
+
+    Example:
+        >>> logits = 9 * torch.eye(3)[[1, 2, 0], None]
+        >>> indices, labels, shape, scores = ctc_beam_decode(logits, torch.tensor([3]))
+        >>> labels
+        tensor([1, 0])
     """
     rows = logits.detach().transpose(0, 1).log_softmax(-1).tolist()
     found = [_search(row[:n], width)[:paths] for row, n in zip(rows, lengths.tolist(), strict=True)]

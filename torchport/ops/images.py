@@ -14,7 +14,21 @@ _CUBIC_TABLE_SIZE = 1024  # TensorFlow rounds each position to an entry of a tab
 def resize_bicubic(
     x: Tensor, size: Sequence[int], align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    """Resize with TensorFlow's cubic kernels, on the grids of `torchport.nn.resize`."""
+    """Resize images with TensorFlow's cubic kernels, on the grids of `torchport.nn.resize`.
+
+    Args:
+        x: `[batch, height, width, channels]`.
+        size: The new height and width.
+        align_corners: Whether the centres of the corner pixels stay in place.
+        half_pixel_centers: Whether to sample as TensorFlow 2 does.
+
+    Returns:
+        The resized images, as floats.
+
+    Example:
+        >>> resize_bicubic(torch.ones(1, 4, 4, 3), (6, 8)).shape
+        torch.Size([1, 6, 8, 3])
+    """
     matrices = []
     for old, new in zip(x.shape[1:3], size, strict=True):
         at, scale = _grid(x, old, new, align_corners)
@@ -33,7 +47,20 @@ def resize_bicubic(
 
 
 def resize_area(x: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:
-    """Resize by averaging the area that each new pixel covers."""
+    """Resize images by averaging over the area that each new pixel covers.
+
+    Args:
+        x: `[batch, height, width, channels]`.
+        size: The new height and width.
+        align_corners: Whether the centres of the corner pixels stay in place.
+
+    Returns:
+        The resized images, as floats.
+
+    Example:
+        >>> resize_area(torch.arange(4.0).view(1, 2, 2, 1), (1, 1)).item()
+        1.5
+    """
     matrices = []
     for old, new in zip(x.shape[1:3], size, strict=True):
         at, scale = _grid(x, old, new, align_corners)
@@ -52,7 +79,24 @@ def crop_and_resize(
     mode: str = "bilinear",
     fill: float = 0.0,
 ) -> Tensor:
-    """Sample each box `[top, left, bottom, right]`, in fractions, from the image at its index."""
+    """Cut boxes out of images and resize them, as `tf.image.crop_and_resize` does.
+
+    Args:
+        x: `[batch, height, width, channels]`.
+        boxes: Rows of `[top, left, bottom, right]`, as fractions of the image.
+        images: For each box, the index of its image.
+        size: The height and width of each crop.
+        mode: "bilinear" or "nearest".
+        fill: The value for points outside the image.
+
+    Returns:
+        `[boxes, *size, channels]`.
+
+    Example:
+        >>> x, box = torch.arange(4.0).view(1, 2, 2, 1), torch.tensor([[0.0, 0.0, 0.0, 1.0]])
+        >>> crop_and_resize(x, box, torch.tensor([0]), (1, 3)).flatten().tolist()
+        [0.0, 0.5, 1.0]
+    """
     grids = []
     for axis, new in enumerate(size):
         start, end, last = boxes[:, axis, None], boxes[:, axis + 2, None], x.shape[axis + 1] - 1
@@ -76,7 +120,23 @@ def crop_and_resize(
 def non_max_suppression(
     boxes: Tensor, scores: Tensor, limit: int, overlap: float, threshold: float = -math.inf
 ) -> Tensor:
-    """The int32 indices of the best boxes above `threshold` that no better one overlaps more."""
+    """Choose boxes in order of score, dropping those that overlap one already chosen.
+
+    Args:
+        boxes: Rows of `[y1, x1, y2, x2]`.
+        scores: A score for each box.
+        limit: The largest number of boxes to choose.
+        overlap: The largest intersection over union that two chosen boxes may have.
+        threshold: Only boxes with a higher score are considered.
+
+    Returns:
+        The int32 indices of the chosen boxes, best first.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3]])
+        >>> non_max_suppression(boxes, torch.tensor([0.5, 0.9, 0.1]), 3, 0.5).tolist()
+        [1, 2]
+    """
     low, high = boxes[:, :2].minimum(boxes[:, 2:]), boxes[:, :2].maximum(boxes[:, 2:])
     areas, order = (high - low).prod(1), scores.argsort(descending=True, stable=True)
     rest, chosen = order[scores[order] > threshold], [order[:0]]
@@ -90,7 +150,18 @@ def non_max_suppression(
 
 
 def rgb_to_hsv(x: Tensor) -> Tensor:
-    """Hue, saturation and value, each in [0, 1] for colours in [0, 1]."""
+    """Convert colours from RGB to HSV.
+
+    Args:
+        x: Red, green and blue on the last axis, each from 0 to 1.
+
+    Returns:
+        Hue, saturation and value on the last axis, each from 0 to 1.
+
+    Example:
+        >>> rgb_to_hsv(torch.tensor([0.0, 1.0, 1.0])).tolist()
+        [0.5, 1.0, 1.0]
+    """
     (red, green, blue), value = x.unbind(-1), x.amax(-1)
     spread = value - x.amin(-1)
     sixths = torch.where(green == value, blue - red + 2 * spread, red - green + 4 * spread)
@@ -99,7 +170,18 @@ def rgb_to_hsv(x: Tensor) -> Tensor:
 
 
 def hsv_to_rgb(x: Tensor) -> Tensor:
-    """The inverse of `rgb_to_hsv`."""
+    """The inverse of `rgb_to_hsv`.
+
+    Args:
+        x: Hue, saturation and value on the last axis, each from 0 to 1.
+
+    Returns:
+        Red, green and blue on the last axis.
+
+    Example:
+        >>> hsv_to_rgb(torch.tensor([0.5, 1.0, 1.0]))
+        tensor([0., 1., 1.])
+    """
     hue, saturation, value = x.split(1, -1)
     hue = 6 * hue
     pure = torch.cat([(hue - 3).abs() - 1, 2 - (hue - 2).abs(), 2 - (hue - 4).abs()], -1)
@@ -107,7 +189,20 @@ def hsv_to_rgb(x: Tensor) -> Tensor:
 
 
 def adjust_colours(x: Tensor, hue: Tensor | float = 0, saturation: Tensor | float = 1) -> Tensor:
-    """Turn the hue of RGB images by a fraction of a circle, and scale their saturation."""
+    """Shift the hue of RGB images, and scale their saturation.
+
+    Args:
+        x: Images with three channels on the last axis.
+        hue: The shift, as a fraction of the colour circle.
+        saturation: The factor for the saturation.
+
+    Returns:
+        The adjusted RGB images.
+
+    Example:
+        >>> adjust_colours(torch.tensor([1.0, 0.0, 0.0]), hue=0.5)
+        tensor([0., 1., 1.])
+    """
     angle, strength, value = rgb_to_hsv(x).unbind(-1)
     adjusted = [(angle + hue) % 1, (strength * saturation).clamp(0, 1), value]
     return hsv_to_rgb(torch.stack(adjusted, -1))

@@ -10,7 +10,16 @@ from torchport.ops.arithmetic import extreme
 
 
 def gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
-    """Take `indices`, of any shape, along an axis. A negative index is an error, as in TensorFlow.
+    """Select along one axis, as `tf.gather` does. A negative index is an error.
+
+    Args:
+        x: The input.
+        indices: Integers, in any shape.
+        axis: The axis to select along.
+        batch_dims: How many leading axes `x` and `indices` have in common.
+
+    Returns:
+        `x` with that axis replaced by the axes of `indices`.
 
     Example:
         >>> gather(torch.tensor([5, 6, 7]), torch.tensor([[2], [0]])).tolist()
@@ -27,12 +36,38 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Te
 
 
 def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
-    """Take the slices of `x` whose coordinates lie along the last axis of `indices`."""
+    """Select elements or slices by their coordinates, as `tf.gather_nd` does.
+
+    Args:
+        x: The input.
+        indices: Coordinates in the leading axes of `x`, along the last axis.
+
+    Returns:
+        One slice of `x` for each set of coordinates.
+
+    Example:
+        >>> gather_nd(torch.tensor([[1, 2], [3, 4]]), torch.tensor([[1, 0], [0, 1]]))
+        tensor([3, 2])
+    """
     return gather(_rows(x, indices), _positions(x, indices))
 
 
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, accumulate: bool = False) -> Tensor:
-    """A copy of `x` with `updates` put at, or added to, the coordinates in `indices`."""
+    """Write elements or slices at given coordinates, without changing `x`.
+
+    Args:
+        x: The input.
+        indices: Coordinates in the leading axes of `x`, along the last axis.
+        updates: One slice for each set of coordinates.
+        accumulate: Whether to add the updates, instead of replacing the values.
+
+    Returns:
+        An updated copy of `x`.
+
+    Example:
+        >>> scatter_nd(torch.zeros(3), torch.tensor([[2]]), torch.tensor([7.0]))
+        tensor([0., 0., 7.])
+    """
     rows, positions = _rows(x, indices), _positions(x, indices)
     updates = updates.expand([*positions.shape, *rows.shape[1:]])
     updates = updates.reshape([positions.numel(), *rows.shape[1:]])
@@ -43,20 +78,60 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, accumulate: bool = F
 def sparse_to_dense(
     indices: Tensor, shape: Sequence[int], values: Tensor, default: Tensor
 ) -> Tensor:
-    """A tensor that holds `values` at `indices`, and `default` elsewhere."""
+    """Make a dense tensor from a sparse one.
+
+    Args:
+        indices: The coordinates of the values.
+        shape: The shape of the result.
+        values: One value for each set of coordinates, or one for all.
+        default: The value everywhere else.
+
+    Returns:
+        The dense tensor.
+
+    Example:
+        >>> sparse_to_dense(torch.tensor([1]), [3], torch.tensor([7]), torch.tensor(0))
+        tensor([0, 7, 0])
+    """
     return scatter_nd(default.expand(shape), indices.reshape(-1, len(shape)), values)
 
 
 def one_hot(
     indices: Tensor, depth: int, axis: int = -1, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """`F.one_hot` along any axis, in which an index out of range gives all zeros."""
+    """One-hot encoding as in TensorFlow, where an index out of range gives all zeros.
+
+    Args:
+        indices: The classes.
+        depth: The number of classes.
+        axis: Where to insert the new axis.
+        dtype: The dtype of the result.
+
+    Returns:
+        `indices` with a new axis of size `depth`.
+
+    Example:
+        >>> one_hot(torch.tensor([1, -1]), 2).tolist()
+        [[0.0, 1.0], [0.0, 0.0]]
+    """
     matches = indices[..., None] == torch.arange(depth, device=indices.device)
     return matches.movedim(-1, axis).to(dtype)
 
 
 def unique(x: Tensor, dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct values in the order of their coming, each element's index, and the counts."""
+    """Find the distinct values in the order in which they first appear, as `tf.unique` does.
+
+    Args:
+        x: A vector.
+        dtype: The dtype of the indices and the counts.
+
+    Returns:
+        The distinct values, each element's index among them, and how often each value occurs.
+
+    Example:
+        >>> [part.tolist() for part in unique(torch.tensor([7, 3, 7]))]
+        [[7, 3], [0, 1, 0], [2, 1]]
+    """
     values, inverse, counts = x.detach().unique(return_inverse=True, return_counts=True)
     places = torch.arange(x.shape[0], device=x.device)
     order = counts.scatter_reduce(0, inverse, places, "amin", include_self=False).argsort()
@@ -64,13 +139,38 @@ def unique(x: Tensor, dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor,
 
 
 def set_difference(x: Tensor, y: Tensor, dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor]:
-    """The elements of `x` that `y` lacks, and their indices."""
+    """Find the elements of one vector that another lacks, as `tf.setdiff1d` does.
+
+    Args:
+        x: The elements.
+        y: The values to remove.
+        dtype: The dtype of the indices.
+
+    Returns:
+        The remaining elements in their order, and their indices in `x`.
+
+    Example:
+        >>> set_difference(torch.tensor([4, 5, 6]), torch.tensor([5]))[0]
+        tensor([4, 6])
+    """
     indices = (x[:, None] != y).all(1).nonzero()[:, 0]
     return x[indices], indices.to(dtype)
 
 
 def stitch(indices: Sequence[Tensor], parts: Sequence[Tensor]) -> Tensor:
-    """Interleave the parts, so that `result[indices[m][i]] = parts[m][i]`. The last one wins."""
+    """Merge several tensors into one by index, as `tf.dynamic_stitch` does.
+
+    Args:
+        indices: For each part, where its rows go. If an index repeats, the last row wins.
+        parts: The tensors to merge.
+
+    Returns:
+        A tensor with `result[indices[m][i]] == parts[m][i]`.
+
+    Example:
+        >>> stitch([torch.tensor([1]), torch.tensor([0])], [torch.tensor([7]), torch.tensor([8])])
+        tensor([8, 7])
+    """
     places = torch.cat([index.flatten() for index in indices]).long()
     rows = [
         part.reshape([index.numel(), *part.shape[index.dim() :]])
@@ -90,6 +190,9 @@ def segment_reduce(x: Tensor, ids: Tensor, how: str, count: int | None = None) -
         how: "sum", "mean", "sqrtn" (the sum over the root of the count), "prod", "amax" or "amin".
         count: The number of segments. By default it follows from the largest id, and an empty
             segment's "amax" or "amin" is 0 instead of the type's extreme.
+
+    Returns:
+        One row for each segment.
 
     Example:
         >>> segment_reduce(torch.tensor([1, 2, 4]), torch.tensor([0, 0, 2]), "sum").tolist()
@@ -118,7 +221,20 @@ def segment_reduce(x: Tensor, ids: Tensor, how: str, count: int | None = None) -
 
 
 def bincount(x: Tensor, size: int, weights: Tensor) -> Tensor:
-    """Count the values below `size`, or sum their weights if there are any."""
+    """Count how often each integer occurs, as `tf.math.bincount` does.
+
+    Args:
+        x: The integers.
+        size: The number of bins. Larger values are ignored.
+        weights: A weight for each element of `x`, or an empty tensor to count each as 1.
+
+    Returns:
+        `size` sums, in the dtype of `weights`.
+
+    Example:
+        >>> bincount(torch.tensor([0, 2, 2, 7]), 3, torch.empty(0))
+        tensor([1., 0., 2.])
+    """
     weights = weights if weights.numel() else weights.new_ones(x.shape)
     return segment_reduce(weights, torch.where(x < size, x, -1), "sum", size)
 

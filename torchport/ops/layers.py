@@ -17,7 +17,22 @@ def batch_norm(
     eps: float,
     dim: int = -1,
 ) -> Tensor:
-    """Normalize each channel of `dim` by these statistics, or else by the batch's own."""
+    """Batch normalization that updates no moving statistics.
+
+    Args:
+        x: The input.
+        scale, offset: Gamma and beta, with one value for each channel.
+        mean, variance: The statistics to normalize with. By default, the batch's own.
+        eps: Added to the variance.
+        dim: The channel axis.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> batch_norm(torch.tensor([1.0, 3.0])[:, None], torch.ones(1), torch.zeros(1), eps=0).T
+        tensor([[-1.,  1.]])
+    """
     y = x.movedim(dim, -1).to(scale.dtype)
     if mean is None or variance is None:
         axes = tuple(range(x.dim() - 1))
@@ -28,24 +43,60 @@ def batch_norm(
 
 
 def batch_moments(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and unbiased variance, as a fused batch norm reports them."""
+    """The batch statistics that TensorFlow's fused batch norm reports.
+
+    Args:
+        x: The input.
+        dim: The channel axis.
+
+    Returns:
+        Each channel's mean and unbiased variance, without gradients.
+
+    Example:
+        >>> batch_moments(torch.tensor([[1.0], [3.0]]))
+        (tensor([2.]), tensor([2.]))
+    """
     rows = x.detach().movedim(dim, -1).flatten(0, -2).float()
     count = rows.shape[0]
     return rows.mean(0), rows.var(0, correction=0) * (count / torch.sym_max(count - 1, 1))
 
 
 def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
-    """Divide by `(bias + alpha * squares) ** beta`, with the squares of nearby channels summed."""
+    """Local response normalization over the last axis, as `tf.nn.lrn` computes it.
+
+    Args:
+        x: The input.
+        radius: How many channels on each side go into `squares`, the sum of squared inputs.
+        bias, alpha, beta: The constants in the formula below.
+
+    Returns:
+        `x / (bias + alpha * squares) ** beta`.
+
+    Example:
+        >>> local_response_norm(torch.tensor([3.0, 4.0]), 1, bias=0, alpha=1, beta=0.5)
+        tensor([0.6000, 0.8000])
+    """
     squares, channels = F.pad(x.square(), (radius, radius)), x.shape[-1]
     total = sum(squares[..., start : start + channels] for start in range(2 * radius + 1))
     return torch.mul(x, (bias + alpha * total) ** -beta)
 
 
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's cross-entropy, with the gradient `softmax(logits) - labels`.
+    """Softmax cross-entropy with TensorFlow's gradient, `softmax(logits) - labels`.
 
-    `F.cross_entropy` has that gradient only for a row of labels that sums to 1, and so trains
-    otherwise on padding, on several labels at once, and on labels scaled by a reward.
+    `F.cross_entropy` has that gradient only if a row of labels sums to 1. It would train
+    differently on padding, on several labels at once, and on labels scaled by a reward.
+
+    Args:
+        logits: Scores, with the classes on the last axis.
+        labels: One-hot or soft labels of the same shape.
+
+    Returns:
+        The loss of each row.
+
+    Example:
+        >>> softmax_cross_entropy(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))  # log(2)
+        tensor([0.6931])
     """
     loss = -(labels * logits.log_softmax(-1)).sum(-1)
     normalizer = logits.logsumexp(-1)
@@ -53,7 +104,22 @@ def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def ctc_loss(logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
-    """The CTC loss of `[time, batch, classes]` against sparse labels. The last class is blank."""
+    """The CTC loss for sparse labels, as `tf.nn.ctc_loss` computes it.
+
+    Args:
+        logits: `[time, batch, classes]`. The last class is the blank.
+        indices: The `(example, position)` of each label.
+        labels: The labels' classes.
+        lengths: The number of steps in each sequence.
+
+    Returns:
+        The loss of each example.
+
+    Example:
+        >>> indices, labels = torch.tensor([[0, 0]]), torch.tensor([0])
+        >>> ctc_loss(torch.zeros(1, 1, 2), indices, labels, torch.tensor([1]))  # log(2)
+        tensor([0.6931])
+    """
     time, batch, classes = logits.shape
     targets = sparse_to_dense(indices, [batch, time], labels, labels.new_zeros(()))
     counts = indices[:, 0].bincount(minlength=batch)
@@ -71,7 +137,24 @@ def lstm_step(
     forget_bias: float = 1.0,
     cell_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One step of `LSTMBlockCell`: the new memory and output. Gradients pass through its clip."""
+    """One step of TensorFlow's `LSTMBlockCell`.
+
+    Args:
+        x: `[batch, features]`.
+        memory, hidden: The cell state and the last output, each `[batch, units]`.
+        kernel, bias: The weights, with the gates in the order i, g, f, o.
+        peepholes: The peephole weights of the input, forget and output gates.
+        forget_bias: A constant that is added to the forget gate.
+        cell_clip: The largest magnitude of the cell state. Gradients pass through the clipping.
+
+    Returns:
+        The new cell state and the new output.
+
+    Example:
+        >>> x, state = torch.ones(1, 3), torch.zeros(1, 2)
+        >>> [part.shape for part in lstm_step(x, state, state, torch.ones(5, 8), torch.zeros(8))]
+        [torch.Size([1, 2]), torch.Size([1, 2])]
+    """
     i, g, f, o = torch.addmm(bias, torch.cat([x, hidden], 1), kernel).chunk(4, 1)
     if peepholes:
         i, f = i + peepholes[0] * memory, f + peepholes[1] * memory
@@ -94,7 +177,22 @@ def lstm_steps(
     forget_bias: float = 1.0,
     cell_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The memories and outputs of `count` steps along `[time, batch, features]`, then zeros."""
+    """Run `lstm_step` over a sequence, as TensorFlow's `BlockLSTM` does.
+
+    It takes the arguments of `lstm_step`, except for these.
+
+    Args:
+        x: `[time, batch, features]`.
+        count: The number of steps to run.
+
+    Returns:
+        The cell states and the outputs of all steps. They are zero after the first `count`.
+
+    Example:
+        >>> x, state = torch.ones(4, 1, 3), torch.zeros(1, 2)
+        >>> lstm_steps(x, 3, state, state, torch.ones(5, 8), torch.zeros(8))[1][3]
+        tensor([[0., 0.]])
+    """
     states, steps = (memory, hidden), []
     for features in x[:count]:
         states = lstm_step(features, *states, kernel, bias, peepholes, forget_bias, cell_clip)
@@ -107,7 +205,22 @@ def lstm_steps(
 def gru_step(
     x: Tensor, hidden: Tensor, gate_kernel: Tensor, kernel: Tensor, gate_bias: Tensor, bias: Tensor
 ) -> Tensor:
-    """One step of `GRUBlockCell`."""
+    """One step of TensorFlow's `GRUBlockCell`.
+
+    Args:
+        x: `[batch, features]`.
+        hidden: The state, `[batch, units]`.
+        gate_kernel, gate_bias: The weights of the reset and update gates.
+        kernel, bias: The weights of the candidate state.
+
+    Returns:
+        The new state.
+
+    Example:
+        >>> x = hidden = torch.ones(1, 1)
+        >>> gru_step(x, hidden, *(torch.zeros(shape) for shape in [(2, 2), (2, 1), 2, 1]))
+        tensor([[0.5000]])
+    """
     gates = torch.addmm(gate_bias, torch.cat([x, hidden], 1), gate_kernel)
     reset, keep = gates.sigmoid().chunk(2, 1)
     candidate = torch.addmm(bias, torch.cat([x, reset * hidden], 1), kernel).tanh()

@@ -11,11 +11,20 @@ _SMALLEST_ENERGY = 1e-12
 def ctc_greedy_decode(
     logits: Tensor, lengths: Tensor, merge_repeated: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The best class at each step of `[time, batch, classes]`, without blanks: the last class.
+    """Decode CTC outputs by taking the best class at each step, and dropping the blanks.
+
+    Args:
+        logits: `[time, batch, classes]`. The last class is the blank.
+        lengths: The number of steps in each sequence.
+        merge_repeated: Whether a label that repeats in consecutive steps is kept only once.
 
     Returns:
-        The labels' `[n, 2]` indices, their values and their dense shape, as a sparse tensor has
-        them. Then `[batch, 1]`: the negative sum of the chosen logits.
+        The labels as a sparse tensor: `[n, 2]` indices, values and dense shape. The fourth item is
+        the negative sum of the chosen logits, of shape `[batch, 1]`.
+
+    Example:
+        >>> ctc_greedy_decode(torch.eye(3)[[1, 1, 2, 0], None], torch.tensor([4]))[1]
+        tensor([1, 0])
     """
     best, labels = logits.detach().transpose(0, 1).max(-1)
     running = torch.arange(logits.shape[0], device=logits.device) < lengths[:, None]
@@ -28,7 +37,22 @@ def ctc_greedy_decode(
 
 
 def gather_tree(steps: Tensor, parents: Tensor, lengths: Tensor, end: Tensor | int) -> Tensor:
-    """Follow each beam of `[time, batch, beams]` back through its parents. `end` pads it."""
+    """Reconstruct the full sequences of a beam search, by following each beam's parents.
+
+    Args:
+        steps: The token that each beam chose, as `[time, batch, beams]`.
+        parents: The beam that each of those tokens extended.
+        lengths: The number of steps for each example.
+        end: The end token, which also fills the rest of a finished sequence.
+
+    Returns:
+        The sequences, as `[time, batch, beams]`.
+
+    Example:
+        >>> steps, parents = torch.tensor([[[1, 2]], [[3, 4]]]), torch.tensor([[[0, 0]], [[1, 1]]])
+        >>> gather_tree(steps, parents, torch.tensor([2]), end=0)[:, 0].T.tolist()
+        [[2, 3], [2, 4]]
+    """
     beams = torch.arange(steps.shape[2], device=steps.device).expand(steps.shape[1:])
     tokens = []
     for time in reversed(range(steps.shape[0])):
@@ -40,7 +64,21 @@ def gather_tree(steps: Tensor, parents: Tensor, lengths: Tensor, end: Tensor | i
 
 
 def spectrogram(audio: Tensor, window: int, stride: int, squared: bool = False) -> Tensor:
-    """`[channels, frames, bins]` from `[samples, channels]`, under a periodic Hann window."""
+    """The magnitude spectrogram of TensorFlow's `AudioSpectrogram`, with a periodic Hann window.
+
+    Args:
+        audio: `[samples, channels]`.
+        window: The number of samples in a frame.
+        stride: The number of samples between the starts of frames.
+        squared: Whether to return squared magnitudes.
+
+    Returns:
+        `[channels, frames, bins]`.
+
+    Example:
+        >>> spectrogram(torch.ones(32, 1), 16, 8).shape
+        torch.Size([1, 3, 9])
+    """
     size, signal = 1 << (window - 1).bit_length(), audio.detach().T.double()
     if signal.shape[1] < window:
         return audio.new_zeros(signal.shape[0], 0, size // 2 + 1)
@@ -56,7 +94,22 @@ def mfcc(
     filters: int = 40,
     band: tuple[float, float] = (20, 4000),
 ) -> Tensor:
-    """The mel-frequency cepstral coefficients of a squared `spectrogram`."""
+    """Mel-frequency cepstral coefficients, as TensorFlow's `Mfcc` op computes them.
+
+    Args:
+        power: The result of `spectrogram` with `squared=True`.
+        sample_rate: The audio's samples per second.
+        coefficients: How many coefficients to return for each frame.
+        filters: The number of mel filters.
+        band: The lowest and the highest frequency, in hertz.
+
+    Returns:
+        `[channels, frames, coefficients]`.
+
+    Example:
+        >>> mfcc(torch.ones(1, 5, 257), 16000).shape
+        torch.Size([1, 5, 13])
+    """
 
     def count(size: int) -> Tensor:
         return torch.arange(size, dtype=torch.float64, device=power.device)

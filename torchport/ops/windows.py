@@ -37,8 +37,13 @@ def conv(
     Args:
         x: The input.
         kernel: `[*window, in, out]`, or `[*window, in, multiplier]` if `depthwise`.
-        stride: One number, or one for each spatial axis. Likewise `dilation`.
+        stride, dilation: One number, or one for each spatial axis.
         padding: "same", "valid", or a `(before, after)` pair for each spatial axis.
+        depthwise: Whether each input channel is convolved separately.
+        channels_first: Whether the channels are on axis 1. By default they are last.
+
+    Returns:
+        The convolved tensor, in the layout of `x`.
 
     Example:
         >>> conv(torch.ones(1, 5, 5, 3), torch.ones(3, 3, 3, 8), 2, "same").shape
@@ -65,7 +70,25 @@ def conv_transpose(
     depthwise: bool = False,
     channels_first: bool = False,
 ) -> Tensor:
-    """The gradient of `conv` for an input of this `shape`. The kernel is `[*window, out, in]`."""
+    """A transposed convolution, which is the gradient of `conv` with respect to its input.
+
+    Args:
+        x: The input.
+        kernel: `[*window, out, in]`.
+        shape: The shape of the result.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "same", "valid", or a `(before, after)` pair for each spatial axis.
+        dilation: The spacing of a window's elements: one number, or one for each spatial axis.
+        depthwise: Whether it is the gradient of a depthwise convolution.
+        channels_first: Whether the channels are on axis 1. By default they are last.
+
+    Returns:
+        A tensor of that `shape`.
+
+    Example:
+        >>> conv_transpose(torch.ones(1, 3, 2), torch.ones(3, 8, 2), [1, 5, 8], 2, "same").shape
+        torch.Size([1, 5, 8])
+    """
     x, weight = x if channels_first else x.movedim(-1, 1), _weight(kernel, depthwise)
     axes, sizes = weight.dim() - 2, shape[2:] if channels_first else shape[1:-1]
     stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
@@ -81,21 +104,67 @@ def conv_transpose(
 def max_pool(
     x: Tensor, window: Ints, stride: Ints, padding: str = "valid", *, channels_first: bool = False
 ) -> Tensor:
-    """The largest element of each window."""
+    """Max pooling in one to three dimensions.
+
+    Args:
+        x: The input.
+        window: The window's size: one number, or one for each spatial axis.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "same" or "valid".
+        channels_first: Whether the channels are on axis 1. By default they are last.
+
+    Returns:
+        The largest element of each window, in the layout of `x`.
+
+    Example:
+        >>> max_pool(torch.tensor([[[1.0], [3.0], [5.0]]]), 2, 2, "same").flatten()
+        tensor([3., 5.])
+    """
     return _pool(_MAX[x.dim() - 2](window, stride, padding), x, channels_first)
 
 
 def avg_pool(
     x: Tensor, window: Ints, stride: Ints, padding: str = "valid", *, channels_first: bool = False
 ) -> Tensor:
-    """The mean of each window, in which padding does not count."""
+    """Average pooling in one to three dimensions. Padding does not count towards the average.
+
+    Args:
+        x: The input.
+        window: The window's size: one number, or one for each spatial axis.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "same" or "valid".
+        channels_first: Whether the channels are on axis 1. By default they are last.
+
+    Returns:
+        The mean of each window, in the layout of `x`.
+
+    Example:
+        >>> avg_pool(torch.tensor([[[1.0], [3.0], [5.0]]]), 2, 2, "same").flatten()
+        tensor([2., 5.])
+    """
     return _pool(_AVERAGE[x.dim() - 2](window, stride, padding), x, channels_first)
 
 
 def max_pool_with_argmax(
     x: Tensor, window: Ints, stride: Ints, padding: str = "valid", *, across_batch: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`max_pool` of images, and where each maximum lies in its flattened image or batch."""
+    """Max pooling of images that also says where each maximum was.
+
+    Args:
+        x: `[batch, height, width, channels]`.
+        window: The window's size: one number, or one for each spatial axis.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "same" or "valid".
+        across_batch: Whether the indices refer to the flattened batch, not the flattened image.
+
+    Returns:
+        The maxima, and their flat indices.
+
+    Example:
+        >>> x = torch.tensor([0.0, 1.0, 9.0, 2.0]).view(1, 2, 2, 1)
+        >>> [part.item() for part in max_pool_with_argmax(x, 2, 2)]
+        [9.0, 2]
+    """
     places = torch.arange(x.numel(), device=x.device).view(x.shape)
     places = places if across_batch else places[:1].expand_as(x)
     values, best = _patches(x, window, stride, padding, 1, -math.inf).max(3, keepdim=True)
@@ -107,14 +176,44 @@ def max_pool_with_argmax(
 def extract_patches(
     x: Tensor, window: Ints, stride: Ints = 1, padding: str = "valid", dilation: Ints = 1
 ) -> Tensor:
-    """Each window of the images, flattened into the channels."""
+    """Flatten each window of the images into the channels, as `tf.image.extract_patches` does.
+
+    Args:
+        x: `[batch, height, width, channels]`.
+        window: The window's size: one number, or one for each spatial axis.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "same" or "valid".
+        dilation: The spacing of a window's elements: one number, or one for each spatial axis.
+
+    Returns:
+        `[batch, rows, columns, window's height * window's width * channels]`.
+
+    Example:
+        >>> extract_patches(torch.zeros(1, 4, 4, 3), 2, 2).shape
+        torch.Size([1, 2, 2, 12])
+    """
     return _patches(x, window, stride, padding, dilation).flatten(3)
 
 
 def dilate(
     x: Tensor, kernel: Tensor, stride: Ints = 1, padding: str = "valid", dilation: Ints = 1
 ) -> Tensor:
-    """Morphological dilation: the largest sum of a window's pixel and the kernel's."""
+    """Morphological dilation, as `tf.nn.dilation2d` computes it.
+
+    Args:
+        x: `[batch, height, width, channels]`.
+        kernel: `[height, width, channels]`.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "same" or "valid".
+        dilation: The spacing of a window's elements: one number, or one for each spatial axis.
+
+    Returns:
+        For each window, the largest sum of a pixel and the kernel's value at that position.
+
+    Example:
+        >>> dilate(torch.arange(4.0).view(1, 2, 2, 1), torch.ones(2, 2, 1)).item()
+        4.0
+    """
     patches = _patches(x, kernel.shape[:2], stride, padding, dilation, -math.inf)
     return (patches + kernel.flatten(0, 1)).max(3).values
 

@@ -20,6 +20,21 @@ class AdamOptimizer(TFOptimizer):
 
     torch adds epsilon after correcting `v`, so its first steps on small gradients are longer.
     A sparse gradient counts as zero in the rows that it leaves out, and those rows still move.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        beta1, beta2: The decay rates of `m` and `v`.
+        epsilon: A small constant that prevents division by zero.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> AdamOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9000])
     """
 
     _slots = {"m": 0.0, "v": 0.0}
@@ -75,6 +90,23 @@ class RMSPropOptimizer(TFOptimizer):
         w -= a
 
     In torch, `rms` starts at 0 and not 1, epsilon is outside the root, and `a` holds no rate.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        decay: The decay rate of `rms` and `mg`.
+        momentum: The decay rate of past updates.
+        epsilon: A small constant that prevents division by zero.
+        use_locking: Accepted for compatibility. It has no effect.
+        centered: Whether to divide by the gradient's variance, not its mean square.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> RMSPropOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9000])
     """
 
     _slots = {"rms": 1.0, "mg": 0.0, "momentum": 0.0}
@@ -119,6 +151,20 @@ class AdagradOptimizer(TFOptimizer):
         w -= rate * g / sqrt(accumulator)
 
     In torch the accumulator starts at 0, so the first step has the full length of the rate.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        initial_accumulator_value: The accumulator's value before the first step.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> AdagradOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9047])
     """
 
     _slots = {"accumulator": "initial_accumulator_value"}
@@ -165,6 +211,21 @@ class AdadeltaOptimizer(TFOptimizer):
         u = g * sqrt(accum_update + epsilon) / sqrt(accum + epsilon)
         accum_update = rho * accum_update + (1 - rho) * u**2
         w -= rate * u
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        rho: The decay rate of both moving averages.
+        epsilon: A small constant that prevents division by zero.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> AdadeltaOptimizer([weight], 1.0, epsilon=0.05).step()
+        >>> weight.data
+        tensor([0.2929])
     """
 
     _slots = {"accum": 0.0, "accum_update": 0.0}

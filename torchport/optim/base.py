@@ -26,15 +26,26 @@ _SETTINGS_OF_TORCH = ("weight_decay", "betas", "eps", "nesterov", "amsgrad", "ma
 
 
 class TFOptimizer(Optimizer):
-    """A `torch.optim.Optimizer` that follows one of `tf.train`'s.
+    """The base class of the optimizers that follow TensorFlow's update rules.
 
     A parameter's state holds its slots under TensorFlow's names, and `step`, the number of updates
     it has had. A parameter with no gradient is left alone. A sparse gradient updates only the rows
-    that it names, in the parameter and in its slots. A group with `"rows_only": True` treats a
-    dense gradient alike, and updates the rows in which it is not zero.
+    that it names, in the parameter and in its slots. In a group with `"rows_only": True`, a dense
+    gradient updates only the rows in which it is not zero.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        name: The name that TensorFlow gave this optimizer's slots.
+        **settings: The rule's constants, which become the defaults of each parameter group.
 
     Attributes:
         tf_name: The name that TensorFlow gives this optimizer's slots, such as "Adam".
+
+    Example:
+        >>> optimizer = torchport.optim.AdamOptimizer(nn.Linear(1, 1).parameters())
+        >>> isinstance(optimizer, TFOptimizer), optimizer.slot_names
+        (True, ('m', 'v'))
     """
 
     _slots: ClassVar[Mapping[str, float | str]] = {}  # first values, or the settings that hold them

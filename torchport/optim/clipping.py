@@ -48,10 +48,22 @@ class _Sums:
 
 
 class LookupGradients:
-    """Follows the gradients of embeddings, so that they can be clipped as in TensorFlow.
+    """Tracks the gradients of embedding lookups, so that they can be clipped as in TensorFlow.
 
-    TensorFlow keeps a row for each lookup, and takes the norm before it adds the rows of a word
-    that came twice. Make one of these with the network, and give it to `clip_by_global_norm`.
+    TensorFlow keeps one gradient row for each lookup. If a word occurs twice, it takes the norm
+    before it adds the two rows, and torch takes it after. Create this object together with the
+    network, and pass it to `clip_by_global_norm`.
+
+    Args:
+        *embeddings: The embedding layers to track.
+
+    Example:
+        >>> words = nn.Embedding(3, 1)
+        >>> lookups = LookupGradients(words)
+        >>> words(torch.tensor([0, 0, 0, 0])).sum().backward()  # four rows of 1 have the norm 2
+        >>> clip_by_global_norm(words.parameters(), 1.0, lookups)
+        >>> words.weight.grad[0]
+        tensor([2.])
     """
 
     def __init__(self, *embeddings: nn.Embedding) -> None:

@@ -10,7 +10,21 @@ from torchport_compat.torch_utils.torch_internals import fused_sgd
 
 
 class GradientDescentOptimizer(TFOptimizer):
-    """`tf.train.GradientDescentOptimizer`: `w -= rate * g`."""
+    """`tf.train.GradientDescentOptimizer`: `w -= rate * g`.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> GradientDescentOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9000])
+    """
 
     def __init__(
         self,
@@ -33,6 +47,21 @@ class MomentumOptimizer(TFOptimizer):
         w -= rate * (g + momentum * a)
 
     The slot holds no rate, so a new rate applies to past gradients too.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        momentum: The decay rate of past gradients.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+        use_nesterov: Whether to use Nesterov's momentum.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> MomentumOptimizer([weight], 0.1, momentum=0.9, use_nesterov=True).step()
+        >>> weight.data
+        tensor([0.8100])
     """
 
     _slots = {"momentum": 0.0}

@@ -31,10 +31,19 @@ _TENSORFLOW_PREFIX = re.compile(r"^(tf|tensorflow)\.(compat\.v1\.)?train\.")
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
-    """Find the optimizer that `create` would make.
+    """Find the optimizer class that `create` would use.
 
-    An exact class name is that class: "AdamOptimizer" is TensorFlow's, "Adam" and "AdamW" are
-    torch's. In any other spelling, such as "adam", TensorFlow's comes first.
+    Args:
+        name: An exact class name means that class: "AdamOptimizer" is TensorFlow's, and "Adam" and
+            "AdamW" are torch's. Any other spelling, such as "adam", means TensorFlow's if it has
+            one.
+
+    Returns:
+        The class.
+
+    Example:
+        >>> optimizer_class("adam").__name__, optimizer_class("Adam").__name__
+        ('AdamOptimizer', 'Adam')
     """
     exact, loose = _classes()
     if isinstance(name, str):
@@ -62,6 +71,9 @@ def create(name: str, params: ParamsT, /, **kwargs: Any) -> Optimizer:
         params: Parameters, or groups of them.
         **kwargs: The optimizer's own arguments. Every optimizer takes its rate as `learning_rate`
             or `lr`: a number, or a function of the step.
+
+    Returns:
+        The optimizer.
 
     Example:
         >>> weight = torch.nn.Parameter(torch.zeros(1))

@@ -18,6 +18,21 @@ class ProximalGradientDescentOptimizer(TFOptimizer):
     """`tf.train.ProximalGradientDescentOptimizer`.
 
     `w = shrink(w - rate * g, rate * l1) / (1 + rate * l2)`
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        l1_regularization_strength: `l1` in the formula.
+        l2_regularization_strength: `l2` in the formula.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> ProximalGradientDescentOptimizer([weight], 0.1, l1_regularization_strength=1.0).step()
+        >>> weight.data
+        tensor([0.8000])
     """
 
     def __init__(
@@ -49,6 +64,22 @@ class ProximalAdagradOptimizer(TFOptimizer):
         accumulator += g**2
         r = rate / sqrt(accumulator)
         w = shrink(w - r * g, r * l1) / (1 + r * l2)
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        initial_accumulator_value: The accumulator's value before the first step.
+        l1_regularization_strength: `l1` in the formula.
+        l2_regularization_strength: `l2` in the formula.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> ProximalAdagradOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9047])
     """
 
     _slots = {"accumulator": "initial_accumulator_value"}
@@ -97,6 +128,23 @@ class AdagradDAOptimizer(TFOptimizer):
 
     The weights are computed from the slots alone: their first values are forgotten at once.
     `global_step` is the number of the first step, and the optimizer counts on from it.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        global_step: The number of the first step.
+        initial_gradient_squared_accumulator_value: That accumulator's value before the first step.
+        l1_regularization_strength: `l1` in the formula.
+        l2_regularization_strength: `l2` in the formula.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> AdagradDAOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([-0.0953])
     """
 
     _slots = {
@@ -149,6 +197,25 @@ class FtrlOptimizer(TFOptimizer):
         w = -shrink(linear, l1) / (accum**p / rate + 2 * l2)
 
     A step at a rate of zero, which TensorFlow refuses, changes nothing.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        learning_rate_power: How fast the rate falls as gradients accumulate. Zero keeps it fixed.
+        initial_accumulator_value: The accumulator's value before the first step.
+        l1_regularization_strength: `l1` in the formula.
+        l2_regularization_strength: `l2` in the formula.
+        use_locking: Accepted for compatibility. It has no effect.
+        name: The name that TensorFlow gave this optimizer's slots.
+        accum_name, linear_name: Accepted for compatibility. They have no effect.
+        l2_shrinkage_regularization_strength: `l2_shrinkage` in the formula.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> FtrlOptimizer([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.6031])
     """
 
     _slots = {"accum": "initial_accumulator_value", "linear": 0.0}

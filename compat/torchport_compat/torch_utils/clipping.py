@@ -11,6 +11,13 @@ def clip(x: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
 
     That is TensorFlow's rule. It was torch's too, but torch 2.16 gives such a value none, or half.
 
+    Args:
+        x: The input.
+        min, max: The bounds, as numbers or tensors. None means no bound.
+
+    Returns:
+        The clipped tensor.
+
     Example:
         >>> x = torch.tensor([-1.0, 0.0, 1.0], requires_grad=True)
         >>> torch.autograd.grad(clip(x, min=0).sum(), x)
