@@ -17,6 +17,7 @@ from torchport.translation.choosing import Choice, choose
 from torchport.translation.ir import Request
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
+from torchport.translation.reading import read_model
 from torchport.translation.report import TranslationReport
 from torchport.translation.training.loss_source import LOSS
 from torchport.translation.training.revising import revised
@@ -30,7 +31,7 @@ from torchport_compat.errors import (
     printable,
 )
 from torchport_compat.files import StrPath, atomic_folder, refuse_filled_folder
-from torchport_compat.graph import Graph, read_graph
+from torchport_compat.graph import Graph
 from torchport_compat.paths import as_path
 from torchport_compat.recipes import RecipeSource, load_recipe
 from torchport_compat.torch_utils.weights_file import write_state
@@ -212,7 +213,7 @@ def _warn(messages: Sequence[str]) -> None:
 @contextmanager
 def _opened(path: StrPath, begin: Callable[[str], None] = lambda stage: None) -> Iterator[Graph]:
     begin("Reading")
-    graph = read_graph(path)
+    graph = read_model(path)
     try:
         if graph.has_objects:
             raise CheckpointError(

@@ -42,9 +42,9 @@ def run(args: argparse.Namespace) -> None:
         if args.stats or args.json:
             raise ConfigError("--stats and --json are for a checkpoint's tensors, not for --graph.")
         from torchport.translation.overview import overview
-        from torchport_compat.graph import read_graph
+        from torchport.translation.reading import read_model
 
-        print(overview(read_graph(args.path), is_shown))
+        print(overview(read_model(args.path), is_shown))
         return
     try:
         checkpoint = open_checkpoint(args.path)

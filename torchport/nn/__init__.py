@@ -13,6 +13,7 @@ from torchport.nn.conv import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
+from torchport.nn.conv_cell import ConvLSTMCell
 from torchport.nn.dense import Dense, Flatten
 from torchport.nn.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from torchport.nn.recurrent import RNN, Bidirectional
@@ -34,6 +35,7 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvLSTMCell",
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",

@@ -55,8 +55,16 @@ class BatchNorm(BatchNormBase):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, training: bool | Tensor | None = None) -> Tensor:
-        """Normalize. `training` says whether by the batch's statistics, if not the layer's mode."""
+    def forward(
+        self, input: Tensor, training: bool | Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Normalize.
+
+        Args:
+            input: `[batch, channels, *space]`.
+            training: Whether to use the batch's statistics. By default, the layer's mode says.
+            mask: `[batch, *space]` booleans that say which positions count in those statistics.
+        """
         check_input_axes(self, input)
         mean, variance, rate = self.running_mean, self.running_var, self.momentum
         if not (self.training if training is None else training):
@@ -69,10 +77,11 @@ class BatchNorm(BatchNormBase):
         joined = self.synchronized and has_peers()
         # XLA's kernel, unlike the others, leaves out Bessel's correction.
         # ONNX's optimizer folds any batch norm into a convolution, by its moving statistics.
-        if joined or torch.compiler.is_exporting() or count < 2 or input.device.type == "xla":
+        is_special = joined or count < 2 or mask is not None
+        if is_special or torch.compiler.is_exporting() or input.device.type == "xla":
             return normalize_batch(
                 input, mean, variance, self.weight, self.bias, rate, self.eps,
-                bessel=self.fused, joined=joined,
+                bessel=self.fused, joined=joined, mask=mask,
             )  # fmt: skip
         if self.fused:
             return F.batch_norm(input, mean, variance, self.weight, self.bias, True, rate, self.eps)

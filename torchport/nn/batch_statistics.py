@@ -1,6 +1,7 @@
 """Batch normalization written out, for what torch's kernel cannot do.
 
-That is a batch of one value, a batch spread over processes, and Bessel's correction on XLA.
+That is a batch of one value, one with a mask or spread over processes, and Bessel's correction
+on XLA.
 """
 
 import threading
@@ -45,16 +46,18 @@ def normalize_batch(
     *,
     bessel: bool,
     joined: bool,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Do what `F.batch_norm` does in training.
 
     Args:
         bessel: Whether the moving variance takes Bessel's correction.
         joined: Whether the batch is those of all processes together. Their sizes may differ.
+        mask: Which of the `[batch, *space]` positions count.
     """
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     per_channel = [-1] + [1] * (input.dim() - 2)
-    count, mean, variance = _moments(values, joined)
+    count, mean, variance = _moments(values, joined, mask)
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             rate = (momentum * (count > 0)).to(running_mean.dtype)
@@ -68,14 +71,21 @@ def normalize_batch(
     return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)
 
 
-def _moments(values: Tensor, joined: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(values: Tensor, joined: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and biased variance of each channel."""
     axes = [0, *range(2, values.dim())]
-    if values.numel():
-        variance, mean = torch.var_mean(values, axes, correction=0)
+    if mask is not None:
+        counted = mask.unsqueeze(1)
+        count = mask.sum().to(values.dtype).expand(values.shape[1])
+        centre = values.where(counted, 0).sum(axes, keepdim=True) / count[0].clamp(min=1)
+        variance = (values - centre).where(counted, 0).square().sum(axes) / count.clamp(min=1)
+        mean = centre.flatten()
     else:
-        variance = mean = values.sum(axes)
-    count = torch.full_like(mean, values.numel() // values.shape[1])
+        is_empty = not values.numel()
+        variance, mean = (
+            [values.sum(axes)] * 2 if is_empty else torch.var_mean(values, axes, correction=0)
+        )
+        count = torch.full_like(mean, values.numel() // values.shape[1])
     if not joined:
         return count, mean, variance
     # Sums of squares need only one exchange, and in float64 they do not cancel.

@@ -240,16 +240,18 @@ class Bidirectional(nn.Module):
         inputs: Tensor | Sequence[Tensor],
         initial_state: States | None = None,
         lengths: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> Any:
-        """Take the arguments of `RNN.forward`, but for `mask`."""
+        """Take the arguments of `RNN.forward`."""
         inputs, states = _separate(inputs, initial_state)
         lengths = _checked_lengths(inputs, lengths)
         split = len(self.forward_layer.state_shapes)
+        masked = {} if mask is None else {"mask": mask}  # a subclass's forward may take none
         forward, *forward_states = _as_list(
-            self.forward_layer(inputs, states and states[:split], lengths)
+            self.forward_layer(inputs, states and states[:split], lengths, **masked)
         )
         backward, *backward_states = _as_list(
-            self.backward_layer(inputs, states and states[split:], lengths)
+            self.backward_layer(inputs, states and states[split:], lengths, **masked)
         )
         if self.backward_layer.return_sequences:
             backward = reverse(backward, lengths)

@@ -49,6 +49,7 @@ class Check:
         outputs: The largest difference of an output, relative to the larger of 1 and its values.
         gradients: The largest difference of a gradient, relative to its norm.
         reason: What went wrong, if anything did.
+        claim: What was compared with what.
     """
 
     passed: bool | None
@@ -56,6 +57,7 @@ class Check:
     outputs: float = 0.0
     gradients: float = 0.0
     reason: str = ""
+    claim: str = "the layers agree with an op-by-op translation"
 
     def __str__(self) -> str:
         if self.passed is None:
@@ -64,7 +66,7 @@ class Check:
             return f"The self-check failed: {self.reason}."
         sizes = "two sizes" if len(set(self.shapes)) > 1 else "one size"
         return (
-            f"Self-check: the layers agree with an op-by-op translation at {sizes}, within "
+            f"Self-check: {self.claim} at {sizes}, within "
             f"{self.outputs:.0e} in outputs and {self.gradients:.0e} in gradients."
         )
 
@@ -84,6 +86,7 @@ class Reference:
         self._runs: list[_Run] = []
         self._calls = _SPARE_CALLS + 100 * len(program.ops)
         self._names = {parts[0].value: name for name, parts in plain.sources.items()}
+        self._sources = plain.sources
         shapes: Any = (x.shape or () for op in program.ops for x in op.outputs)
         self._is_too_large = any(math.prod(n or 1 for n in x) > _MOST_ELEMENTS for x in shapes)
         if self._is_too_large:
@@ -138,7 +141,10 @@ class Reference:
             theirs = {x.value: expected.gradients.get(self._names.get(x.value)) for x in parts}
             if name in run.gradients and all(x is not None for x in theirs.values()):
                 ours = run.gradients[name]
-                pairs.append((ours, laid_out(parts, theirs.__getitem__, ours)))  # type: ignore[arg-type]
+                # A Keras model has its layers from the start, so both sides have one layout.
+                is_laid_out = self._sources[self._names[parts[0].value]] == parts
+                own = [Source(parts[0].value)] if is_laid_out else parts
+                pairs.append((ours, laid_out(own, theirs.__getitem__, ours)))  # type: ignore[arg-type]
         pairs = [(ours, theirs) for ours, theirs in pairs if theirs.isfinite().all()]
         # A gradient that is zero but for rounding, as a bias's before a norm, has no scale.
         floor = 1e-3 * max([1e-6, *(float(theirs.norm()) for _, theirs in pairs)])

@@ -46,7 +46,8 @@ def lift_checked(
     """
     plain, context = start(), start()
     if not (used := lift(context, (), progress)):
-        return Lifted(context, Check(None, reason="the source is op by op, with no layers"), [])
+        form = "layer by layer" if context.graph.keras else "op by op, with no layers"
+        return Lifted(context, Check(None, reason=f"the source is {form}"), [])
     progress(CHECKS[0])
     # Where the inputs of the other functions cannot be guessed, the network's may be.
     for keys in dict.fromkeys([tuple(plain.program.results), (FORWARD,)]):

@@ -3,7 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -206,6 +206,8 @@ def translate_graph(
         lifted = Lifted(start(), skipped, [])
         lift_layers(lifted.context, () if lift else LIFTS, progress)
     context, outcome, warnings, network = lifted
+    if graph.keras and outcome:
+        outcome = replace(outcome, claim="the source agrees with a layer-by-layer translation")
     network = network or lay_out(context.program, arguments, input_names)
     if network.missing and not allow_missing:
         raise _refusal(graph, network.missing)
@@ -213,7 +215,7 @@ def translate_graph(
     notes += context.notes
     if masks:
         notes.append(f"{counted(len(masks), 'pruned variable')} had masks, and keep their zeros.")
-    warnings += [*program.warnings, *guessed]
+    warnings += [*program.warnings, *guessed, *(graph.keras.warnings if graph.keras else ())]
     return Translation(
         graph,
         request,

@@ -12,11 +12,12 @@ from torchport_compat.checkpoint.damage import Damage, Unsupported
 from torchport_compat.expansion import expands_too_far
 
 CONFIG = "config.json"
+METADATA = "metadata.json"
 WEIGHTS = "model.weights.h5"
 
 
-def unpack(path: Path, weights: Path) -> bytes:
-    """Verify the weights and write them to the given file. Return the configuration, if any."""
+def unpack(path: Path, weights: Path) -> dict[str, bytes]:
+    """Verify the weights and write them to the given file. Return the JSON files, by name."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             names, size = archive.namelist(), path.stat().st_size
@@ -27,14 +28,14 @@ def unpack(path: Path, weights: Path) -> bytes:
                     if is_torch
                     else f"it is a zip archive with no {WEIGHTS}. Unpack it and give what it holds"
                 )
-            config = io.BytesIO()
-            if CONFIG in names:
-                if archive.getinfo(CONFIG).file_size > limits.MAX_CONFIG_BYTES:
-                    raise Unsupported(f"{CONFIG} is over {limits.MAX_CONFIG_BYTES:,} bytes")
-                _copy(archive, CONFIG, size, config)
+            texts = {name: io.BytesIO() for name in (CONFIG, METADATA) if name in names}
+            for name, text in texts.items():
+                if archive.getinfo(name).file_size > limits.MAX_CONFIG_BYTES:
+                    raise Unsupported(f"{name} is over {limits.MAX_CONFIG_BYTES:,} bytes")
+                _copy(archive, name, size, text)
             with open(weights, "wb") as target:
                 _copy(archive, WEIGHTS, size, target)
-            return config.getvalue()
+            return {name: text.getvalue() for name, text in texts.items()}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise Damage(f"the archive is cut short or damaged ({error})") from error
 

@@ -65,12 +65,16 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """The model's configuration, where Keras wrote it."""
         return None
 
+    def keras_compile_config(self) -> dict[str, Any] | None:
+        """The arguments with which a Keras model was compiled, or None."""
+        return None
+
     def keras_optimizer(self) -> dict[str, Any]:
         """The settings of a compiled Keras model's optimizer, with its `class_name`."""
         return {}
 
     def keras_version(self) -> str | None:
-        """The version of Keras that wrote an HDF5 file, where it says."""
+        """The version of Keras that wrote the file, where it says."""
         return None
 
     def keras_layers(self) -> dict[str, list[str]]:

@@ -30,7 +30,7 @@ class KerasCheckpoint(Checkpoint):
 
     def __init__(self, source: CheckpointSource) -> None:
         super().__init__(source)
-        self._file, self._config = self.path, b""
+        self._file, self._texts = self.path, dict[str, bytes]()
         self._remove: Callable[[], object] = lambda: None
         with reading(self.path):
             if source.format == "keras" or not is_local(self.path):
@@ -38,7 +38,7 @@ class KerasCheckpoint(Checkpoint):
                 self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
                 self._file = Path(folder, archive.WEIGHTS)
             if source.format == "keras":
-                self._config = archive.unpack(self.path, self._file)
+                self._texts = archive.unpack(self.path, self._file)
             elif self._file != self.path:
                 copy_file(self.path, self._file)
             self._datasets, self._attributes = hdf5.list_contents(self._file)
@@ -46,17 +46,22 @@ class KerasCheckpoint(Checkpoint):
             self._layers = self._listed_layers() or self._numbered_layers()
 
     def keras_config(self) -> dict[str, Any] | None:
-        text = self._config or "".join(self._attribute("", "model_config"))
-        if not text and self.path.name == archive.WEIGHTS:  # an archive that was unpacked
-            text = head(self.path.with_name(archive.CONFIG), limits.MAX_CONFIG_BYTES)
-        return parse_config(text, self.path)
+        return self._json("model_config") or self._archived(archive.CONFIG)
+
+    def keras_compile_config(self) -> dict[str, Any] | None:
+        compiled = self._json("training_config") or (self.keras_config() or {}).get(
+            "compile_config"
+        )
+        return compiled if compiled and isinstance(compiled, dict) else None
 
     def keras_optimizer(self) -> dict[str, Any]:
-        compiled = parse_config("".join(self._attribute("", "training_config")), self.path)
-        return optimizer_settings(compiled or (self.keras_config() or {}).get("compile_config"))
+        return optimizer_settings(self.keras_compile_config())
 
     def keras_version(self) -> str | None:
-        return "".join(self._attribute("", "keras_version")) or None
+        listed = "".join(self._attribute("", "keras_version"))
+        return (
+            listed or str((self._archived(archive.METADATA) or {}).get("keras_version", "")) or None
+        )
 
     def keras_layers(self) -> dict[str, list[str]]:
         return {layer: list(names) for layer, names in self._layers.items() if names}
@@ -76,6 +81,15 @@ class KerasCheckpoint(Checkpoint):
             if self._file != self.path and not self._file.exists():
                 raise Unsupported("the file has been closed. Read it inside the `with` block")
             return hdf5.read_dataset(self._file, self._datasets[name])
+
+    def _json(self, key: str) -> dict[str, Any] | None:
+        return parse_config("".join(self._attribute("", key)), self.path)
+
+    def _archived(self, name: str) -> dict[str, Any] | None:
+        """One of an archive's JSON files, also once the archive has been unpacked."""
+        if self.path.name == archive.WEIGHTS:
+            return parse_config(head(self.path.with_name(name), limits.MAX_CONFIG_BYTES), self.path)
+        return parse_config(self._texts.get(name, b""), self.path)
 
     def _attribute(self, group: str, key: str) -> list[str]:
         """A list of texts. Keras cuts one that is too long into `key0`, `key1`..."""

@@ -13,6 +13,10 @@ _GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt", ".prototxt", ".graphdef")
 _MOST_LISTED = 20
 
 
+class KerasFileError(CheckpointError):
+    """A graph was looked for in a Keras file, which describes its model as layers instead."""
+
+
 def locate_graph(path: StrPath) -> tuple[Path, Path | None]:
     """Return the graph's file, and the checkpoint's path if that is what was named."""
     given = model_path(path)
@@ -40,12 +44,7 @@ def locate_graph(path: StrPath) -> tuple[Path, Path | None]:
             return meta, None
         raise
     if source.format in ("hdf5", "keras"):
-        raise CheckpointError(
-            printable(
-                f"{given} is a Keras file, and holds no graph to translate. Write the module by "
-                "hand, and load its weights with `load_tf_checkpoint`."
-            )
-        )
+        raise KerasFileError(printable(f"{given} is a Keras file, and holds no graph."))
     graph = source.graph_path()
     return graph or _only_graph(source.path.parent, f"Beside {source.path} lie"), source.path
 

@@ -159,6 +159,7 @@ class KerasInfo(NamedTuple):
         outputs: The outputs, in order.
         activities: Each tensor that has an activity regularizer, with its configuration.
         losses: The tensors that were given to `add_loss`.
+        warnings: What the graph does otherwise than the model did.
     """
 
     version: tuple[int, int]
@@ -167,6 +168,7 @@ class KerasInfo(NamedTuple):
     outputs: tuple[KerasOutput, ...]
     activities: tuple[tuple[Ref, Any], ...] = ()
     losses: tuple[Ref, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)

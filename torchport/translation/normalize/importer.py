@@ -124,7 +124,7 @@ class Importer:
         return _end_loop(self._value(frame.condition), self._results[frame, False], following)
 
     def _node(self, node: Node) -> Sequence[Value]:
-        op, name = plain_op(node), self._prefix + node.name
+        op, name = plain_op(node), node.attrs.get("_name", self._prefix + node.name)
         if "_gradient_op_type" in node.attrs:
             self._shared.custom_gradients.append(name)
         if node.name in self._frames.variables:

@@ -45,7 +45,8 @@ def global_names(network: Network) -> dict[Op, str]:
     ]
     names = namespace.take_all([f"{text}_" * (len(text) < 2) + text for text in wanted])
     found = {op: text.upper() for op, text in zip(network.settings, names, strict=True)}
-    stubs = [f"missing_{identifier(op.kind, 'op')}" for op, _ in network.missing]
+    labels = (op.attrs.get("label", op.kind) for op, _ in network.missing)
+    stubs = [f"missing_{identifier(label, 'op')}" for label in labels]
     return found | dict(
         zip((op for op, _ in network.missing), namespace.take_all(stubs), strict=True)
     )

@@ -1,0 +1,191 @@
+"""Following a model's configuration from its inputs to its outputs, one call at a time."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torchport.translation.inference import make
+from torchport.translation.ir import MALFORMED, Value, ordered
+from torchport.translation.keras.calls import Call, Model, Tensor
+from torchport.translation.keras.config import (
+    MODELS,
+    Arguments,
+    KerasLayer,
+    Link,
+    flatten,
+    map_links,
+)
+from torchport.translation.keras.table import entry_for, translates
+from torchport.translation.keras.version import Version
+from torchport.translation.lowering.table import Unsupported
+from torchport_compat.graph.limits import MAX_NODES
+from torchport_compat.printing import listed
+
+_MOST_CALLS = MAX_NODES // 10
+_LAMBDA = "a Lambda holds Python code, which is never loaded"
+_CUSTOM = "it is no layer of Keras's that torchport knows"
+_UNUSUAL = "its weights are not those of Keras's own layer of that name"
+
+
+class TooManyCalls(Exception):
+    """Models that are shared inside one another can unfold to any number of calls."""
+
+
+class Tracer:
+    """Makes the operations of a model.
+
+    Attributes:
+        activities: Each output that has an activity regularizer, with its configuration.
+        losses: What was given to `add_loss`.
+    """
+
+    def __init__(
+        self,
+        version: Version,
+        weights: Mapping[KerasLayer, Mapping[str, Value]],
+        scopes: Mapping[KerasLayer, str],
+        unusual: set[KerasLayer],
+    ) -> None:
+        self.model = Model(version, weights, scopes, self.run)
+        self.activities: list[tuple[Value, Any]] = []
+        self.losses: list[Value] = []
+        self._unusual = unusual
+        self._count = 0
+
+    def run(
+        self,
+        layer: KerasLayer,
+        arguments: Arguments,
+        training: bool | None = None,
+        links: list[Link] | None = None,
+    ) -> list[Tensor]:
+        """The outputs of one call. `links` are the model's references to them."""
+        self._count += 1
+        if self._count > _MOST_CALLS:
+            raise TooManyCalls(f"it unfolds to more than {_MOST_CALLS:,} calls of layers")
+        kwargs = {key: x for key, x in arguments.kwargs.items() if x is not None}
+        fixed = kwargs.pop("training", None)
+        # Until 3.16, the mode of a model in Keras 3 overrode that of each call in it.
+        if isinstance(fixed, int) and not (3, 0) <= self.model.version.number < (3, 16):
+            training = bool(fixed)
+        call = Call(self.model, layer, training)
+        if layer in self._unusual:
+            reason = _UNUSUAL if entry_for(layer.kind) else _CUSTOM
+            outputs = _hole(call, Arguments(arguments.args, kwargs), links, reason)
+        elif layer.kind in MODELS:
+            outputs = self._model(call, flatten(arguments.args))
+        else:
+            outputs = self._layer(call, Arguments(arguments.args, kwargs), links)
+        if layer.kind == "AddLoss":
+            self.losses.append(outputs[0].value)
+        if penalty := _activity_regularizer(layer):
+            self.activities += [(output.value, penalty) for output in outputs]
+        return outputs
+
+    def _layer(self, call: Call, arguments: Arguments, links: list[Link] | None) -> list[Tensor]:
+        layer, (args, kwargs) = call.layer, arguments
+        if (entry := entry_for(layer.kind)) is None:
+            return _hole(call, arguments, links, _LAMBDA if layer.kind == "Lambda" else _CUSTOM)
+        kwargs = dict(kwargs)
+        if "mask" in kwargs and args:
+            args = [_with_masks(args[0], kwargs.pop("mask")), *args[1:]]
+        try:
+            results = flatten(entry.function(call, *args, **kwargs))
+            own = [layer] if layer.kind == "TimeDistributed" else layer.walk()
+            if unread := [key for part in own for key in part.settings.unread()]:
+                raise Unsupported(f"its setting {listed(list(dict.fromkeys(unread)))} is not known")
+        except Unsupported as error:
+            return _hole(call, arguments, links, str(error))
+        except MALFORMED as error:
+            reason = f"its settings or inputs are not those of Keras's own layer ({error!r:.120})"
+            return _hole(call, arguments, links, reason)
+        outputs = [x if isinstance(x, Tensor) else Tensor(x) for x in results]
+        first = next((x for x in flatten(args) if isinstance(x, Tensor)), None)
+        if first and entry.keeps_mask(call.version):
+            outputs = [replace(x, mask=first.mask) for x in outputs]
+        return [replace(x, value=_named(x.value, call.scope)) for x in outputs]
+
+    def _model(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
+        model = call.layer
+        if model.kind == "Sequential":
+            for layer in model.parts.values():
+                if layer.kind != "InputLayer":
+                    given = inputs[0] if len(inputs) == 1 else inputs
+                    inputs = self.run(layer, Arguments([given], {}), call.training)
+            return inputs
+        layers = {layer.name: layer for layer in model.parts.values()}
+        starts = [(link.layer, link.call) for link in flatten(model.inputs)]
+        done = {start: [x] for start, x in zip(starts, inputs, strict=True)}
+        calls = {
+            (name, index): arguments
+            for name, some in model.calls.items()
+            for index, arguments in enumerate(some)
+        }
+        read = {place: _links(list(arguments)) for place, arguments in calls.items()}
+        references: dict[tuple[str, int], list[Link]] = {place: [] for place in (*calls, *starts)}
+        for link in (*(x for links in read.values() for x in links), *flatten(model.outputs)):
+            references[link.layer, link.call].append(link)
+
+        def tensor(link: Link) -> Tensor:
+            return done[link.layer, link.call][link.output]
+
+        for place in ordered(calls, lambda x: [link[:2] for link in read.get(x, ())]):
+            if place not in done:
+                given = Arguments(*map_links(list(calls[place]), tensor))
+                done[place] = self.run(layers[place[0]], given, call.training, references[place])
+        return [tensor(link) for link in flatten(model.outputs)]
+
+
+@translates(*MODELS, "InputLayer", "AddLoss", "AddMetric")
+def _same(call: Call, x: Tensor) -> Tensor:
+    if call.layer.kind == "AddMetric":
+        call.warn(f"The metric {call.settings.get('metric_name')!r} of add_metric is left out.")
+    call.settings.ignore("unconditional", "aggregation")
+    return x
+
+
+def _links(item: Any) -> list[Link]:
+    return [x for x in flatten(item) if isinstance(x, Link)]
+
+
+def _with_masks(given: Any, masks: Any) -> Any:
+    """A mask that is passed by name takes the place of the one that came with the input."""
+    if type(given) is not list:
+        return replace(given, mask=flatten(masks)[0].value) if flatten(masks)[0] else given
+    pairs = zip(given, [*flatten(masks), *[None] * len(given)], strict=False)
+    return [replace(x, mask=mask.value) if mask else x for x, mask in pairs]
+
+
+def _named(value: Value, name: str) -> Value:
+    """A node under the layer's name, by which a user can choose it as an input or an output."""
+    if value.shape is None:  # the next layer may yet settle its rank
+        return value
+    return make("Identity", [value], {}, name, [(value.dtype, value.shape)]).outputs[0]
+
+
+def _activity_regularizer(layer: KerasLayer) -> Any:
+    values = layer.settings.values
+    if layer.kind == "ActivityRegularization":
+        return {"class_name": "L1L2", "config": {key: values.get(key, 0) for key in ("l1", "l2")}}
+    return values.get("activity_regularizer")
+
+
+def _hole(call: Call, arguments: Arguments, links: list[Link] | None, reason: str) -> list[Tensor]:
+    """An operation that the table lacks. It takes the layer's inputs, their masks and weights."""
+    given = [x for x in flatten(list(arguments)) if isinstance(x, Tensor)]
+    masks = [x.mask for x in given if x.mask and call.layer.kind != "Lambda"]
+    weights = [x for layer in call.layer.walk() for x in call.model.weights[layer].values()]
+    known = {link.output: link for link in links or ()}
+    types = [
+        (link.dtype or "float32", link.shape) if (link := known.get(index)) else ("float32", None)
+        for index in range(min(max(known, default=0), 1000) + 1)
+    ]
+    if masks:
+        reason += "; the layers after it get no mask"
+    attrs = {"why_unsupported": reason, "label": call.layer.name}
+    kind = f"Keras layer {call.layer.kind.removeprefix('custom.')}"
+    inputs = [*(x.value for x in given), *masks, *weights]
+    outputs = make(kind, inputs, attrs, call.scope, types).outputs
+    if given and (rank := given[0].value.rank or call.model.guessed_ranks.get(given[0].value)):
+        call.model.guessed_ranks.update(dict.fromkeys(outputs, rank))
+    return [Tensor(value) for value in outputs]
