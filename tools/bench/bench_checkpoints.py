@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import wide_model
 from harness import PEERS, TF2_PYTHON, Sample, compare, run_process
 from safetensors import safe_open
 
@@ -50,15 +51,38 @@ def bench(title: str, count: int, size: int, args: argparse.Namespace, listing: 
             check_equal(ours, theirs)
 
 
+def bench_mapped(rounds: int) -> None:
+    """`convert --model` on one large kernel. The figure that matters is its peak memory."""
+    shape = (wide_model.INPUTS, wide_model.OUTPUTS)
+    with tempfile.TemporaryDirectory() as name:
+        prefix = Path(name, "model")
+        run_process(*TENSORFLOW, "write", prefix, 1, *shape)
+        model = ("--model", f"{wide_model.__file__}:make", "--input-shape", f"1,{shape[0]}")
+        contenders = {
+            suffix: partial(
+                converting, (*TORCHPORT, "convert", prefix, *model, "-o"), Path(name, f"a{suffix}")
+            )
+            for suffix in (".safetensors", ".ckpt")
+        }
+        size = 4 * shape[0] * shape[1] / 2**20
+        samples = compare(f"Convert onto a model of {size:,.0f} MB", contenders, rounds)
+    peak = max(sample.peak_mb or 0 for taken in samples.values() for sample in taken)
+    print(f"  The peak is {peak / size:.2f} times the model.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=["stored", "mapped"])
     parser.add_argument("--scale", type=float, default=1, help="times as many tensors")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="time torchport only")
     args = parser.parse_args()
     large, small = round(64 * args.scale), round(20_000 * args.scale)
-    bench(f"{large / 64:g} GiB in {large} tensors", large, 2**22, args, listing=True)
-    bench(f"{small:,} tensors of 1 KiB", small, 256, args, listing=False)
+    if "stored" in args.jobs:
+        bench(f"{large / 64:g} GiB in {large} tensors", large, 2**22, args, listing=True)
+        bench(f"{small:,} tensors of 1 KiB", small, 256, args, listing=False)
+    if "mapped" in args.jobs:
+        bench_mapped(args.rounds)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def main(folder: Path, scale: float) -> None:
         write(folder / str(count), PAIR, count)
         epoch = partial(run_process, sys.executable, "-c", EPOCH, folder / str(count))
         contenders[f"{count:,} records"] = epoch
-    compare("A process that reads one shuffled epoch", contenders, rounds=1)
+    compare("A process that reads one shuffled epoch", contenders, rounds=3)
 
 
 if __name__ == "__main__":

@@ -46,16 +46,18 @@ def run(args: argparse.Namespace) -> None:
 
     from torchport.convert import write_resumable, write_weights
     from torchport.migrate import MappingError
+    from torchport.migrate.loading import loading_in_place
 
     module = build_model(args.model)
     inputs = tuple(map(make_example, shapes)) or None
     options = mapping_options(args) | ({"strict": False} if args.lenient else {})
     try:
-        if output.suffix == ".safetensors":
-            report = write_weights(module, args.path, output, inputs, **options)
-        else:
-            steps = args.steps_per_epoch
-            report = write_resumable(module, args.path, output, inputs, steps, **options)
+        with loading_in_place():  # the module is of no use after a failure
+            if output.suffix == ".safetensors":
+                report = write_weights(module, args.path, output, inputs, **options)
+            else:
+                steps = args.steps_per_epoch
+                report = write_resumable(module, args.path, output, inputs, steps, **options)
     except MappingError as error:
         if not args.write_map:
             raise

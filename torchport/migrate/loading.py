@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,15 @@ from torchport_compat.mapping.checkpoint_metadata import read_metadata
 from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import NameMap, draft_map, draft_warnings, read_rules
-from torchport_compat.mapping.spectral_norm import fit_vectors
+from torchport_compat.mapping.spectral_norm import fit_vectors, vectors_of
 from torchport_compat.mapping.trace import module_tensors, trace_module
-from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+from torchport_compat.mapping.values import assemble, by_parameter, read_into, read_tensor
 from torchport_compat.printing import listed
 from torchport_compat.torch_utils.optimizers import parameters_of
 from torchport_compat.torch_utils.wrappers import unwrap
+
+# Not an argument, since it must pass through each module's own `import_tf_checkpoint`.
+_IS_IN_PLACE = ContextVar("is_in_place", default=False)
 
 
 def load_tf_checkpoint(
@@ -84,7 +88,10 @@ def load_tf_checkpoint(
         shapes = {name: checkpoint.info(name).shape for name in checkpoint}
         if example_inputs is None:
             example_inputs = getattr(module, "example_input_array", None)
-        trace = None if example_inputs is None else trace_module(module, example_inputs)
+        trace = None
+        if example_inputs is not None:
+            overwrites_all = _IS_IN_PLACE.get() and strict and not rules.keep
+            trace = trace_module(module, example_inputs, weights=not overwrites_all)
         tensors = _materialized(module)
         variables = Variables(shapes, roles, metadata)
         plan = make_plan(variables, module, trace, rules, scope=scope, forget_bias=forget_bias)
@@ -139,6 +146,19 @@ def load_tf_checkpoint(
             tensors[name].copy_(value)
     pending.write()
     return report
+
+
+@contextmanager
+def loading_in_place() -> Iterator[None]:
+    """Have loads write each weight as it is read, and so hold no second copy of the model.
+
+    A load that raises then leaves its module partly loaded.
+    """
+    token = _IS_IN_PLACE.set(True)
+    try:
+        yield
+    finally:
+        _IS_IN_PLACE.reset(token)
 
 
 @contextmanager
@@ -247,8 +267,15 @@ def _read_values(
     values = {name: torch.tensor(value) for name, value in plan.constants.items()}
     for name, matches in by_parameter(plan.matches).items():
         target = torch.zeros_like(tensors[name]) if name in plan.zero_filled else tensors[name]
+        is_masked = any(match.variable in plan.masks for match in matches)
+        # A spectral norm's vectors are fitted to its kernel at the checkpoint's precision.
+        if _IS_IN_PLACE.get() and not (is_masked or vectors_of(name, tensors)):
+            variable = matches[0].variable
+            if read_into(target, matches, checkpoint, averages.get(variable, variable)):
+                values[name] = target
+                continue
         values[name] = assemble(matches, read_weight, target, constants=True)
-        if any(match.variable in plan.masks for match in matches):
+        if is_masked:
             everything = torch.ones(target.shape, dtype=torch.bool)
             mask = assemble(matches, partial(_read_mask, checkpoint, plan), everything)
             report.masks[name] = mask.contiguous()

@@ -16,7 +16,7 @@ from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.plan import Match
-from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
+from torchport_compat.mapping.values import assemble, by_parameter, read_into, read_tensor
 from torchport_compat.printing import listed
 
 Group = Mapping[str, Any]
@@ -170,15 +170,26 @@ class SlotReader:
             return {}
         if not group["lr"] and any(self._is_velocity(names[0]) for names in chosen.values()):
             return {}
-        state, rest = {}, parameter.new_zeros((), device="cpu").expand(parameter.shape)
+        state = {}
         for index, key in enumerate(needs.keys):
             slots = {variable: names[index] for variable, names in chosen.items()}
             self._carried.slots |= dict.fromkeys(slots.values(), name)
             if key is not None:
-                state[key] = assemble(matches, partial(self._read_slot, slots), rest)
-                if all(map(self._is_velocity, slots.values())):
-                    state[key] = state[key] / -float(group["lr"])
+                state[key] = self._laid_out(parameter, matches, slots, group)
         return state
+
+    def _laid_out(
+        self, parameter: Tensor, matches: Sequence[Match], slots: Mapping[str, str], group: Group
+    ) -> Tensor:
+        """One slot, as a new tensor on the CPU with the parameter's dtype and strides."""
+        slot = torch.empty_like(parameter, device="cpu")
+        is_velocity = all(map(self._is_velocity, slots.values()))
+        first = slots[matches[0].variable]
+        if not is_velocity and read_into(slot, matches, self._checkpoint, first):
+            return slot
+        rest = slot.new_zeros(()).expand(slot.shape)
+        value = assemble(matches, partial(self._read_slot, slots), rest)
+        return slot.copy_(value / -float(group["lr"]) if is_velocity else value)
 
     def _is_velocity(self, slot: str) -> bool:
         """Whether it is that of Keras's SGD, which holds minus the rate times `tf.train`'s."""
@@ -227,11 +238,11 @@ class SlotReader:
 def _write(
     optimizer: Optimizer, group: Group, parameter: Tensor, state: Mapping[str, Tensor], updates: int
 ) -> None:
+    slots = {key: value.to(parameter.device) for key, value in state.items()}
     if isinstance(optimizer, TFOptimizer):
-        optimizer.load_slots(parameter, state, updates)
+        optimizer.load_slots(parameter, slots, updates, copy=False)
         return
-    copies = {key: torch.empty_like(parameter).copy_(value) for key, value in state.items()}
     if not isinstance(optimizer, torch.optim.SGD):
         device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
-        copies["step"] = torch.tensor(float(updates), device=device)
-    optimizer.state[parameter] = copies
+        slots["step"] = torch.tensor(float(updates), device=device)
+    optimizer.state[parameter] = slots

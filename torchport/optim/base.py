@@ -71,13 +71,19 @@ class TFOptimizer(Optimizer):
         """Say which step comes next, for a scheduled rate and AdagradDA. `step()` counts on."""
         self._clock.set(self, int(step))
 
-    def load_slots(self, parameter: Tensor, slots: Mapping[str, Tensor], updates: int) -> None:
-        """Copy in all of a parameter's slots, laid out like it, as they were after `updates`."""
+    def load_slots(
+        self, parameter: Tensor, slots: Mapping[str, Tensor], updates: int, *, copy: bool = True
+    ) -> None:
+        """Copy in all of a parameter's slots, laid out like it, as they were after `updates`.
+
+        With `copy=False` the tensors themselves are kept, and must have its device and dtype.
+        """
         for group in self.param_groups:
             if any(parameter is member for member in group["params"]):
                 self._check_slots(group, parameter, slots)
-                copies = {name: _laid_out_like(parameter, slot) for name, slot in slots.items()}
-                self.state[parameter] = {"step": int(updates), **copies}
+                if copy:
+                    slots = {name: _laid_out_like(parameter, slot) for name, slot in slots.items()}
+                self.state[parameter] = {"step": int(updates), **slots}
                 return
         raise ConfigError("This parameter is not one of the optimizer's. Add it to a group first.")
 

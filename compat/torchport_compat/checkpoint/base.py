@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torchport_compat.checkpoint.damage import Damage, Unsupported, reading
 from torchport_compat.checkpoint.locate import CheckpointSource
+from torchport_compat.checkpoint.slices import Region
 from torchport_compat.checkpoint.step import find_step
 from torchport_compat.checkpoint.tensor_info import OBJECT_GRAPH_KEY, TensorInfo
 
@@ -95,6 +96,13 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """
         for name in names:
             yield self[name].reshape(-1).view("uint8").data
+
+    def blocks(self, name: str) -> Iterator[tuple[Region, "NDArray[Any]"]]:
+        """A tensor in parts, each with its index in the whole. Only V2 checkpoints have several.
+
+        As with `stream`, trust none before the end.
+        """
+        yield (), self[name]
 
     def check_files(self) -> None:
         """Raise CheckpointError if a data file is missing or too short. Reads no tensor."""

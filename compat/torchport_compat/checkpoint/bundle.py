@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _CHUNK_BYTES = 2**20  # stays in the processor's cache from the read to the checksum to the copy
+_BLOCK_BYTES = 2**23  # enough rows for a transposing copy to fill whole cache lines
 _BIG_ENDIAN = 1
 
 
@@ -75,6 +76,29 @@ class BundleCheckpoint(Checkpoint):
             else:
                 entries = [(name, self._placed(name)) for name in run]
                 yield from _checked_chunks(self._shard_path(shard), entries)
+
+    def blocks(self, name: str) -> Iterator[tuple[slices.Region, "NDArray[Any]"]]:
+        from torchport_compat.checkpoint import arrays
+
+        info = self.info(name)
+        is_plain = info.readable and describe(info.dtype).itemsize and not self._big_endian
+        if not (is_plain and info.shape and info.nbytes > _BLOCK_BYTES):
+            yield from super().blocks(name)
+            return
+        if self._entries[self._keys[name]].parts:
+            regions, parts = self._parts(name)
+            with reading(self._index, name):
+                arrays.check_tiling(regions, info.shape)
+        else:
+            regions, parts = [tuple(slice(0, size) for size in info.shape)], [self._placed(name)]
+        for (rows, *others), part in zip(regions, parts, strict=True):
+            start, row = rows.start, TensorInfo(part.info.shape[1:], info.dtype)
+            size = row.nbytes and row.nbytes * max(_BLOCK_BYTES // row.nbytes, 1)
+            for chunk in _checked_chunks(self._shard_path(part.shard), [(name, part)], size):
+                count = len(chunk) // row.nbytes
+                block = arrays.from_chunks([chunk], TensorInfo((count, *row.shape), info.dtype))
+                yield (slice(start, start + count), *others), block
+                start += count
 
     def check_files(self) -> None:
         for name, key in self._keys.items():
@@ -225,15 +249,17 @@ class BundleCheckpoint(Checkpoint):
         return [data[a:b] for a, b in pairwise(accumulate(lengths, initial=position + 4))]
 
 
-def _checked_chunks(path: Path, entries: list[tuple[str, _Entry]]) -> Iterator[bytes]:
+def _checked_chunks(
+    path: Path, entries: list[tuple[str, _Entry]], size: int = _CHUNK_BYTES
+) -> Iterator[bytes]:
     with reading(path, entries[0][0]), path.open("rb") as file:
         for name, entry in entries:
             with reading(path, name):
                 file.seek(entry.offset)
                 remaining, crc = entry.size, 0
                 while remaining:
-                    chunk = file.read(min(remaining, _CHUNK_BYTES))
-                    if not chunk:
+                    chunk = file.read(wanted := min(remaining, size))
+                    if len(chunk) < wanted:
                         raise Damage("the file is cut short")
                     remaining, crc = remaining - len(chunk), google_crc32c.extend(crc, chunk)
                     yield chunk

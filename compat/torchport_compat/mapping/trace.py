@@ -13,10 +13,11 @@ from torchport_compat.torch_utils.state import device_of, dry_run, on_cpu, own_t
 from torchport_compat.torch_utils.torch_internals import is_persistent
 
 
-def trace_module(module: nn.Module, example_inputs: Any) -> Trace:
+def trace_module(module: nn.Module, example_inputs: Any, *, weights: bool = True) -> Trace:
     """Run `module` on the examples in evaluation mode, and say how it used its parameters.
 
-    It is left as it was, except that lazy layers stay materialized.
+    It is left as it was, except that lazy layers stay materialized. `weights=False` saves
+    copying the parameters, where they are about to be overwritten.
     """
     if device_of(module).type == "xla":  # its tensors have no layout to observe
         with on_cpu(module):
@@ -24,14 +25,14 @@ def trace_module(module: nn.Module, example_inputs: Any) -> Trace:
     network = runnable(module)
     inputs = bind_inputs(network, as_tensors(example_inputs, module, device_of(module)))
     if any(map(nn.parameter.is_lazy, module_tensors(module).values())):
-        with dry_run(module):
+        with dry_run(module, weights=weights):
             _call(network, inputs)
     for _ in range(2):  # a second time if the first made layers
-        weights = module_tensors(module)
-        observer = Observer(weights, trees.tensors(inputs.arguments))
-        with dry_run(module), observer:
+        tensors = module_tensors(module)
+        observer = Observer(tensors, trees.tensors(inputs.arguments))
+        with dry_run(module, weights=weights), observer:
             _call(network, inputs)
-        if module_tensors(module).keys() <= weights.keys():
+        if module_tensors(module).keys() <= tensors.keys():
             break
     return observer.trace
 

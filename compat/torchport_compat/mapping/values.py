@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.errors import CheckpointError
 from torchport_compat.mapping.plan import Match
-from torchport_compat.mapping.transforms import layout_only, run_steps
+from torchport_compat.mapping.transforms import layout_only, run_steps, shape_after, to_tensorflow
 
 
 def read_tensor(checkpoint: Mapping[str, NDArray[Any]], name: str) -> Tensor:
@@ -20,6 +21,22 @@ def read_tensor(checkpoint: Mapping[str, NDArray[Any]], name: str) -> Tensor:
     if array.dtype.kind not in "biufc":
         raise CheckpointError(f"{name} does not hold numbers, so no parameter can take it.")
     return torch.from_numpy(array)
+
+
+def read_into(target: Tensor, matches: Sequence[Match], checkpoint: Checkpoint, name: str) -> bool:
+    """Fill `target` a block at a time from `name`, which is laid out like the matches' variable.
+
+    Returns False, and reads nothing, if that takes more than a change in the order of the axes.
+    """
+    (match, *others), shape = matches, checkpoint.info(name).shape
+    if others or match.region or not target.is_cpu or any("permute" not in s for s in match.steps):
+        return False
+    if shape_after(shape, match.steps) != target.shape:
+        return False
+    view = to_tensorflow(target.detach(), match.transform)
+    for region, block in checkpoint.blocks(name):
+        view[region].copy_(read_tensor({name: block}, name))
+    return True
 
 
 def by_parameter(matches: Iterable[Match]) -> dict[str, list[Match]]:
