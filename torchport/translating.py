@@ -86,6 +86,12 @@ def translate(
         CheckpointError: If the graph or its checkpoint is missing, damaged or past a limit.
         ConfigError: If a name is wrong, or a choice is not evident.
         TorchportError: If ops have no translation, or the folder is not empty.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> report = translate(copy_run("tf_run"), "port")
+        >>> print(report)
+        Translated tf_run/model.ckpt-120.meta into port: fit.yaml, map.yaml, model.py, ...
     """
     folder = as_path(output)
     refuse_filled_folder(folder, overwrite=overwrite)
@@ -158,9 +164,17 @@ def load_tf_model(
     allow_missing: bool = False,
     check: bool = True,
 ) -> nn.Module:
-    """The network that `translate` would write, built in memory, in evaluation mode.
+    """Translate a TensorFlow model in memory, without writing any files.
 
     It takes the arguments of `translate`. A training op only helps to choose inputs and outputs.
+
+    Returns:
+        The network that `translate` would write, with its weights and in evaluation mode.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> load_tf_model(copy_run("tf_run"))(torch.zeros(1, 8, 8, 1)).shape
+        torch.Size([1, 10])
     """
     with _collecting_rarely(), _opened(path) as graph:
         choice = choose(

@@ -44,14 +44,21 @@ class AutoEnsembleEstimator(Estimator):
     Args:
         head: The task.
         candidate_pool: Modules from features to logits, in a list or by name. A pair
-            `(module, optimizer)` has an optimizer of its own, and with None it is not trained.
-            A canned estimator brings its own optimizer, and its way of reducing the head's loss.
-            A function of the iteration's number may return the pool. Its weights always stay.
+            `(module, optimizer)` has its own optimizer, and is not trained if that is None. A
+            canned estimator brings its own optimizer and loss reduction. The pool may also be a
+            function of the iteration's number, and then its weights are never drawn anew.
         max_iteration_steps: The steps in one iteration.
         optimizer: A function from parameters to an optimizer. By default, Adam at 0.001.
         logits_fn: Picks the logits out of a module's output.
         last_layer_fn: Picks out the last layer, for matrix weights. By default, the logits.
         **options: Those of `Estimator`. Every module has a complexity of 0.
+
+    Example:
+        >>> from torchport.adanet import MultiClassHead
+        >>> pool, data = {"linear": nn.Linear(2, 2)}, [(torch.eye(2), torch.tensor([0, 1]))]
+        >>> estimator = AutoEnsembleEstimator(MultiClassHead(2), pool, 2, verbose=False)
+        >>> estimator.train(data, steps=2).ensemble().name
+        't0_linear_grow_complexity_regularized'
     """
 
     def __init__(

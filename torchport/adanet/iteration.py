@@ -53,6 +53,16 @@ class Iteration(FrontEnd):
         tracked: The last step's `adanet_loss` of each candidate, then the loss of each candidate
             and of each new subnetwork.
         verdict: The winner and the reports, once the iteration has been concluded.
+
+    Example:
+        >>> import lightning
+        >>> from torchport import adanet
+        >>> generator = adanet.simple_dnn.Generator(optimizer=torch.optim.Adam, layer_size=4)
+        >>> iteration = Iteration(Search(adanet.MultiClassHead(2), generator, 2))
+        >>> trainer = lightning.Trainer(barebones=True, accelerator="cpu")
+        >>> trainer.fit(iteration, torchport.array_input_fn(torch.eye(2), [0, 1])())
+        >>> iteration.following().number
+        1
     """
 
     tolerates_nan = True

@@ -27,6 +27,11 @@ class Report:
         hparams: The settings it was built with: numbers, booleans or text.
         attributes: Other facts about it, likewise. They are read when the iteration ends.
         metrics: Functions `(subnetwork, labels) -> Tensor`, averaged over the materializer's data.
+
+    Example:
+        >>> def mean_logit(subnetwork, labels):
+        ...     return subnetwork.logits.mean()
+        >>> report = Report(hparams={"width": 8}, metrics={"mean_logit": mean_logit})
     """
 
     hparams: Mapping[str, Any] = field(default_factory=dict)
@@ -46,7 +51,19 @@ class Report:
 
 @dataclass(frozen=True)
 class MaterializedReport:
-    """A `Report` with its metrics measured, and whether its subnetwork joined the winner."""
+    """A `Report` whose metrics have been measured.
+
+    Attributes:
+        iteration_number: The iteration that trained the subnetwork.
+        name: The name of its builder.
+        hparams, attributes: Those of the `Report`.
+        metrics: The measured value of each metric.
+        included_in_final_ensemble: Whether the subnetwork joined that iteration's winner.
+
+    Example:
+        >>> MaterializedReport(0, "linear", {"width": 8}, {}, {"accuracy": 0.9}).metrics
+        {'accuracy': 0.9}
+    """
 
     iteration_number: int
     name: str
@@ -63,6 +80,10 @@ class ReportMaterializer:
     Attributes:
         input_fn: Returns the batches to measure on.
         steps: How many batches to use. By default, all.
+
+    Example:
+        >>> held_out = [(torch.eye(2), torch.tensor([0, 1]))]
+        >>> materializer = ReportMaterializer(held_out, steps=1)
     """
 
     input_fn: Callable[..., Any] | Iterable[Any]

@@ -23,7 +23,15 @@ MetricFn = Callable[..., Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Search:
-    """What all iterations of one search share. `Estimator` describes each setting."""
+    """The settings that all iterations of one search share.
+
+    It takes those arguments of `Estimator` that are fields here.
+
+    Example:
+        >>> from torchport import adanet
+        >>> generator = adanet.simple_dnn.Generator(optimizer=torch.optim.Adam)
+        >>> search = Search(adanet.MultiClassHead(10), generator, max_iteration_steps=100)
+    """
 
     head: Head
     subnetwork_generator: Generator

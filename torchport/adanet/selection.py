@@ -15,13 +15,17 @@ from torchport_compat.checks import choice, optional_count
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Chooses the winner on data of your choice, in place of the moving average of training.
+    """Chooses each iteration's winner on data of your choice, not by the training loss.
 
     Attributes:
         input_fn: Returns the batches to compare the candidates on.
         metric_name: "adanet_loss", "loss", or a metric of the head or of `metric_fn`.
         objective: "minimize" or "maximize".
         steps: How many batches to use. By default, all.
+
+    Example:
+        >>> held_out = [(torch.eye(2), torch.tensor([0, 1]))]
+        >>> evaluator = Evaluator(held_out, metric_name="accuracy", objective="maximize")
     """
 
     class Objective(StrEnum):

@@ -25,7 +25,7 @@ __all__ = ["Generator"]
 
 @dataclass(frozen=True, kw_only=True)
 class Generator(subnetwork.Generator):
-    """Offers a network as deep as the newest member, and one a layer deeper.
+    """Proposes two networks: one as deep as the newest member, and one a layer deeper.
 
     Hidden layers use ReLU. A network's complexity is the square root of its depth.
 
@@ -38,6 +38,11 @@ class Generator(subnetwork.Generator):
         seed: Fixes the initial weights.
         feature_columns: The keys to use when features are a dictionary. By default, all. They are
             flattened and joined in sorted order, as TensorFlow's numeric columns are.
+
+    Example:
+        >>> generator = Generator(optimizer=torch.optim.Adam)
+        >>> [builder.name for builder in generator.generate_candidates(None, 0, [], [])]
+        ['linear', '1_layer_dnn']
     """
 
     optimizer: OptimizerFn

@@ -19,7 +19,24 @@ OptimizerFn = Callable[[list[nn.Parameter]], Optimizer]
 
 
 class Builder(ABC):
-    """Makes one subnetwork and says how it trains."""
+    """Makes one subnetwork and says how it trains.
+
+    Example:
+        >>> class Linear(nn.Linear):
+        ...     def forward(self, features):
+        ...         return Subnetwork(features, super().forward(features), complexity=1.0)
+        >>> class LinearBuilder(Builder):
+        ...     name = "linear"
+        ...
+        ...     def build_subnetwork(self, features, logits_dimension, previous_ensemble):
+        ...         return Linear(features.shape[1], logits_dimension)
+        ...
+        ...     def build_subnetwork_optimizer(self, parameters):
+        ...         return torch.optim.SGD(parameters, lr=0.1)
+        >>> features = torch.ones(1, 4)
+        >>> LinearBuilder().build_subnetwork(features, 2, None)(features).logits.shape
+        torch.Size([1, 2])
+    """
 
     @property
     @abstractmethod
@@ -61,7 +78,18 @@ class Builder(ABC):
 
 
 class Generator(ABC):
-    """Proposes each iteration's subnetworks."""
+    """Proposes each iteration's subnetworks.
+
+    Example:
+        >>> from torchport.adanet import simple_dnn
+        >>> class Widening(Generator):
+        ...     def generate_candidates(self, previous_ensemble, iteration_number, *reports):
+        ...         width = 8 * 2**iteration_number
+        ...         dnn = simple_dnn.Generator(optimizer=torch.optim.Adam, layer_size=width)
+        ...         return dnn.generate_candidates(previous_ensemble, iteration_number, *reports)
+        >>> len(Widening().generate_candidates(None, 0, [], []))
+        2
+    """
 
     @abstractmethod
     def generate_candidates(
@@ -85,7 +113,18 @@ class Generator(ABC):
 
 
 class SimpleGenerator(Generator):
-    """Proposes the same builders in every iteration."""
+    """Proposes the same builders in every iteration.
+
+    Args:
+        subnetwork_builders: The builders. There must be at least one.
+
+    Example:
+        >>> from torchport.adanet import simple_dnn
+        >>> generator = simple_dnn.Generator(optimizer=torch.optim.Adam)
+        >>> builders = generator.generate_candidates(None, 0, [], [])
+        >>> SimpleGenerator(builders).generate_candidates(None, 5, [], []) == list(builders)
+        True
+    """
 
     def __init__(self, subnetwork_builders: Sequence[Builder]) -> None:
         self._builders = list(subnetwork_builders)

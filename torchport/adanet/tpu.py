@@ -34,6 +34,18 @@ class TPUEstimator(Estimator):
         params: More entries for `input_fn`'s `params`.
         config: Its `devices` and `num_nodes` give the number of shards.
         **options: Those of `Estimator`.
+
+    Example:
+        >>> from torchport import adanet
+        >>> def input_fn(params):
+        ...     return [(torch.ones(params["batch_size"], 3), torch.ones(params["batch_size"], 1))]
+        >>> generator = adanet.simple_dnn.Generator(optimizer=torch.optim.Adam, layer_size=4)
+        >>> head = adanet.RegressionHead()
+        >>> estimator = TPUEstimator(
+        ...     head, generator, 2, use_tpu=False, train_batch_size=2, verbose=False
+        ... )
+        >>> estimator.train(input_fn, max_steps=2).module.global_step
+        2
     """
 
     def __init__(

@@ -28,7 +28,19 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status. TORCHPORT_DEBUG=1 shows tracebacks."""
+    """Run one `torchport` command. Set TORCHPORT_DEBUG=1 to see tracebacks.
+
+    Args:
+        argv: The arguments after the program's name. By default, those of this process.
+
+    Returns:
+        The exit status.
+
+    Example:
+        >>> main(["demo", "--files-only", "-o", "digits"])
+        Wrote tf_run/, train.tfrecord, test.tfrecord and recording.npz into digits.
+        0
+    """
     try:
         with warnings.catch_warnings(), leaving_cleanly():
             warnings.showwarning = _show_warning

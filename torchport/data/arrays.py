@@ -35,6 +35,10 @@ def array_input_fn(
         seed: Fixes those orders. By default they follow the run's seed.
         drop_last: Whether to leave out a short last batch.
 
+    Returns:
+        An `input_fn`. Calling it gives an iterable of batches, with tensors in place of numeric
+        arrays.
+
     Example:
         >>> [len(x) for x, y in array_input_fn(np.zeros((5, 3)), np.zeros(5), batch_size=2)()]
         [2, 2, 1]

@@ -18,8 +18,14 @@ class NpzData(LightningDataModule):
         features: An array's name. A list of names gives a dictionary of them.
         labels: An array's name. With None, a batch is the features alone.
         batch_size: Examples per batch and process.
-        shuffle: Whether each pass has a new order.
+        shuffle: Whether each epoch has a new order.
         inputs: In place of `features` and `labels`, the names of a tuple of any length.
+
+    Example:
+        >>> import numpy as np
+        >>> np.savez("data.npz", x=np.zeros((5, 3)), y=np.zeros(5))
+        >>> [len(x) for x, y in NpzData("data.npz", batch_size=2).train_dataloader()]
+        [2, 2, 1]
     """
 
     def __init__(

@@ -16,16 +16,18 @@ Patterns = str | list[str] | None
 
 
 class TFRecordData(LightningDataModule):
-    """Batches from TFRecord files, of which each rank takes its own.
+    """A LightningDataModule that reads TFRecord files, and gives each rank its own batches.
 
     Args:
         train: The files to train on, as for `tfrecord_input_fn`. Only these are shuffled.
-        features: As for `tfrecord_input_fn`, like the arguments after it. In YAML a feature is
+        features: As for `tfrecord_input_fn`. In YAML a feature is written as
             `{shape: [9], dtype: float32}`, and one with no `shape` is a `VarLenFeature`.
+        label, batch_size, shuffle, seed, map_fn, num_workers: As for `tfrecord_input_fn`.
         val: The files to validate on.
         test: The files to test on.
         predict: The files to predict for.
         eval_map_fn: Takes the place of `map_fn` outside training, to leave out augmentation.
+        sequence_features, drop_last, shuffle_buffer_size: As for `tfrecord_input_fn`.
 
     Example:
         >>> spec = {"x": {"shape": [9], "dtype": "float32"}, "y": {"shape": [], "dtype": "int64"}}

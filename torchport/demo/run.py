@@ -13,7 +13,12 @@ from torchport_compat.paths import as_path
 
 
 class DigitsNet(nn.Module):
-    """The port of the run's network. It takes images of shape [batch, 1, 8, 8]."""
+    """The bundled run's network, written by hand. It takes images of shape [batch, 1, 8, 8].
+
+    Example:
+        >>> DigitsNet()(torch.zeros(2, 1, 8, 8)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,6 +41,16 @@ def copy_run(folder: StrPath) -> Path:
 
     TensorFlow 1.15 trained it for 120 steps on the first 1,500 digits, in order and 50 at a time,
     with `MomentumOptimizer(learning_rate=0.05, momentum=0.9)`.
+
+    Args:
+        folder: A folder that does not exist yet, or is empty.
+
+    Returns:
+        That folder's path.
+
+    Example:
+        >>> (copy_run("tf_run") / "model.ckpt-120.meta").exists()
+        True
     """
     target = as_path(folder)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

@@ -42,7 +42,7 @@ MAX_EMBEDDED_BYTES = 2**31 - 2**24
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What an export wrote. It can stand for its path, and prints as a summary.
+    """What an export wrote. It can be used as a path, and prints as a summary.
 
     Attributes:
         path: The ONNX file.
@@ -54,6 +54,11 @@ class ExportReport:
         difference: The largest that the checks found between ONNX Runtime and torch.
         notes: What a server must do besides running the file.
         quantized: How many operators have int8 weights.
+
+    Example:
+        >>> report = export_onnx(nn.ReLU(), "relu.onnx", torch.ones(3, 4))
+        >>> report.path.name, report.difference
+        ('relu.onnx', 0.0)
     """
 
     path: Path
@@ -103,16 +108,17 @@ def export_onnx(
     with int8 weights, and each of their quantizers may differ by one step.
 
     Args:
-        module: Any `nn.Module`. For a front end, its prediction path and step are exported.
+        module: Any `nn.Module`. For one of torchport's Lightning modules, the file has its
+            predictions and its step.
         path: The file to write.
-        example_inputs: A tuple of `forward`'s arguments, a dictionary of them by name, or the
-            only one. By default the module's `example_input_array`.
-        dynamic_axes: Further axes of the examples that take any size, by input: `{"x": [1]}`,
-            or `{"x": {1: "time"}}` to name them. An empty list fixes that input's batch too.
+        example_inputs: A tuple of `forward`'s arguments, a dictionary of them by name, or the only
+            one. By default the module's `example_input_array`.
+        dynamic_axes: Further axes of the examples that take any size, by input: `{"x": [1]}`, or
+            `{"x": {1: "time"}}` to name them. An empty list fixes that input's batch too.
         step: The training step to record in the metadata.
         opset: The version of ONNX's operators, from 11 to 23.
-        channels_last: Make the ONNX model take and give TensorFlow's layout. True means every
-            input and output of four axes or more; a list names them. The examples stay in torch's.
+        channels_last: Make the ONNX model take and give TensorFlow's layout. True means every input
+            and output of four axes or more; a list names them. The examples stay in torch's.
         dynamic_batch: Whether axis 0 of the inputs takes any size.
         input_names: Names in place of `forward`'s parameters and dictionary keys: one for each
             input, or a mapping from old to new. The other arguments use the new names.
@@ -120,8 +126,16 @@ def export_onnx(
         tolerance: The difference allowed, relative to an output's largest value if that is over 1.
         overwrite: Whether a file that is already there may be replaced.
 
+    Returns:
+        A report of the file's inputs and outputs, and of the largest difference that the check
+        found.
+
     Raises:
         ExportError: The module has no ONNX form, or that disagrees with it.
+
+    Example:
+        >>> export_onnx(nn.Linear(4, 2), "linear.onnx", torch.ones(3, 4)).outputs
+        {'output': ['batch', 2]}
     """
     _check_options(module, opset, tolerance)
     if example_inputs is None:

@@ -95,7 +95,13 @@ class FixedDenseColumn(DenseColumn):
 
 
 def make_parse_example_spec(feature_columns: Iterable[Column]) -> ParseSpec:
-    """The features that some columns read, for `parse_example` and `tfrecord_input_fn`.
+    """List the features that some columns read from a record.
+
+    Args:
+        feature_columns: The columns.
+
+    Returns:
+        A dictionary of features, for `parse_example` and `tfrecord_input_fn`.
 
     Example:
         >>> from torchport.feature_column import categorical_column_with_hash_bucket

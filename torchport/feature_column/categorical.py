@@ -42,6 +42,9 @@ def categorical_column_with_identity(
         num_buckets: The ids run from 0 to below this.
         default_value: The id of a value outside that range, which is otherwise an error.
 
+    Returns:
+        A categorical column.
+
     Example:
         >>> categorical_column_with_identity("weekday", 7).num_buckets
         7
@@ -63,6 +66,9 @@ def categorical_column_with_hash_bucket(
         hash_bucket_size: The number of ids.
         dtype: "string" or "int64".
 
+    Returns:
+        A categorical column.
+
     Example:
         >>> categorical_column_with_hash_bucket("query", 10_000).name
         'query'
@@ -80,6 +86,9 @@ def weighted_categorical_column(
         categorical_column: Gives the ids.
         weight_feature_key: The feature with one weight for each. In a dense one, 0 is padding.
         dtype: The type to parse the weights as: "float32" or "int64".
+
+    Returns:
+        A categorical column.
 
     Example:
         >>> words = categorical_column_with_hash_bucket("words", 1000)

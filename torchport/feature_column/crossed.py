@@ -26,6 +26,9 @@ def crossed_column(
         hash_bucket_size: The number of ids.
         hash_key: The hash's first value.
 
+    Returns:
+        A categorical column.
+
     Example:
         >>> crossed_column(["language", "country"], 1000).name
         'country_X_language'

@@ -21,7 +21,13 @@ from torchport_compat.files import StrPath
 
 
 def indicator_column(categorical_column: CategoricalColumn) -> "IndicatorColumn":
-    """How often each example has each id, or the sum of that id's weights.
+    """A multi-hot vector: how often each id occurs in an example, or the sum of its weights.
+
+    Args:
+        categorical_column: Gives the ids.
+
+    Returns:
+        A dense column, with one value for each possible id.
 
     Example:
         >>> from torchport.feature_column import categorical_column_with_identity
@@ -47,14 +53,17 @@ def embedding_column(
     Args:
         categorical_column: Gives the ids.
         dimension: The length of a vector.
-        combiner: The weighted "sum"; that over the sum of the weights ("mean"); or over the root
-            of the sum of their squares ("sqrtn"). The last two leave out weights of 0 or less.
+        combiner: The weighted "sum"; that over the sum of the weights ("mean"); or over the root of
+            the sum of their squares ("sqrtn"). The last two leave out weights of 0 or less.
         initializer: A name, or a function that fills the table in place. By default, a truncated
             normal with a deviation of `dimension ** -0.5`.
         ckpt_to_load_from: A TensorFlow checkpoint that has the first values instead.
         tensor_name_in_ckpt: Their name there.
         max_norm: Longer vectors are scaled to this length before they are combined.
         trainable: Whether the table learns.
+
+    Returns:
+        A dense column, of width `dimension`.
 
     Example:
         >>> from torchport.feature_column import categorical_column_with_hash_bucket
@@ -90,11 +99,16 @@ def shared_embedding_columns(
     max_norm: float | None = None,
     trainable: bool = True,
 ) -> list["EmbeddingColumn"]:
-    """An embedding column for each of some categorical columns, all with one table.
+    """Embed several categorical columns with one shared table.
+
+    It takes the arguments of `embedding_column`, except for these.
 
     Args:
         categorical_columns: Columns with the same number of ids.
-        shared_embedding_collection_name: The table's name. The rest are as for `embedding_column`.
+        shared_embedding_collection_name: The table's name.
+
+    Returns:
+        A dense column for each categorical one, in the same order.
 
     Example:
         >>> from torchport.feature_column import categorical_column_with_identity

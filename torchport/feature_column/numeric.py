@@ -40,6 +40,9 @@ def numeric_column(
         dtype: The type to parse: "float32" or "int64".
         normalizer_fn: A function from the batch's tensor to the tensor to use.
 
+    Returns:
+        A dense column.
+
     Example:
         >>> numeric_column("age", normalizer_fn=lambda age: (age - 40) / 20).width
         1
@@ -65,6 +68,9 @@ def bucketized_column(
     Args:
         source_column: A numeric column of one axis. Its normalizer comes first.
         boundaries: Rising numbers. Each belongs to the bucket above it.
+
+    Returns:
+        A column that can serve as a dense or a categorical one.
 
     Example:
         >>> bucketized_column(numeric_column("age"), [18, 65]).num_buckets

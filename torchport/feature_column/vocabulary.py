@@ -38,6 +38,9 @@ def categorical_column_with_vocabulary_list(
         default_value: The id of any other value. With -1, it is left out.
         num_oov_buckets: Ids after the list's, into which other values are hashed instead.
 
+    Returns:
+        A categorical column.
+
     Example:
         >>> categorical_column_with_vocabulary_list("size", ["S", "M", "L"]).num_buckets
         3
@@ -66,17 +69,20 @@ def categorical_column_with_vocabulary_file(
     default_value: int | None = None,
     dtype: Any = "string",
 ) -> "VocabularyColumn":
-    """Strings or integers, whose ids are the numbers of their lines in a file.
+    r"""Strings or integers, whose ids are the numbers of their lines in a file.
 
     Args:
         key: The feature's name.
         vocabulary_file: A path or URL. It is read now.
         vocabulary_size: How many of its first lines to use. By default, all.
-        num_oov_buckets: As for `categorical_column_with_vocabulary_list`, like `default_value`.
+        num_oov_buckets, default_value: As for `categorical_column_with_vocabulary_list`.
         dtype: "string" or "int64".
 
+    Returns:
+        A categorical column.
+
     Example:
-        >>> _ = open("sizes.txt", "w").write("S\\nM\\nL\\n")
+        >>> _ = open("sizes.txt", "w").write("S\nM\nL\n")
         >>> categorical_column_with_vocabulary_file("size", "sizes.txt").num_buckets
         3
     """

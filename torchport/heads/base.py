@@ -13,11 +13,23 @@ MetricInputs = dict[str, tuple[Tensor, ...]]
 
 
 class Head(ABC):
-    """The task that a model solves.
+    """The task that a model solves: its loss, its predictions and its metrics.
 
     Attributes:
         logits_dimension: The width of the logits.
         weight_columns: The features that hold example weights. Subnetworks do not see them.
+
+    Example:
+        >>> class AbsoluteError(Head):
+        ...     logits_dimension = 1
+        ...
+        ...     def loss(self, logits, labels, features=None):
+        ...         return (logits - labels).abs().mean()
+        ...
+        ...     def predictions(self, logits):
+        ...         return {"value": logits}
+        >>> AbsoluteError().loss(torch.zeros(1, 1), torch.tensor([[3.0]]))
+        tensor(3.)
     """
 
     logits_dimension: int

@@ -23,6 +23,12 @@ class MultiHead(Head):
     Args:
         heads: Heads that each have a `name`.
         head_weights: A factor for each head's loss. By default, 1.
+
+    Example:
+        >>> from torchport.adanet import BinaryClassHead, RegressionHead
+        >>> heads = [BinaryClassHead(name="click"), RegressionHead(name="price")]
+        >>> MultiHead(heads).logits_dimension
+        2
     """
 
     def __init__(

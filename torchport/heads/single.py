@@ -122,7 +122,17 @@ class SingleHead(Head):
 
 
 class RegressionHead(SingleHead):
-    """Squared error. Labels are `[batch, label_dimension]`. See `SingleHead` for the options."""
+    """Squared error. Labels are `[batch, label_dimension]`.
+
+    Args:
+        label_dimension: How many numbers each label has.
+        weight_column: The key of the feature that holds each example's weight.
+        **options: `loss_reduction` and `name`, as for `SingleHead`.
+
+    Example:
+        >>> RegressionHead().loss(torch.zeros(1, 1), torch.tensor([[3.0]]))
+        tensor(9.)
+    """
 
     def __init__(self, label_dimension: int = 1, weight_column: str | None = None, **options: Any):
         label_dimension = count("label_dimension", label_dimension)
@@ -142,7 +152,16 @@ class RegressionHead(SingleHead):
 
 
 class BinaryClassHead(SingleHead):
-    """Sigmoid cross-entropy on one logit. Labels are 0 or 1. See `SingleHead` for the options."""
+    """Sigmoid cross-entropy on one logit. Labels are 0 or 1.
+
+    Args:
+        weight_column: The key of the feature that holds each example's weight.
+        **options: `loss_reduction` and `name`, as for `SingleHead`.
+
+    Example:
+        >>> BinaryClassHead().loss(torch.zeros(1, 1), torch.tensor([1]))  # log(2)
+        tensor(0.6931)
+    """
 
     def __init__(self, weight_column: str | None = None, **options: Any) -> None:
         super().__init__(1, weight_column, **options)
@@ -185,7 +204,17 @@ class BinaryClassHead(SingleHead):
 
 
 class MultiClassHead(SingleHead):
-    """Softmax cross-entropy. Labels are class indices. See `SingleHead` for the options."""
+    """Softmax cross-entropy. Labels are class indices.
+
+    Args:
+        n_classes: The number of classes.
+        weight_column: The key of the feature that holds each example's weight.
+        **options: `loss_reduction` and `name`, as for `SingleHead`.
+
+    Example:
+        >>> MultiClassHead(3).loss(torch.zeros(1, 3), torch.tensor([2]))  # log(3)
+        tensor(1.0986)
+    """
 
     def __init__(self, n_classes: int, weight_column: str | None = None, **options: Any) -> None:
         n_classes = count("n_classes", n_classes, least=2)
@@ -215,7 +244,17 @@ class MultiClassHead(SingleHead):
 
 
 class MultiLabelHead(SingleHead):
-    """Sigmoid cross-entropy, averaged over classes. Labels are `[batch, n_classes]` of 0 or 1."""
+    """Sigmoid cross-entropy, averaged over classes. Labels are `[batch, n_classes]` of 0 or 1.
+
+    Args:
+        n_classes: The number of classes.
+        weight_column: The key of the feature that holds each example's weight.
+        **options: `loss_reduction` and `name`, as for `SingleHead`.
+
+    Example:
+        >>> MultiLabelHead(2).predictions(torch.zeros(1, 2))["probabilities"]
+        tensor([[0.5000, 0.5000]])
+    """
 
     def __init__(self, n_classes: int, weight_column: str | None = None, **options: Any) -> None:
         n_classes = count("n_classes", n_classes, least=2)

@@ -86,10 +86,11 @@ class Precision(_PositiveCounts):
     """The share of predicted positives that are true, or 0 if none were predicted.
 
     Args:
-        thresholds: A prediction above the threshold is positive. Several give a vector of
-            results. The default is 0.5, or no threshold with `top_k`.
+        thresholds: A prediction above the threshold is positive. Several give a vector of results.
+            The default is 0.5, or no threshold with `top_k`.
         top_k: Only an example's `top_k` highest predictions can be positive.
         class_id: Count only this class.
+        name: The name under which results are reported.
 
     Example:
         >>> Precision()(torch.tensor([1.0, 0.0, 1.0, 1.0]), torch.tensor([0, 1, 1, 1]))
@@ -101,16 +102,24 @@ class Precision(_PositiveCounts):
 
 
 class Recall(_PositiveCounts):
-    """The share of actual positives that were predicted. The arguments are `Precision`'s."""
+    """The share of actual positives that were predicted. It takes the arguments of `Precision`.
+
+    Example:
+        >>> Recall()(torch.tensor([0.9, 0.2]), torch.tensor([1, 1]))
+        tensor(0.5000)
+    """
 
     def compute(self) -> Tensor:
         return self._share_of(self.actual)
 
 
 class AUC(KerasNames, Metric):
-    """The area under the ROC curve, through Keras's `num_thresholds` evenly spaced points.
+    """The area under the ROC curve, approximated as in Keras. A NaN prediction makes it NaN.
 
-    Predictions are probabilities, unless `from_logits` is set. One that is NaN makes the area NaN.
+    Args:
+        num_thresholds: The number of evenly spaced thresholds at which the curve is evaluated.
+        name: The name under which results are reported.
+        from_logits: Whether predictions are logits. By default they are probabilities.
 
     Example:
         >>> AUC()(torch.tensor([0.1, 0.6, 0.4, 0.9]), torch.tensor([0, 0, 1, 1]))
@@ -169,6 +178,15 @@ class MeanIoU(KerasNames, MulticlassJaccardIndex):
 
     Predictions are class indices, or scores along `axis`. With two classes, a single score above
     0.5 means class 1.
+
+    Args:
+        num_classes: The number of classes.
+        name: The name under which results are reported.
+        axis: The axis of the classes.
+
+    Example:
+        >>> MeanIoU(2)(torch.tensor([0, 0]), torch.tensor([0, 1]))
+        tensor(0.2500)
     """
 
     def __init__(self, num_classes: int, name: str | None = None, *, axis: int = -1) -> None:

@@ -11,7 +11,10 @@ from torchport_compat import checks
 
 
 class Loss:
-    """The mean, over a batch, of the values that `forward` gives.
+    """The base class of losses. Calling one averages the values that its `forward` returns.
+
+    Args:
+        name: The name under which results are reported.
 
     Example:
         >>> class Cubed(Loss):
@@ -49,67 +52,156 @@ class _Formula(Loss):
 
 
 class MeanSquaredError(_Formula):
-    """The loss named `mse`."""
+    """The loss named `mse`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> MeanSquaredError()(torch.tensor([1.0]), torch.tensor([3.0]))
+        tensor(4.)
+    """
 
     formula = functional.mean_squared_error
 
 
 class MeanAbsoluteError(_Formula):
-    """The loss named `mae`."""
+    """The loss named `mae`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> MeanAbsoluteError()(torch.tensor([1.0]), torch.tensor([3.0]))
+        tensor(2.)
+    """
 
     formula = functional.mean_absolute_error
 
 
 class MeanAbsolutePercentageError(_Formula):
-    """The loss named `mape`."""
+    """The loss named `mape`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> MeanAbsolutePercentageError()(torch.tensor([2.0]), torch.tensor([3.0]))
+        tensor(50.)
+    """
 
     formula = functional.mean_absolute_percentage_error
 
 
 class MeanSquaredLogError(_Formula):
-    """The loss named `msle`."""
+    """The loss named `msle`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> MeanSquaredLogError()(torch.tensor([0.0]), torch.tensor([1.0]))
+        tensor(0.4805)
+    """
 
     formula = functional.mean_squared_logarithmic_error
 
 
 class LogCosh(_Formula):
-    """The loss named `log_cosh`."""
+    """The loss named `log_cosh`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> LogCosh()(torch.tensor([0.0]), torch.tensor([1.0]))
+        tensor(0.4338)
+    """
 
     formula = functional.log_cosh
 
 
 class Poisson(_Formula):
-    """The loss named `poisson`."""
+    """The loss named `poisson`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> Poisson()(torch.tensor([0.0]), torch.tensor([2.0]))
+        tensor(2.)
+    """
 
     formula = functional.poisson
 
 
 class KullbackLeiblerDivergence(_Formula):
-    """The loss named `kld`."""
+    """The loss named `kld`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> KullbackLeiblerDivergence()(torch.tensor([[1.0, 0.0]]), torch.tensor([[0.5, 0.5]]))
+        tensor(0.6931)
+    """
 
     formula = functional.kl_divergence
 
 
 class Hinge(_Formula):
-    """The loss named `hinge`."""
+    """The loss named `hinge`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> Hinge()(torch.tensor([1.0]), torch.tensor([-1.0]))
+        tensor(2.)
+    """
 
     formula = functional.hinge
 
 
 class SquaredHinge(_Formula):
-    """The loss named `square_hinge`."""
+    """The loss named `square_hinge`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> SquaredHinge()(torch.tensor([1.0]), torch.tensor([-1.0]))
+        tensor(4.)
+    """
 
     formula = functional.squared_hinge
 
 
 class CategoricalHinge(_Formula):
-    """The loss named `categorical_hinge`."""
+    """The loss named `categorical_hinge`.
+
+    Args:
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> CategoricalHinge()(torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 1.0]]))
+        tensor(2.)
+    """
 
     formula = functional.categorical_hinge
 
 
 class Huber(Loss):
-    """Half the squared error up to `delta`, and linear beyond it."""
+    """Half the squared error up to `delta`, and linear beyond it.
+
+    Args:
+        delta: The size of error at which the loss turns from quadratic to linear.
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> Huber()(torch.tensor([0.0]), torch.tensor([3.0]))
+        tensor(2.5000)
+    """
 
     def __init__(self, delta: float = 1.0, name: str | None = None) -> None:
         super().__init__(name)
@@ -120,7 +212,16 @@ class Huber(Loss):
 
 
 class CosineProximity(Loss):
-    """Minus the cosine of the angle between target and prediction, along `axis`."""
+    """Minus the cosine of the angle between target and prediction, along `axis`.
+
+    Args:
+        name: The name under which the loss is reported.
+        axis: The axis of the vectors.
+
+    Example:
+        >>> CosineProximity()(torch.tensor([[1.0, 0.0]]), torch.tensor([[2.0, 0.0]]))
+        tensor(-1.)
+    """
 
     def __init__(self, name: str | None = None, *, axis: int = -1) -> None:
         super().__init__(name)
@@ -136,7 +237,12 @@ class CategoricalCrossEntropy(Loss):
     Args:
         from_logits: Whether predictions are logits. By default they are probabilities.
         axis: The class axis.
+        name: The name under which the loss is reported.
         label_smoothing: The share of each target that is spread evenly over the classes.
+
+    Example:
+        >>> CategoricalCrossEntropy()(torch.tensor([[1.0, 0.0]]), torch.tensor([[0.5, 0.5]]))
+        tensor(0.6931)
     """
 
     def __init__(
@@ -167,7 +273,17 @@ class CategoricalCrossEntropy(Loss):
 
 
 class SparseCategoricalCrossEntropy(CategoricalCrossEntropy):
-    """Cross-entropy against class indices alone."""
+    """Cross-entropy against class indices alone.
+
+    Args:
+        from_logits: Whether predictions are logits. By default they are probabilities.
+        axis: The axis of the classes.
+        name: The name under which the loss is reported.
+
+    Example:
+        >>> SparseCategoricalCrossEntropy()(torch.tensor([0]), torch.tensor([[0.5, 0.5]]))
+        tensor(0.6931)
+    """
 
     def __init__(self, from_logits: bool = False, axis: int = -1, name: str | None = None) -> None:
         super().__init__(from_logits, axis, name)
@@ -183,7 +299,12 @@ class BinaryCrossEntropy(Loss):
 
     Args:
         from_logits: Whether predictions are logits. By default they are probabilities.
+        name: The name under which the loss is reported.
         label_smoothing: How far each target moves towards 0.5, from 0 to 1.
+
+    Example:
+        >>> BinaryCrossEntropy()(torch.tensor([1.0]), torch.tensor([0.5]))
+        tensor(0.6931)
     """
 
     def __init__(

@@ -65,7 +65,17 @@ class _RunningMean(Metric):
 
 
 class Mean(_RunningMean):
-    """The weighted mean of all the values given so far."""
+    """The weighted mean of all the values given so far.
+
+    Args:
+        name: The name under which results are reported.
+
+    Example:
+        >>> mean = Mean()
+        >>> mean.update(torch.tensor([1.0, 3.0]))
+        >>> mean.compute()
+        tensor(2.)
+    """
 
     def update(self, values: Tensor, sample_weight: Tensor | float | None = None) -> None:
         values = torch.as_tensor(values)
@@ -77,9 +87,18 @@ class Mean(_RunningMean):
 
 
 class MeanMetricWrapper(KerasNames, _RunningMean):
-    """The mean of `function(y_true, y_pred, **arguments)` over all examples.
+    """The mean of a function's values over all examples.
 
-    The function gives a value for each example, or one mean for the batch.
+    Args:
+        function: Takes `(y_true, y_pred)`, and returns a value for each example or the batch's
+            mean.
+        name: The name under which results are reported.
+        **arguments: More keyword arguments for the function.
+
+    Example:
+        >>> bias = MeanMetricWrapper(lambda y_true, y_pred: y_pred - y_true)
+        >>> bias(torch.tensor([2.0, 4.0]), torch.ones(2))
+        tensor(2.)
     """
 
     def __init__(
@@ -97,35 +116,80 @@ class MeanMetricWrapper(KerasNames, _RunningMean):
 
 
 class Accuracy(MeanMetricWrapper):
-    """How often predictions equal their targets. For scores, ask for `"accuracy"` by name."""
+    """How often predictions equal their targets exactly. For scores, use the name `"accuracy"`.
+
+    Args:
+        name: The name under which results are reported.
+
+    Example:
+        >>> Accuracy()(torch.tensor([1, 2]), torch.tensor([1, 3]))
+        tensor(0.5000)
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(functional.exact_accuracy, name)
 
 
 class BinaryAccuracy(MeanMetricWrapper):
-    """How often a prediction is above `threshold` exactly where its label is 1."""
+    """How often a prediction is on the right side of a threshold, for labels of 0 and 1.
+
+    Args:
+        name: The name under which results are reported.
+        threshold: A prediction above it means 1.
+
+    Example:
+        >>> BinaryAccuracy()(torch.tensor([0.9, 0.2]), torch.tensor([1, 1]))
+        tensor(0.5000)
+    """
 
     def __init__(self, name: str | None = None, *, threshold: float = 0.5) -> None:
         super().__init__(functional.binary_accuracy, name, threshold=threshold)
 
 
 class CategoricalAccuracy(MeanMetricWrapper):
-    """How often the true class scores highest along `axis`. Targets are one-hot or indices."""
+    """How often the true class has the highest score. Targets are one-hot or class indices.
+
+    Args:
+        name: The name under which results are reported.
+        axis: The axis of the classes.
+
+    Example:
+        >>> CategoricalAccuracy()(torch.tensor([[0.1, 0.9], [0.2, 0.8]]), torch.eye(2))
+        tensor(0.5000)
+    """
 
     def __init__(self, name: str | None = None, *, axis: int = -1) -> None:
         super().__init__(functional.categorical_accuracy, name, axis=axis)
 
 
 class SparseCategoricalAccuracy(MeanMetricWrapper):
-    """How often the true class scores highest along `axis`. Targets are class indices."""
+    """How often the true class has the highest score. Targets are class indices.
+
+    Args:
+        name: The name under which results are reported.
+        axis: The axis of the classes.
+
+    Example:
+        >>> scores = torch.tensor([[0.1, 0.9], [0.2, 0.8]])
+        >>> SparseCategoricalAccuracy()(scores, torch.tensor([0, 1]))
+        tensor(0.5000)
+    """
 
     def __init__(self, name: str | None = None, *, axis: int = -1) -> None:
         super().__init__(functional.sparse_categorical_accuracy, name, axis=axis)
 
 
 class TopKCategoricalAccuracy(MeanMetricWrapper):
-    """How often the true class is among the `k` highest. Targets are one-hot or indices."""
+    """How often the true class is among the best. Targets are one-hot or class indices.
+
+    Args:
+        k: How many of the highest scores count.
+        name: The name under which results are reported.
+
+    Example:
+        >>> TopKCategoricalAccuracy(2)(torch.tensor([[0.1, 0.6, 0.3]]), torch.tensor([2]))
+        tensor(1.)
+    """
 
     def __init__(self, k: int = 5, name: str | None = None) -> None:
         k = checks.count("k", k)

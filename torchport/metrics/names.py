@@ -56,10 +56,16 @@ _TORCH_CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_l
 
 
 def get_loss(identifier: object) -> Loss:
-    """Return the loss that a name, a class, a function or a `{"class_name", "config"}` means.
+    """Look up a loss, as `compile` does.
 
-    A function is called as `f(y_true, y_pred)` and a torch module as `f(y_pred, y_true)`, unless
-    the name of its first parameter (such as `input`, `logits` or `y_true`) says otherwise.
+    Args:
+        identifier: A name, a class, a function, or a `{"class_name": ..., "config": ...}`
+            dictionary. A function is called as `f(y_true, y_pred)` and a torch module as
+            `f(y_pred, y_true)`, unless the name of its first parameter (such as `input`, `logits`
+            or `y_true`) says otherwise.
+
+    Returns:
+        A `Loss`, which takes `(y_true, y_pred)`.
 
     Example:
         >>> get_loss("mse")(torch.zeros(2), torch.tensor([1.0, 3.0]))
@@ -80,12 +86,19 @@ def get_loss(identifier: object) -> Loss:
 
 
 def get_metric(identifier: object, *, loss: object = None, num_classes: int = 2) -> Metric:
-    """Return the torchmetrics `Metric` that a name, a class, a loss or a function means.
+    """Look up a metric, as `compile` does.
 
     Args:
         identifier: As for `get_loss`. Every loss is also a metric. A `Metric` is returned as it is.
         loss: The output's loss, which helps `"acc"` and `"accuracy"` to choose the right accuracy.
         num_classes: For `"mean_iou"`.
+
+    Returns:
+        A torchmetrics `Metric`, which takes `(predictions, targets)`.
+
+    Example:
+        >>> get_metric("mae")(torch.tensor([1.0, 3.0]), torch.zeros(2))
+        tensor(2.)
     """
     if isinstance(identifier, str | Mapping):
         criterion = None if loss is None else get_loss(loss)

@@ -60,9 +60,9 @@ def load_tf_checkpoint(
     Args:
         module: The port, made of any layers and under any names.
         path: A model directory, a checkpoint, a SavedModel or a Keras file.
-        example_inputs: A tuple of `forward`'s arguments, a dictionary of them by name, or the
-            only one. One run on them shows the order of the layers and of each flatten. Without
-            them, neither can be checked.
+        example_inputs: A tuple of `forward`'s arguments, a dictionary of them by name, or the only
+            one. One run on them shows the order of the layers and of each flatten. Without them,
+            neither can be checked.
         optimizer: The optimizer that takes the slots, or several in the order TensorFlow made them.
         name_map: A YAML map's path or text, the same as a dict, or `{TensorFlow's name: yours}`.
         strict: If false, load what fits and list the rest in the report, as for fine-tuning.
@@ -74,9 +74,19 @@ def load_tf_checkpoint(
         compare: Given example inputs and a TensorFlow 1 graph, run the graph's translation beside
             the module, and warn of the first layer that differs.
 
+    Returns:
+        A report that says what happened to every variable and every parameter. Print it for a
+        table.
+
     Raises:
         CheckpointError: If the checkpoint is missing or damaged.
         MappingError: If a variable or a parameter is left over, ambiguous or of the wrong shape.
+
+    Example:
+        >>> from torchport.demo import DigitsNet, copy_run
+        >>> net, images = DigitsNet(), torch.zeros(1, 1, 8, 8)
+        >>> load_tf_checkpoint(net, copy_run("tf_run"), example_inputs=(images,)).global_step
+        120
     """
     optimizers = _checked(module, optimizer)
     forget_bias = None if forget_bias is None else checks.number("forget_bias", forget_bias)

@@ -34,7 +34,7 @@ class MappingError(ConfigError):
 
 @dataclass(repr=False)
 class LoadReport:
-    """Accounts for every variable and every parameter. `print` it for a table.
+    """What `load_tf_checkpoint` did with every variable and parameter. Print it for a table.
 
     Attributes:
         path: The checkpoint's prefix or file.
@@ -44,14 +44,24 @@ class LoadReport:
         unmasked: The stored values of the masked parameters, in the same layout.
         slots: The optimizer slots that were carried over, each with its parameter.
         missing: Parameters that got no value. Only a lenient load leaves any.
-        unused: Weights of the checkpoint that went nowhere. Likewise.
-        mismatched: (variable, parameter, reason) for partners that do not fit. Likewise.
+        unused: Weights in the checkpoint that were not loaded. Only a lenient load leaves any.
+        mismatched: (variable, parameter, reason) for each pair whose shapes do not fit. Only a
+            lenient load leaves any.
         constants: Parameters that need no variable, with their value.
         ignored: Variables that the map or the scope left out.
         kept: Parameters that the map left as they were.
         other: Every other variable, with what it is: "counter", "mask" and so on.
         notes: Facts worth knowing, such as that there are moving averages.
         warnings: What was assumed, and where the module disagrees with the graph.
+
+    Example:
+        >>> from torchport.demo import DigitsNet, copy_run
+        >>> images = torch.zeros(1, 1, 8, 8)
+        >>> report = torchport.load_tf_checkpoint(
+        ...     DigitsNet(), copy_run("tf_run"), example_inputs=(images,), compare=False
+        ... )
+        >>> sorted(report.masks)
+        ['classifier.weight', 'features.3.weight']
     """
 
     path: Path

@@ -64,23 +64,24 @@ class _Fit:
 
 
 class RecipeCallback(MaskKeeper):
-    """Follows a recipe's rates, freezing, pruning and quantization, and stops where it ends.
+    """Applies a recipe's learning rates, freezing, pruning and quantization to a training run.
 
-    Parameters keep their names and are masked in place, so predictions, checkpoints and exports
-    are always sparse. Masks are saved with the checkpoint.
+    Training stops where the recipe ends. Parameters keep their names and are masked in place, so
+    predictions, checkpoints and exports are always sparse. Masks are saved with the checkpoint.
 
     Args:
-        recipe: A SparseML or native recipe, as a path, text or Recipe. None only holds masks.
+        recipe: A SparseML or native recipe, as a path, text or Recipe. With None, the run's
+            existing masks are kept and nothing else happens.
         teacher: For a recipe that distills: a module, or a checkpoint of the student's own kind.
             "disable" trains without one. It is neither trained nor saved.
         gradient_data: The batches on which OBS and M-FAC take gradients, if not the training data.
         steps_per_epoch: By default, the steps in one epoch of the training data.
-        start_from: The report of `load_tf_checkpoint`, to carry on with that run's step, masks and
+        start_from: The report of `load_tf_checkpoint`, to continue with that run's step, masks and
             variable names. torchport's own modules know these already.
         keep_learning_rate: Ignore the recipe's rates, as SparseML's Estimator did.
         sparse_transfer_learn: Keep the weights that are zero at the start at zero for good.
         name_map: The parameter for each TensorFlow variable, where no checkpoint says so.
-        variables: As for `load_recipe`, like `side`, `skip_unsupported` and `quantization_form`.
+        variables, side, skip_unsupported, quantization_form: As for `load_recipe`.
 
     Example:
         >>> from torchport.demo import DigitsNet, copy_run

@@ -43,10 +43,14 @@ class Update(NamedTuple):
 
 
 class Schedule:
-    """What a recipe asks for at each step. A step is the number of updates completed so far.
+    r"""What a recipe asks for at each step. A step is the number of updates completed so far.
+
+    Args:
+        recipe: The recipe.
+        steps_per_epoch: The number of steps in one of its epochs.
 
     Example:
-        >>> text = "- !SetLearningRateModifier\\n  learning_rate: 0.05"
+        >>> text = "- !SetLearningRateModifier\n  learning_rate: 0.05"
         >>> schedule = Schedule(torchport.recipes.load_recipe(text), steps_per_epoch=30)
         >>> schedule.learning_rate(90)
         0.05

@@ -46,16 +46,22 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """The one loop behind every front end.
+    """Trains, evaluates and predicts with any of torchport's modules, in a model directory.
 
     Args:
         module: What a step computes.
         model_dir: Where checkpoints and summaries go. Each call first loads the newest native
             checkpoint there, or else a TensorFlow run. With None, state lives in the module alone.
         config: A RunConfig, or anything that `RunConfig.load` takes.
-        restore: False trusts the module over the files that are there now.
-        warm_start: Called with a batch if the folder holds nothing to carry on from.
+        restore: With False, the module's present state is used, whatever files the folder holds.
+        warm_start: Called with a batch if the folder holds no run to continue.
         tf_options: For `load_tf_checkpoint`, when the folder holds a TensorFlow run.
+
+    Example:
+        >>> module = torchport.ClassificationEstimatorModule(nn.Linear(2, 2))
+        >>> _ = Engine(module, "run").train([(torch.eye(2), torch.tensor([0, 1]))], max_steps=3)
+        >>> module.global_step
+        3
     """
 
     def __init__(

@@ -131,8 +131,24 @@ def evaluate_in_place(
 ) -> dict[str, Any]:
     """Evaluate from a callback of a running `fit`, on all ranks, without disturbing training.
 
-    `hooks` get Lightning's validation events. By the last two, the results are in
-    `module.last_evaluation`, and in `trainer.callback_metrics` as `val_<name>`.
+    Args:
+        module: The module that is being trained.
+        input_fn: The batches to evaluate on, or a function that returns them.
+        steps: How many batches to use. By default, all.
+        hooks: Callbacks that get Lightning's validation events. By the last two events, the results
+            are in `module.last_evaluation`, and in `trainer.callback_metrics` as `val_<name>`.
+
+    Returns:
+        The loss and the metrics, by name.
+
+    Example:
+        >>> data = [(torch.eye(2), torch.eye(2))]
+        >>> class Validate(Callback):
+        ...     def on_train_end(self, trainer, module):
+        ...         print("loss" in evaluate_in_place(module, data))
+        >>> module = torchport.ClassificationEstimatorModule(nn.Linear(2, 2))
+        >>> _ = torchport.Estimator(module).train(data, steps=1, hooks=[Validate()])
+        True
     """
     trainer, device = module.trainer, module.device
     with preserve_rng(device), evaluation_mode(module):

@@ -52,22 +52,22 @@ class NoBatchYetError(ConfigError, OtherOptimizersError):
 
 
 class BaseTrainer(TrainerCheckpointing, TrainerExporting, TrainerOps):
-    """edflow's `TFBaseTrainer`. Subclasses give `make_losses`.
+    """edflow's `TFBaseTrainer`. A subclass defines `make_losses`, which returns a dictionary.
 
-    Each key of its result gets an optimizer over the submodule of that name. All gradients of a
-    step are taken before any update. Step 0 takes a batch and calls only `run_once`.
+    Each key of that dictionary gets an optimizer for the submodule of that name. All gradients of a
+    step are computed before any update. Step 0 consumes a batch and calls only `run_once`.
 
     Args:
         config: An edflow config, as a dictionary or a YAML file.
         model: The network, kept as `self.model`.
-        root: The folder for logs, images and checkpoints. By default it is an Engine's
-            `model_dir`, or a Trainer's `log_dir`.
+        root: The folder for logs, images and checkpoints. By default it is an Engine's `model_dir`,
+            or a Trainer's `log_dir`.
 
     Attributes:
         log_ops: Scalars to log, by name. One given as a function is computed only when logged.
         img_ops: The same for batches of images, with values from -1 to 1.
-        update_ops: Functions to call after each step but step 0. Those that `make_losses` adds
-            are for its own step only.
+        update_ops: Functions to call after each step but step 0. Those that `make_losses` adds are
+            for its own step only.
         slow_keys: Keys that train at `slow_factor` times the rate. Either may be in the config.
 
     Example:

@@ -12,11 +12,25 @@ Frequency = Mapping[str, int] | Sequence[str | Sequence[str]]
 
 
 class FrequencyTrainer(BaseTrainer):
-    """Runs turn `step % len(turns)` of `opt_frequency` at each step.
+    """A trainer whose losses take turns. It takes the arguments of `BaseTrainer`.
 
-    `{"generator": 1, "critic": 2}` means `["generator", "critic", "critic"]`. Step 0 updates
-    nothing, so the critic goes first. The keys of a nested list share a turn, as in
-    `[["encoder", "decoder"], "critic"]`. Without the attribute, the config's key counts.
+    Attributes:
+        opt_frequency: The order of the turns. Step `s` runs turn `s % len(turns)`.
+            `{"generator": 1, "critic": 2}` means `["generator", "critic", "critic"]`, and the
+            critic goes first because step 0 updates nothing. The keys in a nested list share a
+            turn, as in `[["encoder", "decoder"], "critic"]`. If the class does not set it, it is
+            read from the config.
+
+    Example:
+        >>> class Gan(FrequencyTrainer):
+        ...     opt_frequency = {"generator": 1, "critic": 2}
+        ...
+        ...     def make_losses(self, batch):
+        ...         real = self.model.critic(batch)
+        ...         fake = self.model.critic(self.model.generator(torch.randn_like(batch)))
+        ...         return {"generator": -fake.mean(), "critic": (fake - real).mean()}
+        >>> model = nn.ModuleDict({"generator": nn.Linear(2, 2), "critic": nn.Linear(2, 1)})
+        >>> trainer = Gan({"lr": 1e-3, "num_steps": 4}, model)
     """
 
     opt_frequency: Frequency

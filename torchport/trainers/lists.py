@@ -10,9 +10,17 @@ from torchport_compat.errors import ConfigError
 
 
 class ListTrainer(BaseTrainer):
-    """`make_losses` returns a list of dictionaries, and each step runs entry `step % len(list)`.
+    """A trainer that cycles through sets of losses. It takes the arguments of `BaseTrainer`.
 
-    A key that is in several entries gets an optimizer for each, named as in "1/decoder".
+    `make_losses` returns a list of dictionaries, and step `s` runs entry `s % len(list)`. A key
+    that is in several entries gets an optimizer for each, with a name such as "1/decoder".
+
+    Example:
+        >>> class Alternating(ListTrainer):
+        ...     def make_losses(self, batch):
+        ...         error = self.model(batch) - batch
+        ...         return [{"model": error.square().mean()}, {"model": error.abs().mean()}]
+        >>> trainer = Alternating({"lr": 1e-3, "num_steps": 4}, nn.Linear(2, 2))
     """
 
     def get_learning_rate_multiplier(self, i: int) -> float:

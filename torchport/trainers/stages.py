@@ -22,24 +22,36 @@ class Stage(NamedTuple):
 
 
 class MultiStageModel(nn.Module):
-    """A module that is told the stage.
+    """The network of a `MultiStageTrainer`, which can act differently in each stage.
 
     Attributes:
         stage: The key of the stage in progress. Between steps, that of the last step.
+
+    Example:
+        >>> class Net(MultiStageModel):
+        ...     def forward(self, x):
+        ...         return x if self.stage < 2 else x.relu()
     """
 
     stage: int = 0
 
 
 class MultiStageTrainer(BaseTrainer):
-    """Trains the losses of the first stage, by key, whose `end` is still to come.
+    """A trainer that uses different losses in each stage. It takes the arguments of `BaseTrainer`.
 
-    Only the last stage may go without an `end`. If it has one, training stops there::
+    The current stage is the first, in the order of the keys of the config's `stages`, whose `end`
+    is still ahead. Only the last stage may omit `end`. If it has one, training stops there.
 
-        stages:
-          1: {name: statistics, end: 10, losses: []}
-          2: {name: pretrain, end: 300, losses: [decoder]}
-          3: {name: train, losses: [encoder, decoder]}
+    Example:
+        >>> class Staged(MultiStageTrainer):
+        ...     def make_losses(self, batch):
+        ...         error = (self.model(batch) - batch).square().mean()
+        ...         return {"encoder": error, "decoder": error}
+        >>> stages = {
+        ...     1: {"name": "pretrain", "end": 300, "losses": ["decoder"]},
+        ...     2: {"name": "train", "losses": ["encoder", "decoder"]},
+        ... }
+        >>> trainer = Staged({"lr": 1e-3, "num_steps": 900, "stages": stages}, MultiStageModel())
     """
 
     model: MultiStageModel

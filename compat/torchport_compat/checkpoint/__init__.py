@@ -18,9 +18,18 @@ def open_checkpoint(path: StrPath) -> Checkpoint:
         path: A model directory, a SavedModel, a Keras file, a checkpoint prefix, or any one of a
             checkpoint's files: `.index`, `.meta`, a shard or the `checkpoint` state file.
 
+    Returns:
+        The checkpoint. Close it afterwards, or use it in a `with` statement.
+
     Raises:
         CheckpointError: If there is no checkpoint, several could be meant, or it is damaged.
             Damage to a tensor's data is found when that tensor is read.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> with open_checkpoint(copy_run("tf_run")) as checkpoint:
+        ...     checkpoint.step, checkpoint["net/logits/bias"].shape
+        (120, (10,))
     """
     source = locate(path)
     if source.format == "bundle":

@@ -22,10 +22,20 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
     Each look-up reads one tensor, verifies it and returns a new writable array. Strings come as
     object arrays of `bytes`, quantized integers as plain ones, bfloat16 as `ml_dtypes.bfloat16`.
 
+    Args:
+        source: The files that `open_checkpoint` found. Call that function instead of this class.
+
     Attributes:
         format: "bundle", "v1", "savedmodel", "hdf5" or "keras".
         path: The prefix or the file that was opened.
         graph_path: The `.meta`, `saved_model.pb` or `graph.pbtxt` that belongs to it, or None.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> from torchport_compat import open_checkpoint
+        >>> with open_checkpoint(copy_run("tf_run")) as checkpoint:
+        ...     checkpoint.format, checkpoint.info("net/logits/kernel").shape
+        ('bundle', (256, 10))
     """
 
     def __init__(self, source: CheckpointSource) -> None:

@@ -60,7 +60,19 @@ def locate(path: StrPath) -> CheckpointSource:
 
 
 def holds_checkpoint(folder: StrPath) -> bool:
-    """Whether `folder` holds a TensorFlow run or a SavedModel, even a damaged one."""
+    """Look for TensorFlow's files in a folder.
+
+    Args:
+        folder: The folder. It need not exist.
+
+    Returns:
+        Whether it holds a TensorFlow run or a SavedModel, even a damaged one.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> holds_checkpoint(copy_run("tf_run")), holds_checkpoint("elsewhere")
+        (True, False)
+    """
     path = as_path(folder)
     return is_folder(path) and bool(
         _has_state_file(path)

@@ -14,7 +14,16 @@ VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"  # ends each variable's name in an 
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's shape, and TensorFlow's name for its type: "float32", "bfloat16", "string"..."""
+    """What a checkpoint says about a tensor, without reading its data.
+
+    Attributes:
+        shape: Its shape.
+        dtype: TensorFlow's name for its type, such as "float32", "bfloat16" or "string".
+
+    Example:
+        >>> TensorInfo((2, 3), "float32").nbytes
+        24
+    """
 
     shape: tuple[int, ...]
     dtype: str

@@ -26,13 +26,21 @@ def read_graph(
     """Read a TensorFlow graph. Constants and variables are decoded when they are asked for.
 
     Args:
-        path: A model directory, a checkpoint, a `.meta` file, a SavedModel, or a GraphDef in
-            binary or text, frozen or not.
+        path: A model directory, a checkpoint, a `.meta` file, a SavedModel, or a GraphDef in binary
+            or text, frozen or not.
         checkpoint: Where the variables are, if not beside the graph.
         tags: Which of a SavedModel's graphs to read. By default, the one for serving.
 
+    Returns:
+        The graph.
+
     Raises:
         CheckpointError: If there is no graph, or it is damaged or past a limit.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> read_graph(copy_run("tf_run")).nodes["net/logits/MatMul"].op
+        'MatMul'
     """
     file, named = locate_graph(path)
     with reading(file):

@@ -18,7 +18,16 @@ _MOST_COMPARED = 20_000  # difflib takes about a second for this many names
 
 
 class Ref(NamedTuple):
-    """A tensor: one of a node's outputs."""
+    """A tensor: one of a node's outputs.
+
+    Attributes:
+        node: The node's name.
+        output: The index of the output.
+
+    Example:
+        >>> Ref.parse("split:1") == Ref("split", 1)
+        True
+    """
 
     node: str
     output: int = 0
@@ -35,7 +44,16 @@ class Ref(NamedTuple):
 
 
 class FunctionRef(NamedTuple):
-    """An attribute that names one of the graph's functions."""
+    """An attribute that names one of the graph's functions.
+
+    Attributes:
+        name: The function's name.
+        attrs: The attributes that it is called with.
+
+    Example:
+        >>> Node("call", "PartitionedCall", attrs={"f": FunctionRef("body", {})}).attrs["f"].name
+        'body'
+    """
 
     name: str
     attrs: Mapping[str, Any]
@@ -49,9 +67,13 @@ class Node(NamedTuple):
         op: Its kind, such as "MatMul", or the name of a function that it calls.
         inputs: The tensors that it reads.
         controls: The nodes that run before it, and give it no data.
-        attrs: Its attributes, with the defaults that the file omits. A string is a `str`, a type
-            a name such as "float32", a shape a `Shape`, a tensor a read-only array, a function a
+        attrs: Its attributes, with the defaults that the file omits. A string is a `str`, a type a
+            name such as "float32", a shape a `Shape`, a tensor a read-only array, a function a
             `FunctionRef`, and a list a tuple.
+
+    Example:
+        >>> Node("y", "Relu", inputs=(Ref("x"),)).inputs[0].node
+        'x'
     """
 
     name: str
@@ -62,7 +84,17 @@ class Node(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
-    """A tensor, with the type and shape that the file declares for it, where it does."""
+    """A tensor, with the type and shape that the file declares for it.
+
+    Attributes:
+        ref: The tensor.
+        dtype: Its type, or None if the file does not say.
+        shape: Its shape, with None for whatever is not known.
+
+    Example:
+        >>> TensorSpec(Ref("x"), "float32", (None, 8)).shape
+        (None, 8)
+    """
 
     ref: Ref
     dtype: str | None
@@ -70,7 +102,16 @@ class TensorSpec(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A SavedModel's named inputs and outputs, sorted by key. Sparse tensors are left out."""
+    """A SavedModel's named inputs and outputs. Sparse tensors are left out.
+
+    Attributes:
+        inputs, outputs: The tensors, sorted by key.
+
+    Example:
+        >>> images = TensorSpec(Ref("x"), "float32", (None, 8, 8))
+        >>> list(Signature({"images": images}, {}).inputs)
+        ['images']
+    """
 
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
@@ -86,6 +127,11 @@ class Function(NamedTuple):
         controls: The nodes that run for their effects.
         nodes: Its body, each node after those that it needs.
         gradient: The function that stands in for its gradient, or None.
+
+    Example:
+        >>> body = {"x": Node("x", "Placeholder"), "y": Node("y", "Relu", (Ref("x"),))}
+        >>> Function("rectify", ("x",), (Ref("y"),), (), body).nodes["y"].op
+        'Relu'
     """
 
     name: str
@@ -97,7 +143,16 @@ class Function(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """Where one part of a partitioned variable lies in the whole, which the checkpoint holds."""
+    """Where one part of a partitioned variable lies in the whole, which the checkpoint holds.
+
+    Attributes:
+        full_shape: The shape of the whole variable.
+        region: The part's range along each axis.
+
+    Example:
+        >>> Partition((4,), (slice(2, 4),)).region[0].start
+        2
+    """
 
     full_shape: tuple[int, ...]
     region: tuple[slice, ...]
@@ -113,6 +168,10 @@ class Variable(NamedTuple):
         shape: Its shape, or that of its part.
         trainable: Whether it is among the trainable variables, or None if the file does not say.
         partition: Its place under `key`, if it is a part.
+
+    Example:
+        >>> Variable("w", key="w", dtype="float32", shape=(2, 3)).partition is None
+        True
     """
 
     name: str
@@ -188,6 +247,13 @@ class Graph:
         checkpoint: Where its variables' values are, or None.
         output_dtypes: Gives the types of a node's outputs, or None if its op is unknown.
         keras: What else is known of it, if it was built from a Keras model's configuration.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> from torchport_compat.graph import read_graph
+        >>> graph = read_graph(copy_run("tf_run"))
+        >>> graph.format, graph.collections["train_op"]
+        ('meta', ('train/Momentum',))
     """
 
     path: Path

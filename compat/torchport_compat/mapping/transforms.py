@@ -33,14 +33,36 @@ def to_torch(tensor: Tensor, transform: Transform) -> Tensor:
 
     Constants (`add`) are left out, so that this suits masks and optimizer slots too.
 
-    >>> to_torch(torch.zeros(2, 3), {"shape": [2, 3], "steps": [{"permute": [1, 0]}]}).shape
-    torch.Size([3, 2])
+    Args:
+        tensor: A tensor that is shaped like the variable.
+        transform: The variable's `shape`, and the `steps` that turn it into the parameter.
+
+    Returns:
+        The tensor in torch's layout.
+
+    Example:
+        >>> to_torch(torch.zeros(2, 3), {"shape": [2, 3], "steps": [{"permute": [1, 0]}]}).shape
+        torch.Size([3, 2])
     """
     return run_steps(tensor, layout_only(transform["steps"]))
 
 
 def to_tensorflow(tensor: Tensor, transform: Transform) -> Tensor:
-    """Undo `to_torch`. A parameter that was cut from a larger variable gives that part of it."""
+    """Undo `to_torch`.
+
+    Args:
+        tensor: A tensor that is shaped like the parameter.
+        transform: The variable's `shape`, and the `steps` that turn it into the parameter.
+
+    Returns:
+        The tensor in TensorFlow's layout. If the parameter was cut from a larger variable, it is
+        only that part.
+
+    Example:
+        >>> transposed = {"shape": [2, 3], "steps": [{"permute": [1, 0]}]}
+        >>> to_tensorflow(torch.zeros(3, 2), transposed).shape
+        torch.Size([2, 3])
+    """
     steps = layout_only(transform["steps"])
     shapes = [tuple(transform["shape"])]
     for step in steps[:-1]:

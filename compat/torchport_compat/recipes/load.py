@@ -30,18 +30,26 @@ def load_recipe(
     skip_unsupported: bool = False,
     quantization_form: Form | None = None,
 ) -> Recipe:
-    """Read and check a SparseML recipe or a native one.
+    r"""Read and check a SparseML recipe or a native one.
 
     Args:
         recipe: A YAML or Markdown file, or the text of one. A Recipe is returned as it is.
         variables: Values to use in place of the recipe's own variables.
         side: The side of SparseML by whose rules to read it. By default it is inferred.
         skip_unsupported: Leave out unsupported modifiers with a warning, instead of refusing.
-        quantization_form: "legacy" or "scheme", for a QuantizationModifier whose keys fit both.
-            By default it is "legacy".
+        quantization_form: "legacy" or "scheme", for a QuantizationModifier whose keys fit both. By
+            default it is "legacy".
+
+    Returns:
+        The recipe, with its variables and expressions evaluated.
 
     Raises:
         ConfigError: Something cannot be used. The message names its file and line.
+
+    Example:
+        >>> text = "epochs: 4\nmodifiers:\n- !EpochRangeModifier\n  end_epoch: eval(epochs)"
+        >>> load_recipe(text, variables={"epochs": 10}).end_epoch
+        10.0
     """
     if side not in (None, "tensorflow", "pytorch"):
         raise ConfigError(f"side must be 'tensorflow' or 'pytorch', not {side!r}.")

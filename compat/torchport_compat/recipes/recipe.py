@@ -74,14 +74,19 @@ M = TypeVar("M", bound=Modifier)
 
 @dataclass(frozen=True)
 class Recipe:
-    """What happens to the learning rate, the masks and the parameters, epoch by epoch.
+    r"""What happens to the learning rate, the masks and the parameters, epoch by epoch.
 
     Attributes:
         modifiers: Its parts, in the order written.
-        side: Whose names are tried first, and by whose rules a SparseML recipe was read.
+        side: Which SparseML implementation's rules apply, "tensorflow" or "pytorch". That
+            framework's names are also tried first.
         side_reason: Why that side was chosen.
         source: The file that it was read from.
         skipped: The unsupported modifiers that were left out.
+
+    Example:
+        >>> torchport.recipes.load_recipe("- !EpochRangeModifier\n  end_epoch: 10").end_epoch
+        10.0
     """
 
     modifiers: tuple[Modifier, ...] = ()

@@ -54,6 +54,13 @@ def decode_image(contents: Any, channels: int = 0) -> NDArray[np.uint8]:
 
     Returns:
         An array of the input's shape, with three more axes.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (3, 2)).save("black.png")
+        >>> with open("black.png", "rb") as file:
+        ...     decode_image(file.read()).shape
+        (2, 3, 3)
     """
     if channels not in (0, *_MODES):
         raise ConfigError(f"channels must be 0, 1, 2, 3 or 4, not {channels!r}.")

@@ -23,6 +23,10 @@ class Ragged(NamedTuple):
         lengths: The number of values in each row. It comes first because a batch's size is the
             length of its first array.
         values: The values of all rows, one after another.
+
+    Example:
+        >>> Ragged(lengths=np.array([2, 1]), values=np.array([5, 6, 7])).tolist()
+        [[5, 6], [7]]
     """
 
     lengths: Any
@@ -40,6 +44,10 @@ class RaggedSequence(NamedTuple):
         steps: The number of steps in each sequence.
         lengths: The number of values in each step, for one sequence after another.
         values: The values of all steps.
+
+    Example:
+        >>> RaggedSequence(np.array([2]), np.array([2, 1]), np.array([5, 6, 7])).tolist()
+        [[[5, 6], [7]]]
     """
 
     steps: Any
@@ -57,6 +65,12 @@ class VarLenFeature:
 
     Args:
         dtype: "float32", "int64" or "string". NumPy's and torch's types serve too.
+
+    Example:
+        >>> from torchport.data import parse_example, serialize_example
+        >>> records = [serialize_example({"x": [1, 2]}), serialize_example({"x": [3]})]
+        >>> parse_example(records, {"x": VarLenFeature("int64")})["x"].tolist()
+        [[1, 2], [3]]
     """
 
     dtype: Any
@@ -73,6 +87,11 @@ class FixedLenFeature:
         shape: The shape in one record; `[]` for a single value.
         dtype: As for `VarLenFeature`.
         default_value: Stands in where a record lacks the feature, which is otherwise an error.
+
+    Example:
+        >>> from torchport.data import parse_example, serialize_example
+        >>> parse_example([serialize_example({"x": [1, 2]})], {"x": FixedLenFeature([2], "int64")})
+        {'x': array([[1, 2]])}
     """
 
     shape: Any
@@ -93,6 +112,13 @@ class FixedLenSequenceFeature:
         dtype: As for `VarLenFeature`.
         allow_missing: Whether a record may lack the feature. `parse_example` needs it to be true.
         default_value: The one value that pads short sequences; by default 0 or `b""`.
+
+    Example:
+        >>> from torchport.data import parse_example, serialize_example
+        >>> records = [serialize_example({"x": [1, 2]}), serialize_example({"x": [3]})]
+        >>> spec = {"x": FixedLenSequenceFeature([], "int64", allow_missing=True)}
+        >>> parse_example(records, spec)["x"].tolist()
+        [[1, 2], [3, 0]]
     """
 
     shape: Any

@@ -28,6 +28,12 @@ class RecordFile:
         path: The file's path or URL.
         compression: "", "GZIP" or "ZLIB". Unless it is given, the first bytes tell.
         stamp: The file's stored size and version.
+
+    Example:
+        >>> write_tfrecords("train.tfrecord", [b"first"], "GZIP")
+        >>> file = RecordFile("train.tfrecord")
+        >>> file.compression, list(file)
+        ('GZIP', [b'first'])
     """
 
     def __init__(self, path: StrPath, compression: str | None = None) -> None:
@@ -137,6 +143,11 @@ class TFRecordDataset:
 
     Raises:
         RecordError: If nothing matches, or, while iterating, where a file is cut or damaged.
+
+    Example:
+        >>> write_tfrecords("train.tfrecord", [b"first", b"second"])
+        >>> list(TFRecordDataset("*.tfrecord"))
+        [b'first', b'second']
     """
 
     def __init__(
@@ -164,6 +175,11 @@ def write_tfrecords(path: StrPath, records: Iterable[bytes], compression_type: s
         path: The file to write.
         records: The records, such as results of `serialize_example`.
         compression_type: "", "GZIP" or "ZLIB".
+
+    Example:
+        >>> write_tfrecords("train.tfrecord", [b"first", b"second"], "GZIP")
+        >>> len(list(TFRecordDataset("train.tfrecord")))
+        2
     """
     compression = streams.checked_compression(compression_type)
     frames = map(framing.frame, records)

@@ -21,7 +21,18 @@ _LENGTH = struct.Struct("<Q")
 
 
 def frame(data: bytes) -> bytes:
-    """One record as it is stored."""
+    """Wrap one record as a TFRecord file stores it.
+
+    Args:
+        data: The record.
+
+    Returns:
+        Its length, the length's checksum, the data, and the data's checksum.
+
+    Example:
+        >>> len(frame(b"abc"))
+        19
+    """
     parts = _LENGTH.pack(len(data)), data
     return b"".join(part + struct.pack("<I", masked(google_crc32c.value(part))) for part in parts)
 

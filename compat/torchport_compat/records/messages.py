@@ -77,6 +77,9 @@ def serialize_example(
         features: By name, a number, text or bytes, or an array or list of them.
         feature_lists: By name, a list with such a value for each step.
 
+    Returns:
+        The serialized record, ready for `write_tfrecords`.
+
     Example:
         >>> len(serialize_example({"age": 31.5, "tags": ["a", "b"]}))
         37

@@ -77,6 +77,13 @@ def parse_sequence_example(
     Returns:
         The context as from `parse_example`, and the sequences: padded arrays
         `[batch, steps, ...]`, or a `RaggedSequence` for a `VarLenFeature`.
+
+    Example:
+        >>> from torchport.data import serialize_example
+        >>> record = serialize_example({}, feature_lists={"clicks": [[1, 2], [3]]})
+        >>> _, sequences = parse_sequence_example([record], {}, {"clicks": VarLenFeature("int64")})
+        >>> sequences["clicks"].tolist()
+        [[[1, 2], [3]]]
     """
     context, sequences = context_features or {}, sequence_features or {}
     if context or not sequences:

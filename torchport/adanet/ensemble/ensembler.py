@@ -18,6 +18,16 @@ class Ensembler(ABC):
         name: Unique among a search's ensemblers.
         optimizer: A function from a mixture's parameters to their optimizer. If it is None, the
             builder of the candidate's first new subnetwork is asked for one.
+
+    Example:
+        >>> class Sum(Mixture):
+        ...     def forward(self, subnetworks):
+        ...         return sum(each.logits for each in subnetworks)
+        >>> class SumEnsembler(Ensembler):
+        ...     name = "sum"
+        ...
+        ...     def build_mixture(self, members, previous_ensemble):
+        ...         return Sum()
     """
 
     name: str

@@ -21,6 +21,12 @@ class MeanEnsembler(Ensembler):
     Attributes:
         name: Unique among a search's ensemblers.
         add_mean_last_layer_predictions: Whether to predict `mean_last_layer` too.
+
+    Example:
+        >>> from torchport.adanet import Subnetwork
+        >>> outputs = [Subnetwork(torch.ones(1), torch.tensor([logit])) for logit in (1.0, 3.0)]
+        >>> MeanEnsembler().build_mixture([], None)(outputs)
+        tensor([2.])
     """
 
     name: str = "mean"

@@ -9,7 +9,20 @@ from torchport.adanet.subnetwork import Builder
 
 
 class Candidate(NamedTuple):
-    """An ensemble to try: at least one new subnetwork, and the earlier members to keep."""
+    """An ensemble to try in this iteration.
+
+    Attributes:
+        name: Unique within the iteration.
+        subnetwork_builders: The builders of its new subnetworks. There must be at least one.
+        previous_subnetworks: The members of the previous ensemble that it keeps.
+
+    Example:
+        >>> from torchport.adanet.simple_dnn import Generator
+        >>> generator = Generator(optimizer=torch.optim.Adam)
+        >>> builders = generator.generate_candidates(None, 0, [], [])
+        >>> len(Candidate("both", builders).subnetwork_builders)
+        2
+    """
 
     name: str
     subnetwork_builders: Sequence[Builder]
@@ -17,7 +30,13 @@ class Candidate(NamedTuple):
 
 
 class Strategy(ABC):
-    """Groups an iteration's subnetworks into candidate ensembles."""
+    """Groups an iteration's subnetworks into candidate ensembles.
+
+    Example:
+        >>> class FirstOnly(Strategy):
+        ...     def generate_ensemble_candidates(self, subnetwork_builders, previous_subnetworks):
+        ...         return [Candidate("first", subnetwork_builders[:1], previous_subnetworks)]
+    """
 
     @abstractmethod
     def generate_ensemble_candidates(
@@ -27,7 +46,15 @@ class Strategy(ABC):
 
 
 class GrowStrategy(Strategy):
-    """The previous ensemble plus one new subnetwork, for each of them."""
+    """One candidate for each new subnetwork: the previous ensemble plus that subnetwork.
+
+    Example:
+        >>> from torchport.adanet.simple_dnn import Generator
+        >>> generator = Generator(optimizer=torch.optim.Adam)
+        >>> builders = generator.generate_candidates(None, 0, [], [])
+        >>> [each.name for each in GrowStrategy().generate_ensemble_candidates(builders, [])]
+        ['linear_grow', '1_layer_dnn_grow']
+    """
 
     def generate_ensemble_candidates(
         self, subnetwork_builders: Sequence[Builder], previous_subnetworks: Sequence[Member]
@@ -39,7 +66,15 @@ class GrowStrategy(Strategy):
 
 
 class SoloStrategy(Strategy):
-    """Each new subnetwork alone."""
+    """One candidate for each new subnetwork: that subnetwork alone.
+
+    Example:
+        >>> from torchport.adanet.simple_dnn import Generator
+        >>> generator = Generator(optimizer=torch.optim.Adam)
+        >>> builders = generator.generate_candidates(None, 0, [], [])
+        >>> [each.name for each in SoloStrategy().generate_ensemble_candidates(builders, [])]
+        ['linear_solo', '1_layer_dnn_solo']
+    """
 
     def generate_ensemble_candidates(
         self, subnetwork_builders: Sequence[Builder], previous_subnetworks: Sequence[Member]
@@ -48,7 +83,15 @@ class SoloStrategy(Strategy):
 
 
 class AllStrategy(Strategy):
-    """The previous ensemble plus all new subnetworks."""
+    """A single candidate: the previous ensemble plus all new subnetworks.
+
+    Example:
+        >>> from torchport.adanet.simple_dnn import Generator
+        >>> generator = Generator(optimizer=torch.optim.Adam)
+        >>> builders = generator.generate_candidates(None, 0, [], [])
+        >>> [each.name for each in AllStrategy().generate_ensemble_candidates(builders, [])]
+        ['all']
+    """
 
     def generate_ensemble_candidates(
         self, subnetwork_builders: Sequence[Builder], previous_subnetworks: Sequence[Member]

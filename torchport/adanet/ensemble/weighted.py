@@ -36,12 +36,17 @@ class ComplexityRegularizedEnsembler(Ensembler):
         optimizer: A function from parameters to the optimizer of the weights and the bias.
         mixture_weight_type: "scalar" or "vector" weights start at 1/N, and "matrix" ones at 0.
         mixture_weight_initializer: Fills one member's weight in place, like `nn.init.ones_`.
-        warm_start_mixture_weights: Whether earlier members start with their previous weights.
-            The bias does too, if all of them are kept.
+        warm_start_mixture_weights: Whether earlier members start with their previous weights. The
+            bias does too, if all of them are kept.
         adanet_lambda: The penalty for each unit of complexity.
         adanet_beta: The penalty that applies whatever the complexity.
         use_bias: Whether the bias trains.
         name: Unique among a search's ensemblers.
+
+    Example:
+        >>> ensembler = ComplexityRegularizedEnsembler(
+        ...     optimizer=torch.optim.Adam, mixture_weight_type="vector", adanet_lambda=0.01
+        ... )
     """
 
     optimizer: OptimizerFn | None = None

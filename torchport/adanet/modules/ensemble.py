@@ -17,7 +17,15 @@ from torchport.heads import Head, Logits
 
 
 class Mixture(nn.Module, ABC):
-    """Turns the members' outputs into the ensemble's logits. It holds no subnetwork's weights."""
+    """Turns the members' outputs into the ensemble's logits. It holds no subnetwork's weights.
+
+    Example:
+        >>> class Sum(Mixture):
+        ...     def forward(self, subnetworks):
+        ...         return sum(each.logits for each in subnetworks)
+        >>> Sum()([Subnetwork(torch.ones(1), torch.ones(1))] * 2)
+        tensor([2.])
+    """
 
     @abstractmethod
     def forward(self, subnetworks: Sequence[Subnetwork]) -> Logits: ...
@@ -48,12 +56,23 @@ class WeightedSubnetwork(NamedTuple):
 
 
 class Ensemble(nn.Module):
-    """Subnetworks and their mixture. `forward(features)` returns the logits.
+    """Subnetworks and their mixture, as a plain module. `forward(features)` returns the logits.
+
+    Args:
+        candidate_name, ensembler_name: The two parts of `name`.
+        head: Turns the logits into predictions.
 
     Attributes:
         name: For example, `t1_linear_grow_complexity_regularized`.
         subnetworks: The members that are mixed, oldest first.
         mixture: What mixes them.
+
+    Example:
+        >>> from torchport import adanet
+        >>> pool, data = [nn.Linear(2, 3)], [(torch.eye(2), torch.tensor([0, 1]))]
+        >>> search = adanet.AutoEnsembleEstimator(adanet.MultiClassHead(3), pool, 1, verbose=False)
+        >>> search.train(data, steps=1).ensemble()(torch.eye(2)).shape
+        torch.Size([2, 3])
     """
 
     def __init__(

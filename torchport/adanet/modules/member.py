@@ -23,6 +23,11 @@ class Subnetwork(NamedTuple):
         logits: The head's input, `[batch, ..., logits_dimension]`, or one for each head by name.
         complexity: The `r` in the penalty `(lambda * r + beta) * |w|`.
         shared: Anything that generators or later subnetworks should see.
+
+    Example:
+        >>> hidden = torch.ones(5, 8)
+        >>> Subnetwork(hidden, nn.Linear(8, 3)(hidden), complexity=1.0).logits.shape
+        torch.Size([5, 3])
     """
 
     last_layer: Logits
@@ -37,13 +42,23 @@ def scoped_name(iteration_number: int, name: str) -> str:
 
 
 class Member(nn.Module):
-    """One subnetwork of an ensemble.
+    """One subnetwork of an ensemble. The search creates these.
+
+    Args:
+        previous: The previous ensemble's members, whose outputs `module` may read.
 
     Attributes:
         name: Its builder's name.
         iteration_number: The iteration that trained it.
         module: What the builder made.
         example: Its output for the features that the builder saw, for shapes and widths.
+
+    Example:
+        >>> class Identity(nn.Module):
+        ...     def forward(self, features):
+        ...         return Subnetwork(features, features, complexity=2.0)
+        >>> Member("identity", 0, Identity(), []).probe(torch.ones(1, 2)).complexity
+        2.0
     """
 
     example: Subnetwork

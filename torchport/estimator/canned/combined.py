@@ -21,8 +21,15 @@ _DNN_LEARNING_RATE, _LINEAR_LEARNING_RATE = 0.001, 0.005
 class DNNLinearCombinedClassifier(CannedEstimator):
     """`tf.estimator.DNNLinearCombinedClassifier`: the sum of a linear model and a DNN.
 
-    The arguments are those of `LinearClassifier` and `DNNClassifier`, and either part may be left
-    out. A named optimizer has a rate of 0.001 for the DNN, and of 0.005 for the linear model.
+    Either part may be left out. It takes the arguments of `DNNClassifier`, except for these.
+
+    Args:
+        linear_feature_columns, linear_sparse_combiner: As for `LinearClassifier`, without the
+            prefix.
+        linear_optimizer: The linear model's optimizer. A name gets a learning rate of 0.005.
+        dnn_feature_columns, dnn_hidden_units, dnn_activation_fn, dnn_dropout: As for
+            `DNNClassifier`, without the prefix.
+        dnn_optimizer: The DNN's optimizer. A name gets a learning rate of 0.001.
 
     Example:
         >>> from torchport import feature_column as fc
@@ -71,11 +78,12 @@ class DNNLinearCombinedClassifier(CannedEstimator):
 
 
 class DNNLinearCombinedRegressor(CannedEstimator):
-    """`tf.estimator.DNNLinearCombinedRegressor`: the same sum, with squared error.
+    """`tf.estimator.DNNLinearCombinedRegressor`: a linear model plus a DNN, with squared error.
+
+    It takes the arguments of `DNNLinearCombinedClassifier`, with this one in place of the classes.
 
     Args:
-        label_dimension: The numbers in each label. The rest are as for
-            `DNNLinearCombinedClassifier`.
+        label_dimension: How many numbers each label has.
 
     Example:
         >>> age = torchport.feature_column.numeric_column("age")

@@ -19,15 +19,17 @@ _LEARNING_RATE = 0.05
 class DNNClassifier(CannedEstimator):
     """`tf.estimator.DNNClassifier`: dense layers over feature columns.
 
+    It takes the arguments of `LinearClassifier`, with these changes and additions.
+
     Args:
         hidden_units: The width of each hidden layer.
         feature_columns: Numeric, bucketized, indicator and embedding columns.
-        optimizer: A name at a rate of 0.05, or a function from the parameters to an optimizer.
+        optimizer: An optimizer's name, which gets a learning rate of 0.05, or a function from the
+            parameters to an optimizer.
         activation_fn: A function of a tensor, or None.
         dropout: The share of each hidden layer's outputs to drop.
-        input_layer_partitioner: Ignored. TensorFlow's parts of a variable are joined.
-        batch_norm: Whether batch norm ends each hidden layer. The rest are as for
-            `LinearClassifier`.
+        input_layer_partitioner: Ignored. A variable that TensorFlow partitioned is loaded whole.
+        batch_norm: Whether each hidden layer ends with batch norm.
 
     Example:
         >>> estimator = DNNClassifier([8], [torchport.feature_column.numeric_column("age")])
@@ -63,8 +65,10 @@ class DNNClassifier(CannedEstimator):
 class DNNRegressor(CannedEstimator):
     """`tf.estimator.DNNRegressor`: dense layers over feature columns, with squared error.
 
+    It takes the arguments of `DNNClassifier`, with this one in place of the classes.
+
     Args:
-        label_dimension: The numbers in each label. The rest are as for `DNNClassifier`.
+        label_dimension: How many numbers each label has.
 
     Example:
         >>> age = torchport.feature_column.numeric_column("age")

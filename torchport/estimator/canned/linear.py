@@ -60,8 +60,10 @@ class LinearClassifier(CannedEstimator):
 class LinearRegressor(CannedEstimator):
     """`tf.estimator.LinearRegressor`: least squares over feature columns.
 
+    It takes the arguments of `LinearClassifier`, with this one in place of the classes.
+
     Args:
-        label_dimension: The numbers in each label. The rest are as for `LinearClassifier`.
+        label_dimension: How many numbers each label has.
 
     Example:
         >>> estimator = LinearRegressor([torchport.feature_column.numeric_column("x")])

@@ -50,16 +50,13 @@ def verify(
 ) -> VerifyReport:
     """Run `module` on recorded inputs, and compare it with what TensorFlow computed from them.
 
-    The module runs in evaluation mode and is left as it was. A NaN, another shape or an empty
-    tensor never passes, and nor does a module with a parameter that had no effect.
-
-        report = torchport.verify(net, "recording.npz")
-        assert report.passed, report
+    The module runs in evaluation mode and is left unchanged. A NaN, a different shape or an empty
+    tensor always fails, and so does a module with a parameter that had no effect.
 
     Args:
         module: The port, with its weights loaded.
-        recording: An `.npz` file, as `record_outputs.py` writes it, or a mapping of arrays.
-            A TensorFlow 1 checkpoint or graph serves too: its translation is then the reference.
+        recording: An `.npz` file, as `record_outputs.py` writes it, or a mapping of arrays. A
+            TensorFlow 1 checkpoint or graph serves too: its translation is then the reference.
         tolerance: The largest error. It is absolute for values up to 1 and relative above; a tensor
             that is below 1 throughout is judged against its own largest value.
         inputs: The recorded tensors that `forward` takes, in order.
@@ -75,8 +72,16 @@ def verify(
             makes one update, and returns the loss from before it.
         optimizer: Those that `train_step` uses, so that their state is put back afterwards.
 
+    Returns:
+        A report, whether or not the module passed. It is true if it did. Print it for a table.
+
     Raises:
         ConfigError: If the recording cannot be read or does not fit `forward`.
+
+    Example:
+        >>> recording = {"x": np.array([[-1.0, 2.0]]), "y": np.array([[0.0, 2.0]])}
+        >>> verify(nn.ReLU(), recording).passed, verify(nn.Tanh(), recording).passed
+        (True, False)
     """
     tolerance = checks.number("tolerance", tolerance, least=0)
     is_graph, (tensors, training) = holds_graph(recording), _read(recording, inputs, outputs)
@@ -141,7 +146,17 @@ def recorded_arguments(
     channels_first: bool | None = None,
     outputs: Sequence[str] | Mapping[str, str | int] | None = None,
 ) -> tuple[Any, ...]:
-    """The recorded inputs as `forward` takes them, to serve as `example_inputs` when loading."""
+    """Turn a recording's inputs into `example_inputs` for loading.
+
+    It takes the arguments of `verify`.
+
+    Returns:
+        The recorded inputs, in the order and layout that `forward` accepts.
+
+    Example:
+        >>> recorded_arguments(nn.Linear(2, 1), {"x": [[1.0, 2.0]], "y": [[3.0]]})
+        (tensor([[1., 2.]]),)
+    """
     fed = running.choose_inputs(module, _read(recording, inputs, outputs)[0], _as_list(inputs))
     return next(running.runs_that_work(module, fed, channels_first)).arguments
 

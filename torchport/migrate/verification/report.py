@@ -12,18 +12,23 @@ from torchport_compat.printing import counted, listed, table
 
 @dataclass(frozen=True)
 class Comparison:
-    """One of TensorFlow's tensors beside the module's.
+    """One of TensorFlow's tensors, compared with the module's.
 
     Attributes:
         name: TensorFlow's tensor.
-        kind: Whether it is an intermediate tensor, an output, the loss of a step of training, or
-            a variable's update that differs though the losses agree.
+        kind: Whether it is an intermediate tensor, an output, the loss of a step of training, or a
+            variable's update that differs though the losses agree.
         partner: The module's layer or output, or None if it has nothing like it.
         max_difference: The largest absolute difference; infinite for a NaN or another shape.
-        error: What is held to the tolerance. See `verify`.
+        error: The number that is compared with the tolerance. See `verify`.
         status: "skipped" marks a tensor that the recorder chose and the module need not compute:
             what follows from it agrees, or the module has nothing of its kind. It also marks a
             layer that is off only by rounding, where something later is far off.
+
+    Example:
+        >>> (row,) = torchport.verify(nn.ReLU(), {"x": [[-1.0]], "y": [[0.0]]}).comparisons
+        >>> row.name, row.kind, row.status
+        ('y', 'output', 'ok')
     """
 
     name: str
@@ -36,7 +41,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """Every comparison, in TensorFlow's order. It is true if the module passed.
+    """What `verify` found. It is true if the module passed, and prints as a table.
 
     Attributes:
         cause: The likely reason for the first divergence, where one can be told.
@@ -44,6 +49,13 @@ class VerifyReport:
         unused: Parameters that had no effect, so that the recording proves nothing of them.
         reference: What the module was compared with.
         losses: TensorFlow's loss and the module's, for each step of training that was replayed.
+        comparisons: One for each tensor and each loss, in TensorFlow's order.
+        tolerance: The largest error that was allowed.
+
+    Example:
+        >>> report = torchport.verify(nn.ReLU(), {"x": [[-1.0, 2.0]], "y": [[0.0, 3.0]]})
+        >>> report.passed, report.max_difference
+        (False, 1.0)
     """
 
     comparisons: tuple[Comparison, ...]

@@ -59,23 +59,44 @@ class Mode(StrEnum):
 
 
 class BaseModel(FrontEnd, ABC):
-    """Subclass this: make layers in `_build`, and write `_model`, `_loss` and `_metrics`.
+    """The base class of hierarchical_loc's and SuperPoint's models.
+
+    A subclass creates its layers in `_build`, and defines `_model`, `_loss` and `_metrics`.
 
     Args:
         data: Datasets under "training", "validation" and "test". Each gives single examples as
             dictionaries: a torch Dataset, a list, an iterable, or a function that returns one. It
             may also be a dictionary of arrays, or a DataLoader that makes its own batches.
-        n_gpus: The number of processes. Batch sizes are for each. Without a GPU, or at 0, they
-            run on the CPU.
+        n_gpus: The number of processes. Without a GPU, or with 0, they run on the CPU.
         data_shape: The features that prediction needs, and their shapes. By default `input_spec`'s.
         run_config: A RunConfig, or its settings as a dictionary or a file.
-        **config: Passed to the four methods. With data, `batch_size` and `learning_rate` are
-            required. `eval_batch_size` is 1 by default.
+        batch_size: The number of training examples per step and process. Required if there is data.
+        eval_batch_size: The same for evaluation. The default is 1.
+        learning_rate: RMSProp's learning rate. Required if there is data.
+        **config: Passed to the four methods, together with the three settings above.
 
     Attributes:
         input_spec: `{"image": {"shape": [None, 1, 28, 28], "type": torch.float32}}`
         required_config_keys: Keys that `config` must have.
-        default_config: Values for the keys that it lacks.
+        default_config: Values for the keys that `config` lacks.
+
+    Example:
+        >>> class Line(BaseModel):
+        ...     input_spec = {"x": {"shape": [None, 1], "type": torch.float32}}
+        ...
+        ...     def _build(self, **config):
+        ...         self.layer = nn.Linear(1, 1)
+        ...
+        ...     def _model(self, inputs, mode, **config):
+        ...         return {"y": self.layer(inputs["x"])}
+        ...
+        ...     def _loss(self, outputs, inputs, **config):
+        ...         return outputs["y"].square().mean()
+        ...
+        ...     def _metrics(self, outputs, inputs, **config):
+        ...         return {}
+        >>> Line().predict({"x": [1.0]}, keys="y").shape
+        (1,)
     """
 
     input_spec: Mapping[str, Mapping[str, Any]] = {}

@@ -27,7 +27,14 @@ _MONITORS = (EarlyStopping, ModelCheckpoint)
 
 
 class History(dict[str, list[Any]]):
-    """A list of each epoch's value for `loss`, each metric, and `val_` before each of those."""
+    """What `Model.fit` returns: for the loss and each metric, a list with a value for each epoch.
+
+    Validation results have names that start with `val_`.
+
+    Example:
+        >>> History({"loss": [0.9, 0.4]}).history["loss"]
+        [0.9, 0.4]
+    """
 
     @property
     def history(self) -> Self:

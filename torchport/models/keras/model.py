@@ -45,9 +45,13 @@ Hooks = Iterable[Callback] | Callback | None
 
 
 class Model(FrontEnd):
-    """Subclass this and write `forward`; then `compile`, `fit`, `evaluate` and `predict`.
+    """A network with Keras's `compile`, `fit`, `evaluate` and `predict`.
 
-    A `forward` that takes `training` is given it. Lazy layers are built by the first data.
+    A subclass defines `forward`. If that has a `training` parameter, the mode is passed to it. Lazy
+    layers are built when the first data arrives.
+
+    Args:
+        name: The model's name.
 
     Example:
         >>> class Net(Model):

@@ -30,6 +30,13 @@ class EstimatorSpec(NamedTuple):
             `Metric` that has been updated with this batch is added up over the batches, and reset.
         train_hooks: Lightning callbacks for training. Those of the first call are used.
         val_hooks: The same for validation and evaluation.
+
+    Example:
+        >>> def model_fn(model, inputs, labels):
+        ...     outputs = model(inputs)
+        ...     return EstimatorSpec(outputs, loss=(outputs - labels).square().mean())
+        >>> model_fn(nn.Identity(), torch.ones(2), torch.zeros(2)).loss
+        tensor(1.)
     """
 
     outputs: Any = None

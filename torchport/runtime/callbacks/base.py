@@ -19,6 +19,16 @@ class StepCallback(Callback):
     While every callback of an `Engine` run is of this kind, several steps share one Lightning
     iteration, and `on_train_batch_start` and `on_train_batch_end` fire once for all of them.
     `on_before_optimizer_step` still fires at each step, after averaging and before clipping.
+
+    Example:
+        >>> class PrintStep(StepCallback):
+        ...     def on_step_end(self, trainer, module, step):
+        ...         print(step)
+        >>> module = torchport.ClassificationEstimatorModule(nn.Linear(2, 2))
+        >>> data = [(torch.eye(2), torch.eye(2))]
+        >>> _ = torchport.Estimator(module).train(data, steps=2, hooks=[PrintStep()])
+        1
+        2
     """
 
     _order: ClassVar[int] = 0  # the runtime's own callbacks go ahead of the user's

@@ -30,6 +30,10 @@ class Checkpointer(StopOnSignal):
         when: Save after each step for which this function is true.
         keep: How many files to keep; None or 0 keeps all.
         prefix: How the files' names begin. An Engine resumes from the default alone.
+
+    Example:
+        >>> checkpointer = Checkpointer("run", every_steps=100, keep=2)
+        >>> trainer = Trainer(callbacks=[checkpointer], logger=False)
     """
 
     def __init__(

@@ -22,10 +22,14 @@ class Summaries(StepCallback):
     Values stay on the device between intervals. Only rank 0 writes.
 
     Args:
-        folder: Where the event files go. With None, only the `torchport` logger hears of steps.
+        folder: Where the event files go. With None, steps are only logged to the `torchport`
+            logger.
         every_steps: Write summaries after a run's first step and at multiples of this one.
         count_every_steps: Log the loss and the step rate at multiples of this step.
         count_every_secs: The same by time, in place of `count_every_steps`.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[Summaries("run", every_steps=10)], logger=False)
     """
 
     def __init__(

@@ -41,11 +41,38 @@ class _MissingError(CheckpointError):
 
 
 def checkpoint_path(folder: StrPath, step: int, prefix: str = PREFIX) -> Path:
+    """Name the checkpoint file of a step.
+
+    Args:
+        folder: The model directory.
+        step: The global step.
+        prefix: How the files' names begin.
+
+    Returns:
+        `<folder>/<prefix>-<step>.ckpt`, whether or not that file exists.
+
+    Example:
+        >>> checkpoint_path("run", 120).name
+        'torchport-120.ckpt'
+    """
     return as_path(folder) / f"{prefix}-{step}.ckpt"
 
 
 def list_checkpoints(folder: StrPath, prefix: str = PREFIX) -> dict[int, Path]:
-    """The native checkpoints in a folder by step, oldest first."""
+    """List torchport's checkpoints in a folder.
+
+    Args:
+        folder: The model directory.
+        prefix: How the files' names begin.
+
+    Returns:
+        The path for each step, oldest first. It is empty if the folder does not exist.
+
+    Example:
+        >>> write_checkpoint({"state_dict": {}}, checkpoint_path("run", 120))
+        >>> list(list_checkpoints("run"))
+        [120]
+    """
     name, folder = re.compile(rf"{re.escape(prefix)}-(\d+)\.ckpt"), as_path(folder)
     paths = []
     # `glob`, and `is_dir` in Python 3.14, take a folder that may not be read for an empty one.
@@ -55,7 +82,19 @@ def list_checkpoints(folder: StrPath, prefix: str = PREFIX) -> dict[int, Path]:
 
 
 def is_native(path: StrPath) -> bool:
-    """Whether `path` is a file that torch saved, or a folder with native checkpoints in it."""
+    """Tell torchport's and torch's checkpoints from TensorFlow's.
+
+    Args:
+        path: A file or a folder.
+
+    Returns:
+        Whether it is a file that torch saved, or a folder with torchport's checkpoints in it.
+
+    Example:
+        >>> torch.save({}, "weights.pt")
+        >>> is_native("weights.pt")
+        True
+    """
     path = model_path(path)
     if is_folder(path):
         return bool(list_checkpoints(path))
@@ -65,9 +104,19 @@ def is_native(path: StrPath) -> bool:
 
 
 def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
-    """Read a checkpoint file, or the newest sound one of a folder. Nothing is unpickled.
+    """Read a checkpoint safely, with `weights_only=True`.
 
-    With `bare`, a file that holds only a state dictionary will do.
+    Args:
+        path: A file, or a folder whose newest undamaged checkpoint is read.
+        bare: Whether to accept a file that holds only a state dictionary.
+
+    Returns:
+        The Lightning checkpoint, with its tensors on the CPU.
+
+    Example:
+        >>> torch.save(nn.Linear(1, 1).state_dict(), "weights.pt")
+        >>> list(read_checkpoint("weights.pt", bare=True)["state_dict"])
+        ['weight', 'bias']
     """
     path = model_path(path)
     if is_folder(path):
@@ -83,7 +132,20 @@ def read_checkpoint(path: StrPath, *, bare: bool = False) -> Checkpoint:
 
 
 def read_newest(folder: StrPath, prefix: str = PREFIX) -> tuple[Path, Checkpoint] | None:
-    """The newest checkpoint that is sound, warning of each damaged one; None if there are none."""
+    """Read the newest undamaged checkpoint in a folder, and warn about each damaged one.
+
+    Args:
+        folder: The model directory.
+        prefix: How the files' names begin.
+
+    Returns:
+        Its path and its content, or None if the folder has no checkpoints.
+
+    Example:
+        >>> write_checkpoint({"state_dict": {}}, checkpoint_path("run", 120))
+        >>> read_newest("run")[0].name
+        'torchport-120.ckpt'
+    """
     return _from_newest(folder, prefix, lambda path: (path, read_checkpoint(path)))
 
 
@@ -173,7 +235,17 @@ def check_format(checkpoint: Checkpoint, source: object) -> None:
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
-    """Write atomically, and only what `read_checkpoint` will accept."""
+    """Write a checkpoint atomically, with a checksum.
+
+    Args:
+        checkpoint: A Lightning checkpoint. It may hold only what `read_checkpoint` can load safely.
+        path: The file to write.
+
+    Example:
+        >>> write_checkpoint({"state_dict": {}, "global_step": 3}, "last.ckpt")
+        >>> read_checkpoint("last.ckpt")["global_step"]
+        3
+    """
     with atomic_path(path) as partial:
         try:
             with partial.open("wb") as file:

@@ -27,6 +27,10 @@ class RestoreReport:
         mismatched: Of another shape in the checkpoint, and left as they were.
         unused: The checkpoint's weights that the model has no place for.
         global_step: The model's step after loading.
+
+    Example:
+        >>> RestoreReport(found=["weight"], missing=["bias"], mismatched=[], unused=[]).missing
+        ['bias']
     """
 
     found: list[str]

@@ -27,9 +27,8 @@ Devices = int | str | list[int]
 class XLAAccelerator(accelerators.XLAAccelerator):
     """Lightning's XLA accelerator on a TPU, and XLA's CPU runtime on a machine that has none.
 
-    Example::
-
-        Trainer(accelerator=XLAAccelerator()).fit(module, loader)
+    Example:
+        >>> Trainer(accelerator=XLAAccelerator()).fit(module, loader)  # doctest: +SKIP
     """
 
     def __init__(self) -> None:
@@ -83,9 +82,9 @@ class SPMDStrategy(SingleDeviceXLAStrategy):
     Args:
         devices: How many devices to make on the CPU runtime. By default, all that there are.
 
-    Example::
-
-        Trainer(accelerator=XLAAccelerator(), strategy=SPMDStrategy(2)).fit(module, loader)
+    Example:
+        >>> strategy = SPMDStrategy(2)  # doctest: +SKIP
+        >>> Trainer(accelerator=XLAAccelerator(), strategy=strategy)  # doctest: +SKIP
     """
 
     def __init__(self, devices: int | None = None) -> None:

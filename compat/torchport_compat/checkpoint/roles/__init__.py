@@ -11,10 +11,23 @@ __all__ = ["VALUE_SUFFIX", "Kind", "Role", "classify"]
 
 
 def classify(checkpoint: Checkpoint) -> dict[str, Role]:
-    """The role of every tensor, from names, shapes and the object graph. No weight is read.
+    """Work out what each tensor is for, from names, shapes and the object graph.
 
-    A variable that nothing marks as training state counts as a weight, so that it cannot be
-    dropped unnoticed.
+    No weight is read. A variable that nothing marks as training state counts as a weight, so that
+    it cannot be dropped unnoticed.
+
+    Args:
+        checkpoint: An open checkpoint.
+
+    Returns:
+        The role of each tensor, by name.
+
+    Example:
+        >>> from torchport.demo import copy_run
+        >>> from torchport_compat import open_checkpoint
+        >>> with open_checkpoint(copy_run("tf_run")) as checkpoint:
+        ...     classify(checkpoint)["net/conv1/kernel"].kind.value
+        'weight'
     """
     if checkpoint.format in ("hdf5", "keras"):
         return classify_keras(checkpoint)

@@ -26,12 +26,16 @@ class Role(NamedTuple):
     Attributes:
         kind: Its purpose.
         owner: The weight that a slot, a moving average or a mask belongs to, where it is known.
-        slot: A slot's name, as `tf.train`'s `get_slot_names()` gives it, where it is known. For
-            an optimizer's scalars, their name: "beta1_power", "iter", "learning_rate"...
-        optimizer: Which optimizer, from 0. TensorFlow 1's names only tell apart the optimizers
-            of one kind that share a weight: `w/Adam_2` and `beta1_power_1` give 1.
+        slot: A slot's name, as `tf.train`'s `get_slot_names()` gives it, where it is known. For an
+            optimizer's scalars, their name: "beta1_power", "iter", "learning_rate"...
+        optimizer: Which optimizer, from 0. TensorFlow 1's names only tell apart the optimizers of
+            one kind that share a weight: `w/Adam_2` and `beta1_power_1` give 1.
         optimizer_name: TensorFlow's name for that optimizer, such as "Adam", where it is known.
         position: For TensorFlow 1's slots, the number that ends the name: 3 for `w/Adam_3`.
+
+    Example:
+        >>> Role(Kind.SLOT, owner="w", slot="momentum").kind.value
+        'optimizer slot'
     """
 
     kind: Kind
