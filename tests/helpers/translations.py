@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from contextlib import suppress
 from inspect import signature
 from types import SimpleNamespace
 
@@ -14,6 +15,8 @@ from torchport.translation.pipeline import translate_graph
 from torchport_compat.graph import Ref, read_graph
 
 MODELS = "translation/models.tar.xz"
+OPS = "translation/ops.tar.xz"
+RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
 
 
 def translate_model(source, folder, **options):
@@ -91,6 +94,35 @@ def compare_case(stem, lift=False, tolerance=1e-5):
         for key, x in floats.items():
             gradient = torch.zeros_like(x) if x.grad is None else x.grad
             _compare(gradient, recorded[key], key, tolerance)
+
+
+def compare_case_export(stem, folder, free=True):
+    """Export an op, with every axis free that it allows, and run the file on what was recorded."""
+    import onnxruntime
+
+    module, inputs, recorded = translate_case(stem)
+    feed = dict(zip(signature(module.forward).parameters, inputs, strict=True))
+    axes = _free_axes(module, feed) if free else {}
+    path = torchport.export_onnx(module, folder / "op.onnx", feed, axes, dynamic_batch=False).path
+    outputs = onnxruntime.InferenceSession(path).run(None, {k: x.numpy() for k, x in feed.items()})
+    if not stem.name.startswith(RANDOM_OPS):
+        for index, output in enumerate(outputs):
+            _compare(torch.tensor(output), recorded[f"out_{index}"], f"out_{index}", 1e-4)
+
+
+def _free_axes(module, feed):
+    """The first input's axes that can be doubled, alone or with those of its size in the others."""
+    (first, example), free = next(iter(feed.items())), {name: {} for name in feed}
+    for axis, size in enumerate(example.shape):
+        alike = [key for key, x in feed.items() if x.shape[axis : axis + 1] == (size,)]
+        for names in (alike, [first]) if size > 1 else ():
+            given = [torch.cat([x, x], axis) if key in names else x for key, x in feed.items()]
+            with suppress(Exception):
+                module(*given)
+                for name in names:
+                    free[name][axis] = f"axis{axis}"
+                break
+    return free
 
 
 def _compare(found, expected, name, tolerance):
