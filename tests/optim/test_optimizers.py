@@ -214,3 +214,28 @@ def test_tensorflows_argument_to_torchs_namesake_points_to_tensorflows():
 def test_a_misspelt_name_leads_to_tensorflows_optimizer(slip):
     with pytest.raises(ConfigError, match="Did you mean 'AdamOptimizer'"):
         optim.create(slip, [torch.nn.Parameter(torch.zeros(1))])
+
+
+def test_an_elementwise_rule_gives_the_same_on_joined_weights():
+    class Averaged(optim.CustomOptimizer):
+        slots = ("mean",)
+
+        def update(self, group, weight, grad, mean):
+            return [weight - group["lr"] * mean, (mean + grad) / 2]
+
+    class Joined(Averaged):
+        elementwise = True
+
+    def trained(kind):
+        torch.manual_seed(0)
+        values = [torch.randn(shape) for shape in [(), (3, 2), (0,), (70, 70), (2, 3, 2, 2)]]
+        values[-1] = values[-1].contiguous(memory_format=torch.channels_last)
+        weights = [torch.nn.Parameter(value) for value in values]
+        optimizer = kind(weights, 0.5)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape)
+            optimizer.step()
+        return weights
+
+    torch.testing.assert_close(trained(Joined), trained(Averaged), rtol=0, atol=0)

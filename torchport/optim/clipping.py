@@ -189,5 +189,7 @@ def clip_by_global_norm(
     values = [writable_values(g) for g in gradients.values()]
     norms = list(torch._foreach_norm(values))
     if lookups is not None:
-        norms = [n * lookups.take_ratio(p) ** 0.5 for n, p in zip(norms, gradients, strict=True)]
+        for index, parameter in enumerate(gradients):
+            if isinstance(ratio := lookups.take_ratio(parameter), Tensor):
+                norms[index] = norms[index] * ratio**0.5
     torch._foreach_mul_(values, clip_norm / torch.stack(norms).norm().clamp(min=clip_norm))

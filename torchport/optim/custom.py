@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from torchport.optim.base import Group, TFOptimizer
 from torchport.optim.bucket import Bucket
 from torchport.optim.clock import LearningRate
+from torchport_compat.torch_utils.torch_internals import flatten_tensors, unflatten_tensors
+
+_SMALL = 4096  # elements, below which copying a tensor costs less than a call on it
 
 
 class CustomOptimizer(TFOptimizer):
@@ -19,6 +22,11 @@ class CustomOptimizer(TFOptimizer):
         params: Parameters, or groups of them.
         learning_rate: A number, or a function of the step.
         **settings: Numbers that the rule finds in its group.
+
+    Attributes:
+        slots: The names of the tensors that are kept for each weight. They start at zero.
+        elementwise: Whether the rule treats each element alone, with no norm or shape in it.
+            Small weights are then updated together, as one vector, which is faster.
 
     Example:
         >>> class Sign(CustomOptimizer):
@@ -31,7 +39,8 @@ class CustomOptimizer(TFOptimizer):
         0.5
     """
 
-    slots: ClassVar[tuple[str, ...]] = ()  # each starts at zero
+    slots: ClassVar[tuple[str, ...]] = ()
+    elementwise: ClassVar[bool] = False
     _updates_absent_rows = True
 
     def __init_subclass__(cls) -> None:
@@ -46,5 +55,13 @@ class CustomOptimizer(TFOptimizer):
 
     def _update(self, bucket: Bucket, group: Group) -> None:
         group = group | {"lr": bucket.varying(group["lr"])}
-        for weight, grad, *slots in zip(bucket.params, bucket.grads, *bucket.slots, strict=True):
+        rows = list(zip(bucket.params, bucket.grads, *bucket.slots, strict=True))
+        is_plain = bucket.fusable and type(bucket.params[0]) is nn.Parameter  # and so not sharded
+        limit = _SMALL if self.elementwise and is_plain else 0
+        for weight, grad, *slots in (row for row in rows if row[0].numel() >= limit):
             torch._foreach_copy_([weight, *slots], list(self.update(group, weight, grad, *slots)))
+        if small := [row for row in rows if row[0].numel() < limit]:
+            weights, _, *slots = columns = list(zip(*small, strict=True))
+            results = self.update(group, *map(flatten_tensors, columns))
+            for old, new in zip([weights, *slots], results, strict=True):
+                torch._foreach_copy_(old, unflatten_tensors(new, old))

@@ -28,6 +28,10 @@ fused_adam = torch._fused_adam_
 fused_adagrad = torch._fused_adagrad_
 fused_sgd = torch._fused_sgd_
 
+# `cat` and `split` would need a call from Python for each tensor, to flatten it or shape it.
+flatten_tensors: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+unflatten_tensors: Callable[..., list[Tensor]] = torch._utils._unflatten_dense_tensors
+
 # What `pack_padded_sequence` and its inverse call. A TorchFunctionMode sees only these.
 pack_kernel = torch._pack_padded_sequence
 pad_kernel = torch._pad_packed_sequence

@@ -42,6 +42,9 @@ def optimizer_class(writer: Writer, optimizer: Optimizer) -> ast.stmt:
         body + writer.lines("return {}", results),
     )
     declared = writer.lines("slots = {}", tuple(slot for slot, _ in slots))
+    formulas = [formula for _, formula in optimizer.first.rule]
+    if not any(own.is_scalar or own.find("squares", "total") for own in formulas):
+        declared += writer.lines("elementwise = True")
     about = docstring("The update that the graph makes of each weight.", 1)
     return writer.block(
         f"class {optimizer.name}Optimizer(optim.CustomOptimizer)", [about, *declared, update]
