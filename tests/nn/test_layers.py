@@ -168,3 +168,21 @@ def test_a_strided_pointwise_convolution_trains_on_permuted_images():
         layer(images.permute(0, 3, 1, 2)).sum().backward()
     expected = images[:, ::2, ::2].sum((0, 1, 2)).expand(6, 3)
     torch.testing.assert_close(layer.weight.grad[..., 0, 0], expected)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_images_of_one_column_are_convolved_as_wider_ones_are(kind, layout):
+    layer, wide = kind(4, 6, (7, 1), (4, 1), "same", groups=2), torch.randn(2, 4, 21, 2)
+    column = wide[..., :1].clone(memory_format=layout)
+    assert_close(layer(column), layer(wide)[..., :1])
+    assert (layer(column).stride(1) == 1) == (layout == torch.channels_last)
+
+
+def test_resized_images_are_contiguous_unless_they_may_keep_their_layout():
+    x = torch.randn(2, 5, 7, 3).permute(0, 3, 1, 2)
+    plain, kept = nn.resize(x, (8, 4)), nn.resize(x, (8, 4), keep_layout=True)
+    assert plain.is_contiguous()
+    assert kept.stride(1) == 1
+    assert_close(kept, plain)
+    assert_close(plain, nn.resize(x.double(), (8, 4)).float())

@@ -57,6 +57,32 @@ def test_fused_kernels_run_where_the_arithmetic_is_the_same(name, kernels):
     assert kernels <= {event.key for event in profiler.key_averages()}
 
 
+@pytest.mark.parametrize(
+    ("cell", "kernel"),
+    [
+        (nn.LSTMCell(2, 4, forget_bias=1.0), "aten::lstm"),
+        (nn.GRUCell(2, 4, reset_after=True), "aten::gru"),
+        (nn.RNNCell(2, 4), "aten::rnn_tanh"),
+    ],
+)
+def test_a_fused_kernel_takes_lengths_and_ignores_the_padding(cell, kernel):
+    lengths = torch.tensor([5, 0, 2])
+    padded = torch.where((torch.arange(5) < lengths[:, None])[..., None], X, torch.nan)
+    layer = nn.RNN(cell, return_sequences=True, return_state=True)
+    states = [torch.randn(3, 4, requires_grad=True) for _ in layer.state_shapes]
+
+    def run(x):
+        results = layer(x, states, lengths)
+        loss = sum(result.sin().sum() for result in results)
+        return [*results, *torch.autograd.grad(loss, [*states, *cell.parameters()])]
+
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        fused = run(padded)
+    assert kernel in {event.key for event in profiler.key_averages()}
+    layer.unroll = True
+    torch.testing.assert_close(fused, run(X))
+
+
 def test_a_subclass_or_a_hook_is_not_bypassed():
     class Muted(nn.LSTMCell):
         def forward(self, inputs, states):

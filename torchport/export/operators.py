@@ -14,11 +14,12 @@ from torchport.export.errors import untraceable
 from torchport.export.packed_sequences import pack, pad, run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
 from torchport.export.symbolic_len import use_symbolic_len
-from torchport.nn import RNN, Resize
+from torchport.nn import RNN
 from torchport.nn.conv import Conv
 from torchport.nn.padding import Margins, is_symmetric, per_axis
 from torchport.nn.pooling import MaxPool, Pool
 from torchport.nn.replacing import Replacements, Replacing
+from torchport.nn.resizing import interpolate
 from torchport_compat.torch_utils.state import preserve_state
 from torchport_compat.torch_utils.torch_internals import pack_kernel, pad_kernel
 
@@ -35,8 +36,6 @@ def onnx_operators(module: nn.Module, control_flow: bool = False) -> Iterator[No
                 vars(layer)["_convolve_same"] = partial(_convolve, layer)
             elif isinstance(layer, Pool):
                 vars(layer)["_pool"] = partial(_pool, layer)
-            elif isinstance(layer, Resize) and layer.mode == "bilinear":
-                vars(layer)["_resize"] = partial(_resize, layer)
             elif isinstance(layer, RNN):
                 vars(layer)["_run_cell"] = run_cell
             elif type(layer).forward in (nn.LSTM.forward, nn.modules.GRU.forward, nn.RNN.forward):
@@ -53,6 +52,7 @@ def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
         Tensor.squeeze: _squeeze,
         Tensor.amax: partial(_extreme, Tensor.amax),
         Tensor.amin: partial(_extreme, Tensor.amin),
+        interpolate: _resize,
         pack_kernel: pack,
         pad_kernel: pad,
     }
@@ -129,13 +129,14 @@ def _same(
     return symbolic(operator, inputs, attributes, dtype=inputs[0].dtype, shape=shape)
 
 
-def _resize(layer: Resize, input: Tensor, size: Sequence[int]) -> Tensor:
-    grid = "half_pixel" if layer.half_pixel_centers else "asymmetric"
+def _resize(
+    input: Tensor, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
+) -> Tensor:
+    grid = "half_pixel" if half_pixel_centers else "asymmetric"
     attributes: dict[str, Any] = {
         "mode": "linear",
-        "coordinate_transformation_mode": "align_corners" if layer.align_corners else grid,
+        "coordinate_transformation_mode": "align_corners" if align_corners else grid,
     }
-    input = input if input.is_floating_point() else input.float()
     shape = [*input.shape[:2], *size]
     sizes = torch.cat([torch.full((1,), length, dtype=torch.int64) for length in shape])
     return symbolic(

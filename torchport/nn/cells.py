@@ -5,13 +5,14 @@ A cell is any module with a `state_size` whose `forward(inputs, states)` returns
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from torchport.nn.activations import Activation, find_activation
+from torchport.nn.activations import Activation, find_activation, hard_sigmoid
 from torchport.nn.initializers import Initializer, initialize
 from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat import checks
@@ -20,6 +21,7 @@ from torchport_compat.torch_utils.clipping import clip
 from torchport_compat.torch_utils.torch_internals import has_forward_hooks
 
 Step = tuple[Tensor, list[Tensor]]
+Advance = Callable[[Any, list[Tensor]], Step]
 Masks = Sequence[Tensor]  # of dropout, one for each gate
 
 
@@ -85,6 +87,13 @@ class Cell(nn.Module):
     def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
         """The rest of the step. With `masks`, each gate sees the state through its own."""
         raise NotImplementedError
+
+    def steps(self, inputs: Tensor) -> tuple[Advance, Iterable[Any]]:
+        """`advance`, and its input at each step of `[batch, time, input_size]`.
+
+        What is the same at every step is done here, once.
+        """
+        return self.advance, self.project(inputs).unbind(1)
 
     def biases(self) -> tuple[Tensor, Tensor]:
         """All that is added to the input's product, and to the state's."""
@@ -216,16 +225,24 @@ class LSTMCell(Cell):
     def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
         hidden, memory = states
         gate = self.recurrent_activation
-        i, f, g, o = add_product(projected, hidden, self.recurrent_kernel, masks).chunk(4, dim=1)
+        sums = add_product(projected, hidden, self.recurrent_kernel, masks)
+        i, f, g, o = sums.chunk(4, dim=1)
         if self.peepholes:
-            i, f = i + self.input_peephole * memory, f + self.forget_peephole * memory
-        memory = gate(f) * memory + gate(i) * self.activation(g)
+            i = gate(i.addcmul(self.input_peephole, memory))
+            f = gate(f.addcmul(self.forget_peephole, memory))
+        elif (
+            gate is hard_sigmoid
+        ):  # a step's time goes by the number of calls, and this makes three
+            i, f, _, o = gate(sums).chunk(4, dim=1)
+        else:
+            i, f, o = gate(i), gate(f), gate(o)
+        memory = torch.addcmul(f * memory, i, self.activation(g))
         if self.cell_clip:
             clipped = clip(memory, -self.cell_clip, self.cell_clip)
             memory = memory + (clipped - memory).detach() if self.straight_through else clipped
         if self.peepholes:
-            o = o + self.output_peephole * memory
-        hidden = gate(o) * self.activation(memory)
+            o = gate(o.addcmul(self.output_peephole, memory))
+        hidden = o * self.activation(memory)
         if self.proj_size:
             hidden = hidden @ self.projection
         if self.proj_clip:
@@ -293,20 +310,46 @@ class GRUCell(Cell):
         return super().biases()
 
     def advance(self, projected: Tensor, states: Sequence[Tensor], masks: Masks = ()) -> Step:
-        (hidden,), sizes = states, [2 * self.units, self.units]
-        gates, candidate = projected.split(sizes, dim=1)
+        return self._advance(self._recurrent_weights(), self._split(projected), states, masks)
+
+    def steps(self, inputs: Tensor) -> tuple[Advance, Iterable[Any]]:
+        gates, candidates = self._split(self.project(inputs))
+        pairs = zip(gates.unbind(1), candidates.unbind(1), strict=True)
+        return partial(self._advance, self._recurrent_weights()), pairs
+
+    def _advance(
+        self,
+        weights: Sequence[Tensor],
+        projected: Sequence[Tensor],
+        states: Sequence[Tensor],
+        masks: Masks = (),
+    ) -> Step:
+        (hidden,), (gates, candidate) = states, projected
         if self.reset_after:
-            recurrent = add_product(self.biases()[1], hidden, self.recurrent_kernel, masks)
-            recurrent_gates, recurrent_candidate = recurrent.split(sizes, dim=1)
-            z, r = self.recurrent_activation(gates + recurrent_gates).chunk(2, dim=1)
-            candidate = candidate + r * recurrent_candidate
+            bias, kernel = weights
+            own_gates, own_candidate = self._split(add_product(bias, hidden, kernel, masks))
+            z, r = self.recurrent_activation(gates + own_gates).chunk(2, dim=1)
+            candidate = candidate.addcmul(r, own_candidate)
         else:
-            gate_kernel, candidate_kernel = self.recurrent_kernel.split(sizes, dim=1)
+            gate_kernel, candidate_kernel = weights
             gates = add_product(gates, hidden, gate_kernel, masks[:2])
             z, r = self.recurrent_activation(gates).chunk(2, dim=1)
             candidate = add_product(candidate, r * hidden, candidate_kernel, masks[2:])
-        hidden = z * hidden + (1 - z) * self.activation(candidate)
+        candidate = self.activation(candidate)
+        if candidate.dtype == hidden.dtype == z.dtype:
+            hidden = candidate.lerp(hidden, z)
+        else:  # under autocast, where the state keeps its precision
+            hidden = z * hidden + (1 - z) * candidate
         return hidden, [hidden]
+
+    def _recurrent_weights(self) -> Sequence[Tensor]:
+        if self.reset_after:
+            return self.biases()[1], self.recurrent_kernel
+        return self._split(self.recurrent_kernel)
+
+    def _split(self, columns: Tensor) -> Sequence[Tensor]:
+        """The two gates' part, and the candidate's."""
+        return columns.split_with_sizes([2 * self.units, self.units], dim=-1)
 
     def _empty_bias(self) -> Tensor:
         has_rows = self.reset_after and self.gate_recurrent_bias

@@ -1,6 +1,7 @@
 """Convolutions and transposed convolutions with SAME padding at any stride."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,33 @@ from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.torch_internals import ConvBase
 
-_CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
+def _by_rows(
+    convolve: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Any, *settings: Any
+) -> Tensor:
+    """A 2-D convolution, in which images that are one column wide are laid down as one row.
+
+    TensorFlow code often spells a signal so, and the CPU's kernels work along rows.
+    """
+    (_, stride), (_, padding), *_ = settings
+    is_column = (weight.shape[3], stride, padding, input.dim()) == (1, 1, 0, 4)
+    if not is_column or torch.compiler.is_compiling() or input.shape[3] > 1 or not input.is_cpu:
+        return convolve(input, weight, bias, *settings)
+    turned = (x if isinstance(x, int) else x[::-1] for x in settings)
+    row = convolve(input.squeeze(3).unsqueeze(2), weight.mT, bias, *turned).squeeze(2)
+    if input.stride(1) == 1 < input.stride(3):
+        return row.mT.unsqueeze(2).movedim(3, 1)  # the strides by which torch knows channels-last
+    return row.unsqueeze(3).contiguous()
+
+
+_CONVOLVE: dict[int, Callable[..., Tensor]] = {
+    1: F.conv1d,
+    2: partial(_by_rows, F.conv2d),
+    3: F.conv3d,
+}
 _TRANSPOSE: dict[int, Callable[..., Tensor]] = {
     1: F.conv_transpose1d,
-    2: F.conv_transpose2d,
+    2: partial(_by_rows, F.conv_transpose2d),
     3: F.conv_transpose3d,
 }
 

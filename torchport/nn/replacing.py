@@ -1,11 +1,15 @@
 """Swapping a few torch functions inside code that we do not own."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-from torch.overrides import TorchFunctionMode
+import torch
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 Replacements = Mapping[Callable[..., Any], Callable[..., Any]]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Replacing(TorchFunctionMode):
@@ -20,3 +24,16 @@ class Replacing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._replacements.get(func, func)(*args, **(kwargs or {}))
+
+
+def replaceable(function: Callable[P, T]) -> Callable[P, T]:
+    """Let an export's `Replacing` see the calls of a function of ours, as it sees torch's."""
+
+    @wraps(function)
+    def dispatched(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_exporting() and has_torch_function(args):
+            result: T = handle_torch_function(dispatched, (), *args, **kwargs)
+            return result
+        return function(*args, **kwargs)
+
+    return dispatched

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from torchport.nn.padding import Ints, per_axis
+from torchport.nn.replacing import replaceable
 from torchport_compat.errors import ConfigError
 
 
@@ -16,6 +18,7 @@ def resize(
     *,
     align_corners: bool = False,
     half_pixel_centers: bool = False,
+    keep_layout: bool = False,
 ) -> Tensor:
     """Resize `[batch, channels, height, width]` as `tf.image.resize_images` does in TensorFlow 1.
 
@@ -27,6 +30,8 @@ def resize(
         mode: "bilinear" or "nearest".
         align_corners: Read at `i * (old - 1) / (new - 1)`.
         half_pixel_centers: Read at `(i + 0.5) * old / new - 0.5`, as TensorFlow 2 does.
+        keep_layout: Let images that are channels-last in memory stay so, which is faster.
+            Otherwise the result is contiguous.
 
     Returns:
         `[batch, channels, *size]`.
@@ -44,11 +49,27 @@ def resize(
         )
     if mode == "bilinear" and not images.is_floating_point():
         images = images.float()
+    if mode == "bilinear" and images.dtype == torch.float32:
+        resized = interpolate(images, sizes, align_corners, half_pixel_centers)
+        return resized if keep_layout else resized.contiguous()
     for axis in (3, 2):
         images = _resize_axis(
             images, axis, sizes[axis - 2], mode, align_corners, half_pixel_centers
         )
     return images
+
+
+@replaceable
+def interpolate(
+    images: Tensor, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
+) -> Tensor:
+    """Bilinear resizing by torch's kernel, which rounds positions alike in float32."""
+    if align_corners or half_pixel_centers:
+        return F.interpolate(images, size, mode="bilinear", align_corners=align_corners)
+    # With one more pixel before and after resizing, aligned corners give steps of old / new.
+    padded, (height, width) = F.pad(images, (0, 1, 0, 1), mode="replicate"), size
+    resized = F.interpolate(padded, (height + 1, width + 1), mode="bilinear", align_corners=True)
+    return resized[..., :height, :width]
 
 
 class Resize(nn.Upsample):
@@ -84,9 +105,6 @@ class Resize(nn.Upsample):
             old * int(factor) if factor == int(factor) else torch.sym_int(old * factor)
             for old, factor in zip(input.shape[-2:], per_axis(self.scale_factor, 2), strict=True)
         ]
-        return self._resize(input, per_axis(size, 2))
-
-    def _resize(self, input: Tensor, size: Sequence[int]) -> Tensor:
         return resize(
             input,
             size,

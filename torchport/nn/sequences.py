@@ -1,6 +1,6 @@
 """Running one cell along `[batch, time, features]`, on torch's fused kernels where they agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchport.nn.cells import (
+    Advance,
     Cell,
     GRUCell,
     LSTMCell,
@@ -17,6 +18,8 @@ from torchport.nn.cells import (
     is_built_in,
     state_shapes,
 )
+
+_SATURATING = 30_000.0  # a gate's sigmoid is exactly 0 or 1 long before this, and float16 holds it
 
 
 def run_cell(
@@ -28,28 +31,17 @@ def run_cell(
     unroll: bool = False,
 ) -> Step:
     """Return every step's output and the final states. Missing states are zeros."""
+    states = states or zero_states(cell, inputs)
+    running = None if lengths is None else running_mask(inputs, lengths)
     if not is_built_in(cell):
-        return _loop(partial(call_cell, cell), inputs, states or zero_states(cell, inputs), lengths)
-    kernel = None if unroll or lengths is not None else _fused_kernel(cell)
-    if kernel is None:
-        states = states or zero_states(cell, inputs)
-        return _loop(cell.advance, cell.project(inputs), states, lengths)
-    if states:
-        hidden = [state.unsqueeze(0).contiguous() for state in states]  # as cuDNN requires
-    else:
-        hidden = [inputs.new_zeros(1, inputs.shape[0], cell.units)] * 2
-    outputs, *hidden = kernel(
-        inputs,
-        hidden if isinstance(cell, LSTMCell) else hidden[0],
-        _torch_weights(cell),
-        has_biases=True,
-        num_layers=1,
-        dropout=0.0,
-        train=torch.is_grad_enabled(),
-        bidirectional=False,
-        batch_first=True,
-    )
-    return outputs, [state.squeeze(0) for state in hidden]
+        return _loop(partial(call_cell, cell), inputs.unbind(1), states, running)
+    kernel = None if unroll else _fused_kernel(cell)
+    # Past a sequence's end, a state with no bound could overflow and spoil the gradients.
+    if kernel is None or (running is not None and kernel is torch.rnn_relu):
+        return _loop(*cell.steps(inputs), states, running)
+    if running is None:
+        return _run_fused(kernel, cell, inputs, cell.kernel, states)
+    return _run_fused_on_padding(kernel, cell, inputs, states, running)
 
 
 def run_with_dropout(
@@ -70,7 +62,8 @@ def run_with_dropout(
     states = states or zero_states(cell, inputs)
     projected = add_product(cell.biases()[0], inputs, cell.kernel, masks(inputs[:, :1], rates[0]))
     advance = partial(cell.advance, masks=masks(states[0], rates[1]) if rates[1] else ())
-    return _loop(advance, projected, states, lengths)
+    running = None if lengths is None else running_mask(inputs, lengths)
+    return _loop(advance, projected.unbind(1), states, running)
 
 
 def compact(sequences: Tensor, mask: Tensor) -> Tensor:
@@ -94,12 +87,9 @@ def zero_states(cell: nn.Module, inputs: Tensor) -> list[Tensor]:
 
 def hold_finished(step: Step, states: Sequence[Tensor], running: Tensor) -> Step:
     """Give the sequences that have ended a zero output and their old states."""
-
-    def choose(new: Tensor, old: Tensor | float) -> Tensor:
-        return torch.where(running.view(-1, *[1] * (new.dim() - 1)), new, old)
-
     output, new_states = step
-    return choose(output, 0.0), [choose(*pair) for pair in zip(new_states, states, strict=True)]
+    held = [_choose(running, *pair) for pair in zip(new_states, states, strict=True)]
+    return _choose(running, output, 0.0), held
 
 
 def running_mask(inputs: Tensor, lengths: Tensor) -> Tensor:
@@ -129,18 +119,66 @@ def reorder_gates(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _loop(
-    advance: Callable[[Tensor, list[Tensor]], Step],
-    inputs: Tensor,
-    states: list[Tensor],
-    lengths: Tensor | None,
+    advance: Advance, steps: Iterable[Any], states: list[Tensor], running: Tensor | None
 ) -> Step:
-    running = None if lengths is None else running_mask(inputs, lengths)
-    outputs = []
-    for time, features in enumerate(inputs.unbind(1)):
-        step = advance(features, states)
-        output, states = step if running is None else hold_finished(step, states, running[:, time])
+    outputs, masks = [], () if running is None else running[..., None].unbind(1)
+    for time, features in enumerate(steps):
+        output, new_states = advance(features, states)
         outputs.append(output)
-    return torch.stack(outputs, dim=1), states
+        if masks:
+            new_states = [_choose(masks[time], *x) for x in zip(new_states, states, strict=True)]
+        states = new_states
+    stacked = torch.stack(outputs, dim=1)
+    return stacked if running is None else _choose(running, stacked, 0.0), states
+
+
+def _choose(running: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
+    """`torch.where`, by a mask over the first axes."""
+    if running.dim() != new.dim():
+        running = running.reshape([*running.shape, *[1] * new.dim()][: new.dim()])
+    return torch.where(running, new, old)
+
+
+def _run_fused(
+    kernel: Callable[..., Any],
+    cell: Cell,
+    inputs: Tensor,
+    input_kernel: Tensor,
+    states: list[Tensor],
+) -> Step:
+    hidden = [state.unsqueeze(0).contiguous() for state in states]  # as cuDNN requires
+    outputs, *hidden = kernel(
+        inputs,
+        hidden if isinstance(cell, LSTMCell) else hidden[0],
+        _torch_weights(cell, input_kernel),
+        has_biases=True,
+        num_layers=1,
+        dropout=0.0,
+        train=torch.is_grad_enabled(),
+        bidirectional=False,
+        batch_first=True,
+    )
+    return outputs, [state.squeeze(0) for state in hidden]
+
+
+def _run_fused_on_padding(
+    kernel: Callable[..., Any], cell: Cell, inputs: Tensor, states: list[Tensor], running: Tensor
+) -> Step:
+    """Run on past each sequence's end, on zeros, and take its state from its last output.
+
+    Packing would need the lengths on the host, and has no fused kernel on a CPU.
+    """
+    inputs, input_kernel = _choose(running, inputs, 0.0), cell.kernel
+    if isinstance(cell, LSTMCell):
+        # No output shows the memory, so one more feature holds it: it shuts the input gate and
+        # opens the forget gate once the sequence has ended.
+        ones = input_kernel.new_ones(1, cell.units)
+        row = _SATURATING * torch.cat([-ones, ones, 0 * ones, 0 * ones], dim=1)
+        inputs = torch.cat([inputs, (~running[..., None]).to(inputs.dtype)], dim=2)
+        input_kernel = torch.cat([input_kernel, row])  # type: ignore[assignment]
+    outputs, (_, *memory) = _run_fused(kernel, cell, inputs, input_kernel, states)
+    last = take_steps(outputs, (running.sum(1, keepdim=True) - 1).clamp(min=0)).squeeze(1)
+    return _choose(running, outputs, 0.0), [_choose(running[:, 0], last, states[0]), *memory]
 
 
 def _fused_kernel(cell: Cell) -> Callable[..., Any] | None:
@@ -154,8 +192,8 @@ def _fused_kernel(cell: Cell) -> Callable[..., Any] | None:
     return torch.gru if cell.reset_after else None
 
 
-def _torch_weights(cell: Cell) -> list[Tensor]:
-    weights = [cell.kernel.T, cell.recurrent_kernel.T, *cell.biases()]
+def _torch_weights(cell: Cell, input_kernel: Tensor) -> list[Tensor]:
+    weights = [input_kernel.T, cell.recurrent_kernel.T, *cell.biases()]
     if isinstance(cell, GRUCell):
         weights = [reorder_gates(weight, (1, 0, 2)) for weight in weights]
     if not cell.kernel.is_cuda:

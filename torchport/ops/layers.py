@@ -98,9 +98,10 @@ def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
         >>> softmax_cross_entropy(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))  # log(2)
         tensor([0.6931])
     """
-    loss = -(labels * logits.log_softmax(-1)).sum(-1)
-    normalizer = logits.logsumexp(-1)
-    return loss + (1 - labels.detach().sum(-1)) * (normalizer - normalizer.detach())
+    shifted = logits - logits.detach().amax(-1, keepdim=True)
+    normalizer = shifted.exp().sum(-1, keepdim=True).log()
+    loss = (labels * (normalizer.detach() - shifted)).sum(-1)
+    return loss + (normalizer - normalizer.detach()).squeeze(-1)
 
 
 def ctc_loss(logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:

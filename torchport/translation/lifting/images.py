@@ -12,7 +12,10 @@ from torchport.translation.lowering.operands import sizes
 from torchport.translation.normalize.sizes import elements, is_size_of
 
 _POOLS = {"MaxPool": "Max", "MaxPool3D": "Max", "AvgPool": "Avg", "AvgPool3D": "Avg"}
-_MODES = {"ResizeBilinear": {}, "ResizeNearestNeighbor": {"mode": "nearest"}}
+_MODES: dict[str, dict[str, Any]] = {
+    "ResizeBilinear": {"keep_layout": True},
+    "ResizeNearestNeighbor": {"mode": "nearest"},
+}
 
 
 def lift_pool(op: Op, context: Context) -> dict[Value, Value] | None:
@@ -59,7 +62,7 @@ def lift_resize(op: Op, context: Context) -> dict[Value, Value] | None:
     (x, size), (result,) = op.inputs, op.outputs
     grid = {key: True for key in ("align_corners", "half_pixel_centers") if op.attrs.get(key)}
     wanted = tuple(found) if isinstance(found := sizes(size), list) else found
-    options = _MODES[op.kind] | grid
+    options = grid | _MODES[op.kind]
     return {result: on_channels(lambda x: call("nn.resize", x, wanted, **options), x, result, 4)}
 
 
