@@ -9,8 +9,9 @@ from torchport.translation.normalize import builder, importer
 from torchport_compat.graph.registry import stock_op_names
 
 PAGE = Path(__file__).parents[1] / "docs/ops.md"
-CONTROL_FLOW = """Enter Exit If LoopCond Merge NextIteration PartitionedCall StatefulPartitionedCall
-    StatelessIf StatelessWhile Switch While""".split()  # noqa: SIM905
+CONTROL_FLOW = """Case Enter Exit If LoopCond Merge NextIteration PartitionedCall
+    StatefulPartitionedCall StatelessCase StatelessIf StatelessWhile Switch
+    While""".split()  # noqa: SIM905
 TITLES = {
     "elementwise": "Element by element",
     "reductions": "Reductions and segments",
@@ -21,6 +22,7 @@ TITLES = {
     "images": "Images and boxes",
     "sequences": "Decoding and sound",
     "sparse": "Sparse tensors",
+    "newer": "Added by TensorFlow 2",
     "noise": "Random numbers",
     "lists": "Tensor arrays and lists",
     "flow": "Branches, loops and calls",
@@ -32,13 +34,15 @@ TEXT = """# Translated ops
 its table.
 
 The tests hold each op on tensors of numbers to outputs and gradients recorded from TensorFlow
-1.15, and the lists, branches and loops to whole recorded models. The exceptions are `TopK` and
+1.15 or 2, and the lists, branches and loops to whole recorded models. The exceptions are `TopK` and
 `BatchNormWithGlobalNormalization`, which 1.15 no longer runs. `tools/fuzz/translations.py`
 compares random graphs.
 
 ## Where they differ
 
 - Random ops draw from torch's generator, so only their distributions agree.
+- `StatelessRandomUniform` and its like are translated where a generator seeds them, as in Keras 3.
+  With a fixed seed they are refused, since torch cannot give TensorFlow's numbers.
 - `Dequantize` works on stored weights only. Graphs that compute in eight bits are refused.
 - Ops on strings and the GPU-only `CudnnRNN` have no translation.
 - Arithmetic on `uint16` and `uint32` is done in `int64`. torch has hardly any for `uint64`.

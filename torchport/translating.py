@@ -19,6 +19,7 @@ from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
 from torchport.translation.reading import read_model
 from torchport.translation.report import TranslationReport
+from torchport.translation.saved_model import flatten
 from torchport.translation.training.loss_source import LOSS
 from torchport.translation.training.revising import revised
 from torchport.translation.writing.model_file import WEIGHTS_FILE
@@ -100,7 +101,11 @@ def translate(
     if recipe is not None and train_op is False:
         raise ConfigError("A recipe needs a training op. Leave out one of the two.")
     pruning = None if recipe is None else load_recipe(recipe)
-    with _collecting_rarely(), _progress_bar(progress) as begin, _opened(path, begin) as graph:
+    with (
+        _collecting_rarely(),
+        _progress_bar(progress) as begin,
+        _opened(path, signature, begin) as graph,
+    ):
         if not (inputs or outputs) and (draft := draft_estimator(graph)):
             with atomic_folder(folder, overwrite=overwrite) as partial:
                 (partial / DRAFT_FILE).write_text(draft.source, encoding="utf-8")
@@ -176,7 +181,7 @@ def load_tf_model(
         >>> load_tf_model(copy_run("tf_run"))(torch.zeros(1, 8, 8, 1)).shape
         torch.Size([1, 10])
     """
-    with _collecting_rarely(), _opened(path) as graph:
+    with _collecting_rarely(), _opened(path, signature) as graph:
         choice = choose(
             graph,
             inputs=inputs,
@@ -225,19 +230,13 @@ def _warn(messages: Sequence[str]) -> None:
 
 
 @contextmanager
-def _opened(path: StrPath, begin: Callable[[str], None] = lambda stage: None) -> Iterator[Graph]:
+def _opened(
+    path: StrPath, signature: str | None, begin: Callable[[str], None] = lambda stage: None
+) -> Iterator[Graph]:
     begin("Reading")
     graph = read_model(path)
     try:
-        if graph.has_objects:
-            raise CheckpointError(
-                printable(
-                    f"{graph.path} is a TensorFlow 2 SavedModel, and only TensorFlow 1 graphs are "
-                    "translated. Write the module by hand, and load its weights with "
-                    "`load_tf_checkpoint`."
-                )
-            )
-        yield graph
+        yield flatten(graph, signature)
     finally:
         if graph.checkpoint is not None:
             graph.checkpoint.close()

@@ -2,8 +2,12 @@
 
 import json
 import runpy
+import subprocess
+import sys
 from contextlib import suppress
+from copy import deepcopy
 from inspect import signature
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,12 +57,24 @@ def compare_export(source, folder):
             np.testing.assert_allclose(output, expected, rtol=0, atol=limit)
 
 
+def assert_translates(source, folder):
+    report = translate_model(source, folder)
+    assert_recorded_outputs(imported(folder / "model.py").load(), source, report)
+    assert report.warnings == []
+    assert report.check.passed or not report.layers
+    ruff = [sys.executable, "-m", "ruff", "check", "--no-cache", folder / "model.py", "--config"]
+    linted = subprocess.run([*ruff, Path(__file__).parents[2] / "pyproject.toml", "--ignore=I"])
+    assert linted.returncode == 0
+    return report
+
+
 def assert_recorded_outputs(net, source, report):
     recorded = np.load(source / "io.npz")
+    is_reset = json.loads((source / "case.json").read_text()).get("stateful")  # else it carries on
     for size in "ab":
         given = [recorded[f"{size}_in_{report.inputs.index(spec)}"] for spec in report.arguments]
         with torch.no_grad():
-            outputs = net(*map(torch.tensor, given))
+            outputs = (deepcopy(net) if is_reset else net)(*map(torch.tensor, given))
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         assert len(outputs) == sum(key.startswith(f"{size}_out_") for key in recorded)
         for index, output in enumerate(outputs):

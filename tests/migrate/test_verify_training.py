@@ -140,11 +140,6 @@ def test_the_graph_may_lie_in_an_archive(tmp_path):
     assert torchport.verify(net, tmp_path / "run.tar").reference == "the graph's translation"
 
 
-def test_a_tensorflow_2_graph_asks_for_a_recording():
-    with pytest.raises(ConfigError, match="needs a recording"):
-        torchport.verify(network(), recording("flow_backwards-2-saved"))
-
-
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()

@@ -4,33 +4,26 @@ The project's own were recorded by tools/record/graphs.py. The public ones are i
 """
 
 import json
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 import torchport
 from tests.helpers.archives import folders_in, unpacked
-from tests.helpers.translations import MODELS, assert_recorded_outputs, imported, translate_model
+from tests.helpers.translations import (
+    MODELS,
+    assert_recorded_outputs,
+    assert_translates,
+    compare_export,
+    imported,
+    translate_model,
+)
 
 PUBLIC = """bert-tiny cartpole-dqn dcscn-x2 deeplab-mobilenet espcn-x2 fsrcnn-x3 gan-mnist
     gan-mnist-frozen kws-ds-cnn kws-lstm-peephole lyrics-static-rnn mnist-ema phasenet-unet
     ptrnet-tsptw serving-deep-image stock-keras-bilstm stock-rnn tf2onnx-autoencoder tf2onnx-gru
     tf2onnx-regression thai-bigru""".split()  # noqa: SIM905
-
-
-def assert_translates(source, folder):
-    report = translate_model(source, folder)
-    assert_recorded_outputs(imported(folder / "model.py").load(), source, report)
-    assert report.warnings == []
-    assert report.check.passed or not report.layers
-    ruff = [sys.executable, "-m", "ruff", "check", "--no-cache", folder / "model.py", "--config"]
-    linted = subprocess.run([*ruff, Path(__file__).parents[2] / "pyproject.toml", "--ignore=I"])
-    assert linted.returncode == 0
-    return report
 
 
 @pytest.mark.parametrize("name", folders_in(MODELS))
@@ -46,6 +39,19 @@ def test_a_public_model_gives_tensorflows_outputs_in_little_source(name, shared,
     assert lines < (300 if name == "deeplab-mobilenet" else 150)
     if name != "tf2onnx-regression":  # which is two numbers
         assert sum(layer.weights for layer in report.layers) > 0.9 * report.weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["basic-pitch", "dtln", "half-plus-two-tf2", "tiny-kws"])
+def test_a_public_saved_model_translates_loads_and_exports(name, shared, tmp_path):
+    source, folder = shared / "graphs" / name, tmp_path / "port"
+    assert_translates(source, folder)
+    net, written = (imported(folder / "model.py").load() for _ in range(2))
+    for parameter in (x for x in net.parameters() if x.requires_grad):
+        torch.nn.init.zeros_(parameter)
+    torchport.load_tf_checkpoint(net, source / "model", name_map=folder / "map.yaml")
+    torch.testing.assert_close(net.state_dict(), written.state_dict(), rtol=0, atol=0)
+    compare_export(source, tmp_path / "export")
 
 
 @pytest.mark.parametrize("name", ["file-frozen", "resnet", "transformer"])

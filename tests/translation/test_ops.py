@@ -12,6 +12,8 @@ from tests.helpers.translations import compare_case, translate_case
 from torchport import ops
 
 ARCHIVE = "translation/ops.tar.xz"
+NEWER = "translation/ops_tf2.tar.xz"
+NEWER_CASES = [name.removesuffix(".pb") for name in folders_in(NEWER) if name.endswith(".pb")]
 CASES = [name.removesuffix(".pb") for name in folders_in(ARCHIVE) if name.endswith(".pb")]
 RANDOM = [name for name in CASES if name.startswith(("Random", "TruncatedNormal", "Multinomial"))]
 
@@ -24,6 +26,11 @@ def cases():
 @pytest.mark.parametrize("name", [name for name in CASES if name not in RANDOM])
 def test_an_op_gives_tensorflows_outputs_and_gradients(cases, name):
     compare_case(cases / name)
+
+
+@pytest.mark.parametrize("name", NEWER_CASES)
+def test_a_newer_op_gives_tensorflows_outputs_and_gradients(name):
+    compare_case(unpacked(NEWER) / name)
 
 
 @pytest.mark.parametrize("name", RANDOM)
@@ -68,5 +75,5 @@ def test_each_op_in_the_table_has_a_recorded_case(manual):
         "BatchNormWithGlobalNormalization",
         "TopK",
     }  # TensorFlow 1.15 no longer runs them
-    assert listed - {name.partition("-")[0] for name in CASES} == unrecordable
+    assert listed - {name.partition("-")[0] for name in CASES + NEWER_CASES} == unrecordable
     assert len(listed) >= 200

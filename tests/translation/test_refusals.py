@@ -95,18 +95,6 @@ def test_a_cut_graph_and_a_cycle(tmp_path, port):
     assert "graph.pb" in refusal(port, file, CheckpointError)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("saved_model", "TensorFlow 2 SavedModel"), ("keras3_archive", "Keras file")],
-)
-def test_tensorflow_2_is_refused_with_the_other_way_in(fixtures, port, name, message):
-    folder = fixtures / "checkpoints" / name
-    (path,) = [*folder.glob("*.keras"), *folder.rglob("saved_model.pb")]
-    text = refusal(port, path, CheckpointError)
-    assert message in text
-    assert "load_tf_checkpoint" in text
-
-
 def test_a_small_file_cannot_ask_for_all_memory(tmp_path, port):
     graph = GraphBuilder()
     x = graph.placeholder("x", None, 2**14)

@@ -59,15 +59,20 @@ def run(args: argparse.Namespace) -> None:
 
     from torchport.migrate.verification import recorded_arguments, verify
     from torchport.migrate.verification.recording import read_arrays, read_training
-    from torchport.migrate.verification.reference import holds_graph
+    from torchport.migrate.verification.reference import holds_graph, record_graph
     from torchport.runtime import StepModule
-    from torchport.runtime.weights import load_weights
+    from torchport.runtime.weights import holds_torch_weights, load_weights
 
     module = build_model(args.model)
     if not (args.recording or holds_graph(args.path)):
         raise ConfigError(f"{args.path} has no graph to compare with. Give a RECORDING.npz too.")
     recording = args.recording or args.path
-    recording = recording if holds_graph(recording) else read_arrays(recording)
+    options = mapping_options(args)
+    if holds_graph(recording):  # it is translated once, and the load need not compare with it too
+        recording = record_graph(recording, args.inputs, outputs and list(outputs))
+        options |= {} if holds_torch_weights(args.path) else {"compare": False}
+    else:
+        recording = read_arrays(recording)
     trains = isinstance(module, StepModule) and isinstance(recording, dict)
     trains = trains and read_training(recording) is not None
     if args.plot and not trains:
@@ -76,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
             "--model that trains, such as port/training.py:load."
         )
     examples = recorded_arguments(module, recording, args.inputs, channels_first, outputs)
-    load_weights(module, args.path, examples, optimizers=trains, **mapping_options(args))
+    load_weights(module, args.path, examples, optimizers=trains, **options)
     report = verify(
         module,
         recording,

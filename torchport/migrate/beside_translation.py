@@ -46,6 +46,15 @@ def compare_with_translation(
     """
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in module.parameters()):
         raise ConfigError("The module is in half precision.")
+    if graph.whole.has_objects:
+        from torchport.translation.saved_model import flatten  # a large import
+
+        graph = ForwardGraph(flatten(graph.whole))
+    nodes = {variable.key or name: name for name, variable in graph.whole.variables.items()}
+
+    def layer_of(variable: str) -> str:
+        return scope_of(nodes.get(variable, variable))
+
     ran = {m.variable for m in plan.matches if m.parameter in trace.flow.first_use}
     idle = {source.ports[0].name for source, _ in plan.pairs} - ran
     foreign = {*plan.ignored, *plan.unused, *(mismatch.variable for mismatch in plan.mismatched)}
@@ -63,8 +72,8 @@ def compare_with_translation(
     if not recordings:
         raise failure
     sizes = {tensor.value.size for recording in recordings for tensor in recording}
-    skipped = {*map(scope_of, idle)} - {*map(scope_of, ran)}
-    paths = {scope_of(m.variable): m.parameter.rpartition(".")[0] for m in reversed(plan.matches)}
+    skipped = {*map(layer_of, idle)} - {*map(layer_of, ran)}
+    paths = {layer_of(m.variable): m.parameter.rpartition(".")[0] for m in reversed(plan.matches)}
     norms = _in_training(reference, paths, values)
     with on_cpu(module), dry_run(module, weights=False), ExitStack() as modes:
         for path in norms:

@@ -71,7 +71,7 @@ def load_tf_checkpoint(
         forget_bias: What TensorFlow 1's LSTM cells added to the forget gate. By default the graph
             says, or else it is taken to be 1.
         updates: How many updates the optimizer has made. By default the checkpoint says.
-        compare: Given example inputs and a TensorFlow 1 graph, run the graph's translation beside
+        compare: Given example inputs and a graph, run the graph's translation beside
             the module, and warn of the first layer that differs.
 
     Returns:
@@ -134,8 +134,8 @@ def load_tf_checkpoint(
     )
     if len(optimizers) == 1:
         report.warnings += keras_problems(settings, metadata.configs, module, optimizers[0])
-    if (graph := metadata.graph) and not graph.whole.has_objects:
-        if optimizers:
+    if graph := metadata.graph:
+        if optimizers and not graph.whole.has_objects:
             with _noting_failure(report, "The training op could not be checked."):
                 found = graph_problems(graph.whole, plan, module, optimizers, step)
                 report.warnings = list(dict.fromkeys([*report.warnings, *found]))
@@ -148,7 +148,7 @@ def load_tf_checkpoint(
                 )
                 (report.warnings if differs else report.notes).append(verdict)
     elif compare and trace is not None:
-        report.notes.append("With no TensorFlow 1 graph, the module's outputs were not compared.")
+        report.notes.append("With no graph, the module's outputs were not compared.")
     for warning in report.warnings:  # first, since a filter may turn one into an error
         warnings.warn(printable(warning), TorchportWarning, stacklevel=2)
     with torch.no_grad():

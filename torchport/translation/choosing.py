@@ -67,7 +67,7 @@ def choose(
     Raises:
         ConfigError: If a name is wrong, or a choice is not evident. It lists the candidates.
     """
-    key, served = _signature(graph, signature)
+    key, served = choose_signature(graph, signature)
     specs = {**served.outputs, **served.inputs}
     choice = Choice(names={spec.ref: name for name, spec in specs.items()})
 
@@ -92,7 +92,7 @@ def choose(
 
     training = choice.training
     for_training = [*training.results, *training.fed] if training else []
-    if not inputs and served.inputs and not outputs:
+    if not inputs and served.inputs and (not outputs or graph.has_objects):
         offered = [s.ref for s in served.inputs.values() if s.ref.node not in modes]
         offered = [ref for ref in offered if ref not in choice.fixed]
         read = graph.needed(ref.node for ref in for_training)
@@ -148,7 +148,8 @@ def _command(graph: Graph, flags: Iterable[str]) -> str:
     return printable(f"  torchport translate {shlex.quote(str(path))} -o port {' '.join(flags)}")
 
 
-def _signature(graph: Graph, key: str | None) -> tuple[str | None, Signature]:
+def choose_signature(graph: Graph, key: str | None) -> tuple[str | None, Signature]:
+    """The signature with this key, or else the usual one. It is empty if there is none."""
     signatures = graph.signatures
     if key is not None and key not in signatures:
         present = listed(list(map(repr, signatures)), 8) or "none"

@@ -22,8 +22,16 @@ def comparison_commands(translation: Translation, folder: Path) -> list[list[Any
     source = source.parent if source.name.startswith("saved_model.") else source
     record: list[Any] = ["python", "record_outputs.py"]
     record += [source.with_suffix("") if source.suffix == ".meta" else source, "--no-layers"]
-    record += ["--inputs", *arguments] if arguments else []
-    record += ["--outputs", *translation.request.outputs]
+    inputs: list[Any] = [*arguments]
+    outputs: list[Any] = [*translation.request.outputs]
+    if objects := translation.graph.objects:  # TensorFlow knows a signature's tensors by their keys
+        names, (key,) = translation.request.names, translation.graph.signatures
+        if key not in objects.signatures or not names.keys() >= {*inputs, *outputs}:
+            return []
+        inputs, outputs = ([names[ref] for ref in refs] for refs in (inputs, outputs))
+        record += ["--signature", key] if key != "serving_default" else []
+    record += ["--inputs", *inputs] if inputs else []
+    record += ["--outputs", *outputs]
     if feeds := dict(_feeds(translation)):
         record += ["--feed", *(f"{name}={json.dumps(value)}" for name, value in feeds.items())]
     specs = [translation.specs[ref] for ref in arguments]
@@ -42,7 +50,10 @@ def _feeds(translation: Translation) -> Iterator[tuple[str, Any]]:
     read = {ref for name in needed for ref in graph.nodes[name].inputs}
     for ref, value in request.fixed.items():
         if ref in read:
-            yield str(ref), np.asarray(value).tolist()
+            yield (
+                request.names.get(ref, str(ref)) if graph.has_objects else str(ref),
+                np.asarray(value).tolist(),
+            )
     for name, role in mode_placeholders(graph).items():
         if name in needed:
             yield name, _IN_EVALUATION[role]

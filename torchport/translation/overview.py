@@ -1,19 +1,20 @@
 """What `torchport inspect --graph` prints."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from textwrap import indent
 
 from torchport.translation import edges
 from torchport.translation.choosing import choose, describe, shape_text
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.reach import downstream
+from torchport.translation.saved_model import flatten, saved_functions
 from torchport.translation.training.analysis import analyse, training_ops
 from torchport.translation.training.gradients import Gradients
 from torchport.translation.training.summary import summarize
-from torchport_compat.errors import TorchportError, printable
-from torchport_compat.graph import Graph, Node, Ref
-from torchport_compat.printing import counted, first_lines, table
+from torchport_compat.errors import ConfigError, TorchportError, printable
+from torchport_compat.graph import Graph, Node, Ref, TensorSpec
+from torchport_compat.printing import counted, first_lines, listed, table
 
 _MOST_LAYERS, _MOST_OPS = 200, 8
 _ROLES = {"keep_prob": "a dropout's keep_prob", "rate": "a dropout's rate"}
@@ -26,11 +27,20 @@ def overview(graph: Graph, is_shown: Callable[[str], bool]) -> str:
 
 
 def _sections(graph: Graph, is_shown: Callable[[str], bool]) -> Iterator[str]:
-    modes = mode_placeholders(graph)
     for key, signature in graph.signatures.items():
         for side, specs in zip(("takes", "gives"), signature, strict=True):
             names = {spec.ref: name for name, spec in specs.items()}
-            yield printable(f"Signature {key!r} {side}:") + f"\n{describe(graph, names, names)}"
+            text = _by_key(specs) if graph.has_objects else describe(graph, names, names)
+            yield printable(f"Signature {key!r} {side}:") + f"\n{text}"
+    if graph.objects is not None:
+        if functions := [key for key in saved_functions(graph.objects) if "." not in key]:
+            yield printable(f"Functions, which --signature also takes: {listed(functions, 20)}.")
+        try:
+            graph = flatten(graph)
+        except ConfigError as error:
+            yield str(error)
+            return
+    modes = mode_placeholders(graph)
     try:
         choice = choose(graph, modes=modes)
         for side, refs in (("inputs", choice.inputs), ("outputs", choice.outputs)):
@@ -56,6 +66,11 @@ def _sections(graph: Graph, is_shown: Callable[[str], bool]) -> Iterator[str]:
         yield f"It has {len(ops):,} training ops in all." if ops else "It has no training op."
 
 
+def _by_key(specs: Mapping[str, TensorSpec]) -> str:
+    rows = [[key, spec.dtype or "", shape_text(spec.shape)] for key, spec in specs.items()]
+    return indent(table(rows), "  ") if rows else "  nothing"
+
+
 def _layers(graph: Graph) -> list[list[str]]:
     """Each scope of weights, with the ops in which data first meets them."""
     gradients = Gradients(graph)
@@ -66,7 +81,8 @@ def _layers(graph: Graph) -> list[list[str]]:
         if node.name in data and node.name in forward and node.op not in ("Switch", "RefSwitch"):
             for weight in filter(None, (_weight(graph, ref) for ref in node.inputs)):
                 scope, _, leaf = weight.name.rpartition("/")
-                shape = shape_text(graph.spec(Ref(weight.name)).shape)
+                held = graph.variables.get(weight.name) or graph.spec(Ref(weight.name))
+                shape = shape_text(held.shape)
                 scopes[scope or leaf].setdefault(weight.name, (node.op, f"{leaf} {shape}"))
     return [
         [
@@ -100,6 +116,10 @@ def _weight(graph: Graph, ref: Ref) -> Node | None:
         node, reader = sources[0], node
     variable = graph.variables.get(node.name)
     if variable is not None:
-        return node if variable.trainable is not False and "float" in variable.dtype else None
+        return (
+            node
+            if (variable.trainable is not False or graph.has_objects) and "float" in variable.dtype
+            else None
+        )
     is_frozen = node.op == "Const" and reader is not None and reader.name == f"{node.name}/read"
     return node if is_frozen else None

@@ -212,10 +212,11 @@ def translate_graph(
     if network.missing and not allow_missing:
         raise _refusal(graph, network.missing)
     guessed, notes = _about_modes(network)
-    notes += context.notes
+    notes += [*context.notes, *graph.training_mode.notes]
     if masks:
         notes.append(f"{counted(len(masks), 'pruned variable')} had masks, and keep their zeros.")
-    warnings += [*program.warnings, *guessed, *(graph.keras.warnings if graph.keras else ())]
+    warnings += [*program.warnings, *guessed, *_lost_in_training(graph, context)]
+    warnings += graph.keras.warnings if graph.keras else ()
     return Translation(
         graph,
         request,
@@ -258,6 +259,22 @@ def _about_modes(network: Network) -> tuple[list[str], list[str]]:
         else:
             notes.append(f"{start} That is its default. If the run fed another value, set it.")
     return warnings, notes
+
+
+def _lost_in_training(graph: Graph, context: Context) -> list[str]:
+    """The warnings on what a graph for inference lacks, and no layer has taken on."""
+    held = {
+        source.value.op.name
+        for layer in context.saved_modes
+        for sources in layer.weights.values()
+        for source in sources
+    }
+    lost = [name for name in graph.training_mode.dropouts if name not in held]
+    warning = (
+        f"In training, the cell of {listed(lost)} drops out, and its loop in model.py does not. "
+        "Add that to train on."
+    )
+    return [*graph.training_mode.warnings, *[warning] * bool(lost)]
 
 
 def _described(label: str, value: Value) -> str:

@@ -8,6 +8,8 @@ from torchport_compat.checkpoint import limits, protos
 from torchport_compat.checkpoint.damage import Damage, head, reading
 from torchport_compat.paths import is_file
 
+_METADATA = "keras_metadata.pb"
+
 
 def parse_config(text: str | bytes, path: Path) -> dict[str, Any] | None:
     """A configuration from the file at `path`, or None if `text` holds none."""
@@ -26,12 +28,21 @@ def _without_tuples(entry: dict[str, Any]) -> Any:
 
 def saved_model_config(folder: Path) -> dict[str, Any] | None:
     """What Keras 2 wrote of the model beside a SavedModel's graph, with its `training_config`."""
-    path = folder / "keras_metadata.pb"
+    text = next((x.metadata for x in _described(folder) if x.node_path == b"root"), b"")
+    return parse_config(text, folder / _METADATA)
+
+
+def saved_model_objects(folder: Path) -> dict[int, bytes]:
+    """The JSON that Keras 2 wrote of each layer, by its number in the SavedModel's object graph."""
+    return {node.node_id: node.metadata for node in _described(folder)}
+
+
+def _described(folder: Path) -> Any:
+    path = folder / _METADATA
     if not is_file(path) or path.stat().st_size > limits.MAX_CONFIG_BYTES:
-        return None
+        return ()
     with reading(path):
-        nodes = protos.parse(protos.KerasMetadata, head(path, limits.MAX_CONFIG_BYTES)).nodes
-    return parse_config(next((x.metadata for x in nodes if x.node_path == b"root"), b""), path)
+        return protos.parse(protos.KerasMetadata, head(path, limits.MAX_CONFIG_BYTES)).nodes
 
 
 def optimizer_settings(compiled: Any) -> dict[str, Any]:

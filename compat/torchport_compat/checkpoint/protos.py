@@ -59,7 +59,7 @@ _MESSAGES = {
     # tensorflow/python/training/checkpoint_state.proto
     "CheckpointState": {1: "bytes model_checkpoint_path"},
     # tensorflow/python/keras/protobuf/saved_metadata.proto
-    "KerasObject": {3: "bytes node_path", 5: "bytes metadata"},
+    "KerasObject": {2: "int32 node_id", 3: "bytes node_path", 5: "bytes metadata"},
     "KerasMetadata": {1: "repeated KerasObject nodes"},
 }
 

@@ -15,6 +15,7 @@ from torchport_compat.graph.attributes import decode_dtype, decode_shape
 from torchport_compat.graph.locate import checkpoint_beside, locate_graph
 from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.graph.nodes import read_functions, read_nodes
+from torchport_compat.graph.objects import with_objects
 from torchport_compat.graph.registry import Registry
 from torchport_compat.graph.structure import Graph, Node, Ref, Signature, TensorSpec
 from torchport_compat.graph.variables import VARIABLE_OPS, find_variables
@@ -60,15 +61,15 @@ def read_graph(
             functions=read_functions(library, registry, file),
             collections=_collections(meta, nodes),
             signatures=_signatures(meta, nodes),
-            has_objects=meta.HasField("object_graph_def"),
             producer=graph_def.versions.producer,
         )
-        if not any(node.op in VARIABLE_OPS for node in nodes.values()):
-            return graph
-        source = checkpoint or named
-        saved = open_checkpoint(source) if source else checkpoint_beside(file)
-        restore_op = Ref.parse(meta.saver_def.restore_op_name).node
-        return replace(graph, variables=find_variables(graph, restore_op, saved), checkpoint=saved)
+        if any(node.op in VARIABLE_OPS for node in nodes.values()):
+            source = checkpoint or named
+            saved = open_checkpoint(source) if source else checkpoint_beside(file)
+            variables = find_variables(graph, Ref.parse(meta.saver_def.restore_op_name).node, saved)
+            graph = replace(graph, variables=variables, checkpoint=saved)
+        has_objects = meta.HasField("object_graph_def")
+        return with_objects(graph, meta.object_graph_def) if has_objects else graph
 
 
 def _collections(meta: Any, nodes: dict[str, Node]) -> dict[str, tuple[str, ...]]:

@@ -230,6 +230,66 @@ class KerasInfo(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
+class SavedLayer(NamedTuple):
+    """A Keras 2 layer in a SavedModel: its own name, that of its class, and its settings."""
+
+    name: str
+    kind: str
+    config: Mapping[str, Any]
+
+
+class Trace(NamedTuple):
+    """What a `tf.function` became for one kind of arguments.
+
+    Attributes:
+        function: Its name in the graph's library.
+        inputs: Its tensors, each under its argument's name.
+        captured: The nodes that it is given after those. None is a table or another resource.
+        outputs: A name for each result.
+        is_training: Whether it was traced with `training=True`.
+    """
+
+    function: str
+    inputs: tuple[TensorSpec, ...]
+    captured: tuple[str | None, ...]
+    outputs: tuple[str, ...]
+    is_training: bool
+
+
+class Objects(NamedTuple):
+    """The objects in a TensorFlow 2 SavedModel, by paths of attributes such as "block_0/dense".
+
+    Attributes:
+        paths: That of each variable's node.
+        layers: The Keras 2 layers. The path of what was saved is "".
+        functions: The traces of each function, by its object's path and its name.
+        signatures: The keys of its signatures.
+        is_keras_3: Whether Keras 3 exported it, which saves no layers.
+    """
+
+    paths: Mapping[str, str]
+    layers: Mapping[str, SavedLayer]
+    functions: Mapping[tuple[str, str], tuple[Trace, ...]]
+    signatures: tuple[str, ...]
+    is_keras_3: bool = False
+
+
+class TrainingMode(NamedTuple):
+    """What a graph that was traced for inference does in training, where that is known.
+
+    Attributes:
+        momenta: For each batch norm's moving mean, its momentum, or None if it stays as it is.
+        dropouts: For a recurrent kernel, the rates of its cell, as arguments of `nn.RNN`.
+        notes: What no file says.
+        warnings: What the file says, and the graph lacks.
+    """
+
+    momenta: Mapping[str, float | None] = {}
+    dropouts: Mapping[str, Mapping[str, Any]] = {}
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """A TensorFlow graph, with nothing left out and nothing rewritten.
@@ -242,7 +302,8 @@ class Graph:
         variables: By the name of their node.
         collections: The names of tensors and ops in each; for variables, those of their nodes.
         signatures: A SavedModel's signatures.
-        has_objects: Whether it is a SavedModel of TensorFlow 2's kind, with an object graph.
+        objects: What a SavedModel of TensorFlow 2's kind says of its objects, or None.
+        training_mode: What training adds, once such a SavedModel's calls are opened.
         producer: The version of the graph format that wrote it.
         checkpoint: Where its variables' values are, or None.
         output_dtypes: Gives the types of a node's outputs, or None if its op is unknown.
@@ -264,10 +325,16 @@ class Graph:
     variables: dict[str, Variable] = field(default_factory=dict)
     collections: dict[str, tuple[str, ...]] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
-    has_objects: bool = False
+    objects: Objects | None = None
+    training_mode: TrainingMode = field(default_factory=TrainingMode)
     producer: int = 0
     checkpoint: Checkpoint | None = None
     keras: KerasInfo | None = None
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether it is a SavedModel of TensorFlow 2's kind."""
+        return self.objects is not None
 
     def node(self, name: str) -> Node:
         """The node that a user names, or a ConfigError that gives the nearest names."""

@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 
 import numpy as np
-import tensorflow as tf
+import tensorflow.compat.v1 as tf
 
 from _graphs.layouts import channels_last
 

@@ -22,7 +22,7 @@ from torchport.migrate.verification.recording import (
     read_recording,
     read_training,
 )
-from torchport.migrate.verification.reference import holds_graph, record_graph
+from torchport.migrate.verification.reference import GraphRecording, holds_graph, record_graph
 from torchport.migrate.verification.report import Comparison, VerifyReport
 from torchport.migrate.verification.training import Replay, TrainStep, replay
 from torchport.migrate.verification.unused import checked_parameters, unused_parameters
@@ -36,7 +36,7 @@ _RAISE_IT = "The differences are as small as float32's rounding. Raise the toler
 
 def verify(
     module: nn.Module,
-    recording: StrPath | Mapping[str, Any],
+    recording: StrPath | Mapping[str, Any] | GraphRecording,
     *,
     tolerance: float = 1e-4,
     inputs: Sequence[str] | None = None,
@@ -55,8 +55,8 @@ def verify(
 
     Args:
         module: The port, with its weights loaded.
-        recording: An `.npz` file, as `record_outputs.py` writes it, or a mapping of arrays. A
-            TensorFlow 1 checkpoint or graph serves too: its translation is then the reference.
+        recording: An `.npz` file, as `record_outputs.py` writes it, or a mapping of arrays.
+            A model that `translate` reads serves too: its translation is then the reference.
         tolerance: The largest error. It is absolute for values up to 1 and relative above; a tensor
             that is below 1 throughout is judged against its own largest value.
         inputs: The recorded tensors that `forward` takes, in order.
@@ -141,7 +141,7 @@ def verify(
 
 def recorded_arguments(
     module: nn.Module,
-    recording: StrPath | Mapping[str, Any],
+    recording: StrPath | Mapping[str, Any] | GraphRecording,
     inputs: Sequence[str] | None = None,
     channels_first: bool | None = None,
     outputs: Sequence[str] | Mapping[str, str | int] | None = None,
@@ -164,8 +164,10 @@ def recorded_arguments(
 def _read(
     source: Any, inputs: Sequence[str] | None, outputs: Sequence[str] | Mapping[str, Any] | None
 ) -> tuple[list[Recorded], RecordedTraining | None]:
-    if holds_graph(source):
-        return record_graph(source, _as_list(inputs), _as_list(outputs)), None
+    if holds_graph(source) and not isinstance(source, GraphRecording):
+        source = record_graph(source, _as_list(inputs), _as_list(outputs))
+    if isinstance(source, GraphRecording):
+        return source.tensors, None
     arrays = read_arrays(source)
     return read_recording(arrays), read_training(arrays)
 

@@ -1,9 +1,9 @@
-"""A recording that is made by the translation of a TensorFlow 1 graph, without TensorFlow."""
+"""A recording that is made by the translation of a graph, without TensorFlow."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,18 @@ from torchport_compat.graph import Graph, TensorSpec, read_graph
 from torchport_compat.paths import is_file, is_folder, model_path, with_ending
 from torchport_compat.torch_utils import trees
 from torchport_compat.torch_utils.rng import preserve_rng
+from torchport_compat.torch_utils.state import preserve_state
 from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
 
 _BATCH_SIZE = 4
 _UNKNOWN_SIZE = 32
 _OPS = {nn.Linear: "MatMul", ConvBase: "Conv", NormBase: "FusedBatchNorm", nn.Embedding: "Gather"}
+
+
+class GraphRecording(NamedTuple):
+    """What a graph's translation computed. It serves wherever a recording does."""
+
+    tensors: list[Recorded]
 
 
 class Reference:
@@ -45,11 +52,6 @@ class Reference:
         from torchport.translation.normalize.modes import mode_placeholders
         from torchport.translation.pipeline import translate_graph
 
-        if graph.has_objects:
-            raise ConfigError(
-                "Only TensorFlow 1 graphs are translated, so this one needs a recording. "
-                "`torchport verify --recorder` writes the script that makes one."
-            )
         choice = choose(graph, inputs=inputs, outputs=outputs, modes=mode_placeholders(graph))
         request = Request(choice.inputs, choice.outputs, choice.fixed, names=choice.names)
         with preserve_rng(torch.device("cpu")):
@@ -101,7 +103,8 @@ class Reference:
                 after = tuple(layers)[-1:]
                 layers.setdefault(name, Recorded(name, value, "layer", after, ops, automatic=True))
 
-        with ExitStack() as hooks, torch.no_grad(), preserve_rng(torch.device("cpu")):
+        # A stateful network starts each recording from its saved state.
+        with ExitStack() as hooks, torch.no_grad(), preserve_state(self._network, weights=False):
             torch.default_generator.manual_seed(seed)
             for path, scope in self._scopes.items():
                 if path:
@@ -125,10 +128,10 @@ def scope_of(variable: str) -> str:
     return variable.rpartition("/")[0] or variable
 
 
-def holds_graph(source: StrPath | Mapping[str, Any]) -> bool:
+def holds_graph(source: StrPath | Mapping[str, Any] | GraphRecording) -> bool:
     """Whether a path leads to what TensorFlow saved, and not to a recording."""
-    if isinstance(source, Mapping):
-        return False
+    if isinstance(source, Mapping | GraphRecording):
+        return isinstance(source, GraphRecording)
     path = model_path(source)
     is_prefix = any(is_file(with_ending(path, ending)) for ending in (".index", ".meta"))
     is_graph = path.suffix in (".meta", ".index", ".pb", ".pbtxt") or path.name == "checkpoint"
@@ -137,9 +140,11 @@ def holds_graph(source: StrPath | Mapping[str, Any]) -> bool:
 
 def record_graph(
     path: StrPath, inputs: Sequence[str] | None, outputs: Sequence[str] | None
-) -> list[Recorded]:
+) -> GraphRecording:
     """What a graph's translation computes from random inputs."""
+    from torchport.translation.saved_model import flatten
+
     graph = read_graph(path)
     with graph.checkpoint or nullcontext():
-        reference = Reference(graph, inputs, outputs)
-        return reference.record(reference.random_inputs())
+        reference = Reference(flatten(graph), inputs, outputs)
+        return GraphRecording(reference.record(reference.random_inputs()))

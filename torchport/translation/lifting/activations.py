@@ -19,7 +19,8 @@ def _product(a: Any, b: Any, c: Any) -> AnyOf:
 _SCALED = AnyOf(P("RealDiv", "x", math.sqrt(2)), P("Mul", "x", math.sqrt(0.5)))
 _CUBIC = P("Add", "x", P("Mul", 0.044715, P("Pow", "x", 3)))
 _TANH = P("Tanh", P("Mul", math.sqrt(2 / math.pi), _CUBIC), name="tanh")
-_GELU = _product("x", 0.5, P("Add", 1, AnyOf(P("Erf", _SCALED), _TANH)))
+_TAIL = P("Erfc", P("Mul", P("Neg", "x"), math.sqrt(0.5)))
+_GELU = _product("x", 0.5, AnyOf(P("Add", 1, AnyOf(P("Erf", _SCALED), _TANH)), _TAIL))
 _SWISH = P("Mul", "x", P("Sigmoid", "x"))
 _ELU = P("Elu", "x")
 _SELU = P(

@@ -14,12 +14,13 @@ from torchport.translation.layers import Layer, Slot, Source
 from torchport.translation.lowering.operands import Native
 from torchport.translation.normalize.leaves import variable
 from torchport.translation.patterns import is_weight
+from torchport.translation.writing.naming import is_op_name
 from torchport_compat.graph import Graph, Shape
 from torchport_compat.mapping.transforms import reshape
 
 # What variables are called after their part in a layer, which says nothing of the layer.
 _ROLES = frozenset(
-    """alpha b beta bias biases f filter filters gamma k kernel matrix mean moving table
+    """alpha b beta bias biases embeddings f filter filters gamma k kernel matrix mean moving table
     var variable variance w weight weights""".split()  # noqa: SIM905
 )
 
@@ -166,6 +167,7 @@ def _scope(values: Sequence[Value], constructor: Code) -> str:
     title = constructor.template.partition("(")[0].rpartition(".")[2].replace("PReLU", "Prelu")
     kind = re.sub(r"\dd$", "", (words(title) or ["layer"])[-1]).replace("transpose", "deconv")
     own = [word for word in words(paths[0][-1]) if word not in _ROLES]
+    own = [] if values[0].kind == "Const" and is_op_name(paths[0][-1]) and scopes else own
     told = [word for word in own if word.strip("0123456789") not in _ROLES | {""}]
     if scopes and {*own} <= {*words(scopes[-1])}:
         return "/".join(scopes)

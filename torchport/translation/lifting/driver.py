@@ -9,7 +9,9 @@ from torchport.translation.lifting.attention import lift_attention
 from torchport.translation.lifting.context import Context
 from torchport.translation.lifting.convolutions import lift_convolution
 from torchport.translation.lifting.dense import lift_dense
+from torchport.translation.lifting.einsum_dense import lift_einsum_dense
 from torchport.translation.lifting.embeddings import lift_embedding, lift_table
+from torchport.translation.lifting.fused_layer_norm import lift_fused_layer_norm
 from torchport.translation.lifting.images import lift_flatten, lift_padding, lift_pool, lift_resize
 from torchport.translation.lifting.layout import propagate_layout
 from torchport.translation.lifting.losses import lift_loss
@@ -45,12 +47,14 @@ LIFTS: dict[str, Pass] = {
         each_op(lift_batch_norm)(program, context)
     ),
     "layer norms": each_op(lift_layer_norm),
+    "fused layer norms": each_op(lift_fused_layer_norm),
     "attention": each_op(lift_attention),
     "activations": each_op(lift_activation),
     "losses": each_op(lift_loss),
     "embeddings": each_op(lift_embedding),
     "convolutions": each_op(lift_convolution),
     "dense layers": each_op(lift_dense),
+    "dense layers with heads": each_op(lift_einsum_dense),
     "tables of positions": each_op(lift_table),
     "pools": each_op(lift_pool),
     "resizing": each_op(lift_resize),

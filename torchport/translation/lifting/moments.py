@@ -25,7 +25,14 @@ def _squared(a: object, b: object) -> AnyOf:
 
 _STOPPED = AnyOf(P("StopGradient", "mean"), "mean")
 _MEAN = P("Mean", "x", "axes", name="mean")
+# The newest `moments` takes off what rounding has left of the mean.
+_CORRECTED = P(
+    "Sub",
+    P("Mean", _squared("x", _STOPPED), "axes"),
+    P("Square", P("Mean", P("Sub", "x", _STOPPED), "axes")),
+)
 _VARIANCE = AnyOf(
+    P("Maximum", _CORRECTED, 0),
     P("Mean", _squared("x", _STOPPED), "axes"),
     P("Mean", P("Pow", P("Sub", "x", _STOPPED), 2), "axes"),
 )

@@ -22,10 +22,15 @@ _SPREAD = P("Add", "variance", P("Const", name="epsilon"))
 _ROOT = AnyOf(P("Sqrt", _SPREAD), P("Pow", _SPREAD, 0.5))
 _INVERSE = AnyOf(P("Rsqrt", _SPREAD), P("Reciprocal|Inv", _ROOT))
 _FACTOR = AnyOf(P("Mul", _INVERSE, "scale"), _INVERSE, name="factor")
-_SHIFT = AnyOf(P("Sub", "offset", P("Mul", "mean", "factor")), P("Mul", P("Neg", "mean"), "factor"))
+_UNDONE = P("Mul", P("Neg", "mean"), "factor")
+_SHIFT = AnyOf(P("Sub", "offset", P("Mul", "mean", "factor")), _UNDONE, P("Add", _UNDONE, "offset"))
 _CENTRED = P("Sub", "x", "mean")
 _STANDARD = AnyOf(P("RealDiv", _CENTRED, _ROOT), P("Mul", _CENTRED, _INVERSE))
-_SCALED = AnyOf(P("Mul", _STANDARD, "scale"), P("RealDiv", P("Mul", _CENTRED, "scale"), _ROOT))
+_SCALED = AnyOf(
+    P("Mul", _STANDARD, "scale"),
+    P("RealDiv", P("Mul", _CENTRED, "scale"), _ROOT),
+    P("Mul", _CENTRED, P("Mul", _INVERSE, "scale")),
+)
 _SPELLED = AnyOf(P("Add", P("Mul", "x", _FACTOR), _SHIFT), P("Add", _SCALED, "offset"))
 _SMALLEST_FUSED_EPSILON = 0.99e-5
 
@@ -177,8 +182,9 @@ def _batch_norm(
     is_fused = norm.fused is not None and norm.epsilon >= _SMALLEST_FUSED_EPSILON
     if norm.epsilon <= 0 or (is_tracked and is_fused != bool(norm.fused)):
         return None
+    told = context.graph.training_mode.momenta.get(names[0], 0.99)
     settings = {
-        "momentum": (momenta.pop() if is_tracked else 0.99, 0.99),
+        "momentum": (momenta.pop() if is_tracked else told or 0.99, 0.99),
         "epsilon": (1e-5 if norm.epsilon == 1.001e-5 and is_fused else norm.epsilon, 1e-3),
         "center": ("bias" in weights, True),
         "scale": ("weight" in weights, True),
@@ -194,7 +200,7 @@ def _batch_norm(
     if layer is None:
         return None
     if flag is None:
-        training: Any = _fixed_mode(bool(mode), context)
+        training: Any = _fixed_mode(bool(mode), context) if told or mode else False
         if training is None:
             context.saved_modes[layer] = bool(mode)
     else:

@@ -10,6 +10,7 @@ from torchport.translation.lowering import (  # noqa: F401
     indexing,
     layers,
     matrices,
+    newer,
     noise,
     reductions,
     sequences,

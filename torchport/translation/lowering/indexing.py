@@ -27,8 +27,8 @@ template("TensorScatterAdd", "ops.scatter_nd({0}, {1}, {2}, accumulate=True)")
 template("TensorScatterSub", "ops.scatter_nd({0}, {1}, -{2}, accumulate=True)")
 
 
-@lowers("StridedSlice")
-def strided_slice(op: Op, x: Value, begin: Value, end: Value, strides: Value) -> Code:
+def strided_index(op: Op, begin: Value, end: Value, strides: Value) -> list[Any]:
+    """The subscript that the bounds and the masks of a `StridedSlice` spell."""
     steps = static(strides)
     starts, stops = _elements(begin, len(steps)), _elements(end, len(steps))
     index: list[Any] = []
@@ -43,6 +43,12 @@ def strided_slice(op: Op, x: Value, begin: Value, end: Value, strides: Value) ->
             index.append(
                 slice(None if is_set["begin"] else start, None if is_set["end"] else stop, step)
             )
+    return index
+
+
+@lowers("StridedSlice")
+def strided_slice(op: Op, x: Value, begin: Value, end: Value, strides: Value) -> Code:
+    index = strided_index(op, begin, end, strides)
     # torch has no negative steps. Position i of an axis is position -1 - i of its reverse.
     flipped = []
     for place, item in enumerate(index):

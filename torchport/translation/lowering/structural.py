@@ -6,12 +6,14 @@ from torchport.translation.code import Code, call, code, map_leaves
 from torchport.translation.inference import HOST_SCALAR_OPS
 from torchport.translation.ir import Op, Value, loop_parts, same, uniform
 from torchport.translation.layers import Slot
+from torchport.translation.lowering.helpers.lists import or_zeros, resized, scattered
 from torchport.translation.lowering.helpers.structural import shared_dropout
 from torchport.translation.lowering.operands import native, number, sizes
 from torchport.translation.lowering.table import lowers, template
 
 template("ListUnstack", "list({}.unbind())")
 template("ListConcat", "torch.cat({})")
+template("ListCopy", "list({})")
 template("ListLength", "len({})")
 template("Silu", "F.silu({})")
 template("Training", "self.training")
@@ -50,7 +52,38 @@ def stack_list(op: Op, items: Value) -> Code:
         if new.kind == "ListNew" and uniform(new.op.inputs[0]) != 0:
             is_filled = going.kind == "Less" and same(going.op.inputs[1], new.op.inputs[0])
             return call("torch.stack" if is_filled else "ops.stack_written", items)
-    return call("torch.stack", items)
+    is_full = items.kind in ("While", "ListUnstack", "ListSplit") or _is_written(items)
+    return call("torch.stack" if is_full else "ops.stack_written", items)
+
+
+def _is_written(items: Value) -> bool:
+    """Whether each of a list's items was set, one by one."""
+    indices = set()
+    while items.kind == "ListSet":
+        indices.add(uniform(items.op.inputs[1]))
+        items = items.op.inputs[0]
+    size = uniform(items.op.inputs[0]) if items.kind == "ListNew" else None
+    return size is not None and size <= len(indices) and indices == set(range(len(indices)))
+
+
+@lowers("ListScatter")
+def scatter_into_list(op: Op, items: Value, indices: Value, rows: Value) -> Code:
+    return call(scattered, items, indices, rows)
+
+
+@lowers("ListResize")
+def resize_list(op: Op, items: Value, size: Value) -> Code:
+    return call(resized, items, number(size))
+
+
+@lowers("ListSplit")
+def split_into_list(op: Op, x: Value, lengths: Value) -> Code:
+    return code("list({}.split({}))", x, sizes(lengths))
+
+
+@lowers("OrZeros")
+def item_or_zeros(op: Op, item: Value, zeros: Value) -> Code:
+    return call(or_zeros, item, zeros)
 
 
 @lowers("ListGet")

@@ -17,8 +17,14 @@ from torchport.translation.normalize import (  # noqa: F401
 )
 from torchport.translation.normalize.builder import build
 from torchport.translation.normalize.importer import Importer, Shared
+from torchport.translation.normalize.in_order import OrderedImporter
 from torchport.translation.normalize.modes import PLACEHOLDERS
-from torchport.translation.normalize.tidying import merge_twins, tidy_loops
+from torchport.translation.normalize.tidying import (
+    copy_shared_lists,
+    merge_twins,
+    stored_constants,
+    tidy_loops,
+)
 from torchport_compat.errors import CheckpointError, ConfigError, printable
 from torchport_compat.graph import Graph, Ref, Shape, limits
 from torchport_compat.printing import listed
@@ -39,10 +45,13 @@ def normalize(graph: Graph, request: Request) -> Program:
     shared.carried = request.carried
     wanted = {FORWARD: request.outputs, **request.extras}
     targets = [ref for refs in wanted.values() for ref in refs]
-    values = iter(Importer(shared, graph.nodes, inputs | fixed).run(targets))
+    importer = OrderedImporter if graph.has_objects else Importer
+    values = iter(importer(shared, graph.nodes, inputs | fixed).run(targets))
     results = {key: tuple(next(values) for _ in refs) for key, refs in wanted.items()}
     program = Program(inputs, results, shared.positions, _gradient_warnings(shared))
     program = merge_twins(tidy_loops(program))
+    if graph.has_objects:
+        program = stored_constants(copy_shared_lists(program))
     if unfed := [f"{op.name}:0" for op in program.ops if op.kind in PLACEHOLDERS]:
         raise ConfigError(
             printable(
@@ -90,6 +99,6 @@ def _gradient_warnings(shared: Shared) -> tuple[str, ...]:
     if not shared.custom_gradients:
         return ()
     return (
-        f"The graph gives {listed(shared.custom_gradients)} a custom gradient, which no file "
-        "holds. The outputs are right, but training will use the ordinary gradient.",
+        f"The graph gives {listed(shared.custom_gradients)} a custom gradient, which is not "
+        "translated. The outputs are right, but training will use the ordinary gradient.",
     )

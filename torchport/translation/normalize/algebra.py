@@ -11,6 +11,9 @@ _RENAMED = {
     "AddV2": "Add",
     "BatchMatMulV2": "BatchMatMul",
     "BatchMatMulV3": "BatchMatMul",
+    "MatrixDiagV3": "MatrixDiagV2",  # they differ only for bands, which are refused
+    "MatrixDiagPartV3": "MatrixDiagPartV2",
+    "MatrixSetDiagV3": "MatrixSetDiagV2",
     "FusedBatchNormV2": "FusedBatchNorm",
     "FusedBatchNormV3": "FusedBatchNorm",
 }
@@ -102,6 +105,11 @@ def _cast(op: Op, x: Value) -> Value | None:
     if x.kind == "Cast" and x.op.inputs[0].dtype == op.outputs[0].dtype == "bool":
         return x.op.inputs[0]
     return x if x.dtype == op.outputs[0].dtype else None
+
+
+@simplifies("ToBool")
+def _truth(op: Op, x: Value) -> Value | None:
+    return like(op, x, kind="Cast") if x.rank == 0 and x.dtype != "string" else None
 
 
 @simplifies("AddN")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torchport.translation.inference import make
@@ -10,21 +11,21 @@ from torchport.translation.normalize import leaves
 from torchport.translation.normalize.builder import build, simplified
 from torchport.translation.normalize.frames import Frame, Frames, plain_op
 from torchport.translation.normalize.modes import PLACEHOLDERS
+from torchport.translation.normalize.writes import CALLS, Writes
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.graph import Graph, Node, Ref
 from torchport_compat.graph.limits import MAX_NODES
 from torchport_compat.graph.registry import is_stateful
 
 PASSING = frozenset(
-    """CheckNumerics DebugGradientIdentity DeepCopy EnsureShape Enter GuaranteeConst Identity
-    LoopCond NextIteration PreventGradient Print ReadVariableOp Snapshot Switch""".split()  # noqa: SIM905
+    """CheckNumerics CheckNumericsV2 DebugGradientIdentity DeepCopy EnsureShape Enter GuaranteeConst
+    Identity LoopCond NextIteration PreventGradient Print ReadVariableOp Snapshot Switch""".split()  # noqa: SIM905
 )
 _ASSIGNMENTS = {
     **dict.fromkeys(["Assign", "AssignVariableOp"], ""),
     **dict.fromkeys(["AssignAdd", "AssignAddVariableOp"], "Add"),
     **dict.fromkeys(["AssignSub", "AssignSubVariableOp"], "Sub"),
 }
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _OLD_ARRAYS = ("TensorArray", "TensorArrayV2")
 
 
@@ -37,6 +38,12 @@ class Shared:
     custom_gradients: list[str] = field(default_factory=list)
     imported: int = 0
     carried: frozenset[str] = frozenset()
+    state: dict[Value, Value] = field(default_factory=dict)  # of variables, if nodes run in order
+    seeds: set[Value] = field(default_factory=set)  # the variables of random generators
+
+    @cached_property
+    def writes(self) -> Writes:
+        return Writes(self.graph)
 
 
 class Importer:
@@ -75,13 +82,16 @@ class Importer:
         """The values of these tensors. The first follows any assignments among `controls`."""
         targets = list(targets)
         effects = [name for control in controls for name in self._effects.get(control, ())]
-        for item in ordered([*self._nodes_of(targets), *effects], self._needs):
+        self._import(ordered([*self._nodes_of(targets), *effects], self._needs))
+        return self._following(effects, [self._value(ref) for ref in targets], self._prefix)
+
+    def _import(self, items: Iterable[Any]) -> None:
+        for item in items:
             self._shared.imported += 1
             if self._shared.imported > MAX_NODES:
                 raise self._refusal(f"its functions unfold to more than {MAX_NODES:,} nodes")
             is_node = isinstance(item, str)
             self._results[item] = self._node(self._nodes[item]) if is_node else self._frame(*item)
-        return self._following(effects, [self._value(ref) for ref in targets], self._prefix)
 
     def _nodes_of(self, refs: Iterable[Ref]) -> list[Any]:
         return [ref.node for ref in refs if ref not in self._given]
@@ -123,9 +133,12 @@ class Importer:
         following = [self._value(ref) for ref in frame.next]
         return _end_loop(self._value(frame.condition), self._results[frame, False], following)
 
+    def _name(self, node: Node) -> str:
+        return str(node.attrs.get("_name", self._prefix + node.name))
+
     def _node(self, node: Node) -> Sequence[Value]:
-        op, name = plain_op(node), node.attrs.get("_name", self._prefix + node.name)
-        if "_gradient_op_type" in node.attrs:
+        op, name = plain_op(node), self._name(node)
+        if _has_custom_gradient(node, self._nodes):
             self._shared.custom_gradients.append(name)
         if node.name in self._frames.variables:
             own, index = self._frames.variables[node.name]
@@ -139,7 +152,10 @@ class Importer:
         if not self._depth and node.name in self._graph.variables:
             return [leaves.variable(self._graph, node)]
         inputs = [self._value(ref) for ref in (node.inputs[:1] if op in PASSING else node.inputs)]
-        inputs = self._following(self._awaited(node), inputs, name)
+        return self._operation(node, self._following(self._awaited(node), inputs, name))
+
+    def _operation(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        op, name = plain_op(node), self._name(node)
         if op in PASSING and inputs:
             return inputs * (2 if op == "Switch" else 1)
         if op == "IdentityN":
@@ -189,24 +205,60 @@ class Importer:
     ) -> list[Value] | None:
         """The results of a node that calls functions, or None for any other."""
         op, name = node.op.removeprefix("Stateless"), self._prefix + node.name
-        if op in _CALLS or node.op in self._graph.functions:
-            return self._call(node.attrs["f"].name if op in _CALLS else node.op, node, inputs, loop)
+        if op in CALLS or node.op in self._graph.functions:
+            return self._call(node.attrs["f"].name if op in CALLS else node.op, node, inputs, loop)
         if op == "If" and inputs:
-            keys = ("then_branch", "else_branch")
-            then, otherwise = (self._call(node.attrs[k].name, node, inputs[1:], loop) for k in keys)
-            pairs = zip(then, otherwise, strict=False)
-            return [build("If", inputs[0], a, b, name=name, dtype=a.dtype) for a, b in pairs]
-        if op != "While" or not inputs:
-            return None
-        body = node.attrs["body"].name
-        current = _start_loop(inputs, name)
-        is_kept = self._unchanged(body)
+            branches = [node.attrs[key].name for key in ("then_branch", "else_branch")]
+            return self._choice([inputs[0]], branches, node, inputs[1:], loop)
+        if op == "Case" and inputs and node.attrs["branches"]:
+            branches = [branch.name for branch in node.attrs["branches"]]
+            numbers = range(len(branches) - 1)  # any other index means the last branch
+            tests = [build("Equal", inputs[0], n, name=name, dtype="bool") for n in numbers]
+            return self._choice(tests, branches, node, inputs[1:], loop)
+        return self._while(node, inputs) if op == "While" and inputs else None
+
+    def _choice(
+        self,
+        tests: Sequence[Value],
+        branches: Sequence[str],
+        node: Node,
+        inputs: list[Value],
+        loop: Value | None,
+    ) -> list[Value]:
+        """The results of the first branch whose test holds, or else of the last."""
+        name, before, results, states = self._prefix + node.name, self._shared.state, [], []
+        for branch in branches:
+            self._shared.state = dict(before)
+            results.append(self._call(branch, node, inputs, loop))
+            states.append(self._shared.state)
+
+        def chosen(*values: Value) -> Value:
+            result = values[-1]
+            for test, value in zip(reversed(tests), reversed(values[:-1]), strict=True):
+                result = build("If", test, value, result, name=name, dtype=value.dtype)
+            return result
+
+        written = dict.fromkeys(variable for state in states for variable in state)
+        self._shared.state = {x: chosen(*(state.get(x, x) for state in states)) for x in written}
+        return list(map(chosen, *results))
+
+    def _while(self, node: Node, inputs: list[Value]) -> list[Value]:
+        """The variables that its functions change are carried after the loop's own."""
+        name, body, shared = self._prefix + node.name, node.attrs["body"].name, self._shared
+        indices = shared.writes.of(node) if self._graph.has_objects else ()
+        written, count = list(dict.fromkeys(inputs[index] for index in indices)), len(inputs)
+        current = _start_loop([*inputs, *(shared.state.get(x, x) for x in written)], name)
+        shared.state |= zip(written, current[count:], strict=True)
+        is_kept, before = self._unchanged(body), dict(shared.state)
         seen = [a if index in is_kept else current[index] for index, a in enumerate(inputs)]
         condition = self._call(node.attrs["cond"].name, node, seen, current[0])
+        if shared.state != before:
+            raise self._refusal(f"the condition of its loop {name!r} changes a variable")
         following = self._call(body, node, seen, current[0])
-        if len(condition) != 1 or len(following) != len(inputs):
+        if len(condition) != 1 or len(following) != count:
             raise self._refusal(f"the functions of its loop {name!r} do not fit it")
-        final = _end_loop(condition[0], current, following)
+        final = _end_loop(condition[0], current, [*following, *(shared.state[x] for x in written)])
+        shared.state |= zip(written, final[count:], strict=True)
         return [a if index in is_kept else final[index] for index, a in enumerate(inputs)]
 
     def _call(self, key: str, node: Node, inputs: list[Value], loop: Value | None) -> list[Value]:
@@ -218,7 +270,7 @@ class Importer:
         if function.gradient:
             self._shared.custom_gradients.append(self._prefix + node.name)
         given = dict(zip(map(Ref, function.inputs), inputs, strict=True))
-        inner = Importer(self._shared, function.nodes, given, (self, node), loop)
+        inner = type(self)(self._shared, function.nodes, given, (self, node), loop)
         return inner.run(function.outputs, function.controls)
 
     def _unchanged(self, key: str) -> set[int]:
@@ -271,9 +323,20 @@ def _is_read(node: Node) -> bool:
     return node.name == f"{node.inputs[0].node}/read" or leaf.startswith("ReadVariableOp")
 
 
+def _has_custom_gradient(node: Node, nodes: Mapping[str, Node]) -> bool:
+    """TensorFlow 2 also marks its calls so, and `tf.nn.silu`, whose gradient is the usual one."""
+    if "_gradient_op_type" not in node.attrs or node.op in CALLS:
+        return False
+    result = nodes[node.inputs[0].node] if node.op == "IdentityN" and node.inputs else node
+    factors = [nodes[ref.node].op for ref in result.inputs]
+    return not (
+        result.op == "Mul" and factors[1:] == ["Sigmoid"] and result.inputs[0] in node.inputs
+    )
+
+
 def _draws(node: Node) -> bool:
     """Whether each run of a node gives something new: random numbers, or an empty list."""
-    return is_stateful(node.op) or node.op == "TensorListReserve"
+    return is_stateful(node.op) or node.op in ("TensorListReserve", "EmptyTensorList")
 
 
 def _effects(nodes: Mapping[str, Node], carried: frozenset[str]) -> dict[str, tuple[str, ...]]:

@@ -6,7 +6,7 @@ is the one that is read, since it follows the writes.
 
 import numpy as np
 
-from torchport.translation.ir import Op, Value, same, uniform
+from torchport.translation.ir import Op, Value, constant, same, uniform
 from torchport.translation.normalize.builder import build, simplifies
 
 
@@ -87,8 +87,61 @@ def _list_length(op: Op, items: Value) -> Value:
     return build("ListLength", items, name=op.name, dtype="int32")
 
 
+@simplifies("EmptyTensorList")
+def _empty(op: Op, *_: Value) -> Value:
+    return build("ListNew", 0, name=op.name, dtype="list")
+
+
+@simplifies("TensorListPushBack")
+def _push(op: Op, items: Value, x: Value) -> Value:
+    return build("ListSet", items, _list_length(op, items), x, name=op.name, grows=True)
+
+
+@simplifies("TensorListResize")
+def _resize(op: Op, items: Value, size: Value) -> Value:
+    return build("ListResize", items, size, name=op.name, shape=items.shape)
+
+
+@simplifies("TensorListGather")
+def _pick(op: Op, items: Value, indices: Value, _: Value) -> Value:
+    stacked = build("ListStack", items, name=op.name, dtype=op.outputs[0].dtype)
+    return build("GatherV2", stacked, indices, 0, name=op.name, batch_dims=0)
+
+
+@simplifies("TensorListScatterIntoExistingList")
+def _place(op: Op, items: Value, x: Value, indices: Value) -> Value:
+    shape = x.shape and (None, *x.shape[1:])
+    return build("ListScatter", items, indices, x, name=op.name, shape=shape)
+
+
+@simplifies("TensorListScatter", "TensorListScatterV2")
+def _place_in_new(op: Op, x: Value, indices: Value, _: Value, size: Value | None = None) -> Value:
+    count = build("Maximum", size or 0, 0)
+    return _place(op, build("ListNew", count, name=op.name, dtype="list"), x, indices)
+
+
+@simplifies("TensorListSplit")
+def _split(op: Op, x: Value, _: Value, lengths: Value) -> Value:
+    shape = x.shape and (None, None, *x.shape[1:])
+    return build("ListSplit", x, lengths, name=op.name, dtype="list", shape=shape)
+
+
+@simplifies("TensorListConcat", "TensorListConcatV2")
+def _join(op: Op, items: Value, *_: Value) -> list[Value]:
+    return _concat(op, items, items)
+
+
 @simplifies("TensorListGetItem")
-def _get(op: Op, items: Value, index: Value, *_: Value) -> Value:
+def _item(op: Op, items: Value, index: Value, element: Value) -> Value:
+    """An item that was never written is zeros, where its shape is known."""
+    item = _get(op, items, index)
+    if items.kind == "ListUnstack" or element.const is None or (element.const < 0).any():
+        return item
+    zeros = build("Fill", element, constant(0, item.dtype), name=op.name, dtype=item.dtype)
+    return build("OrZeros", item, zeros, name=op.name, shape=zeros.shape)
+
+
+def _get(op: Op, items: Value, index: Value) -> Value:
     result = op.outputs[0]
     return build("ListGet", items, index, name=op.name, dtype=result.dtype, shape=result.shape)
 

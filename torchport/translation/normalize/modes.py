@@ -22,6 +22,8 @@ def role_of(graph: Graph, node: Node) -> str | None:
     spec, leaf = graph.spec(Ref(node.name)), node.name.rpartition("/")[2]
     if spec.shape not in ((), None):
         return None
+    if graph.has_objects:  # a function's arguments were named by its author
+        return "training" if spec.dtype == "bool" and leaf in ("training", "is_training") else None
     if spec.dtype == "bool" or "learning_phase" in leaf:
         if _EVALUATION.search(leaf) and not re.search("train", leaf, re.IGNORECASE):
             return "evaluation"

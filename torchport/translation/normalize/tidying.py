@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchport.translation.inference import make, rewrite
-from torchport.translation.ir import Op, Program, Value, loop_parts, uniform
+from torchport.translation.inference import make, rewrite, with_inputs
+from torchport.translation.ir import Op, Program, Value, loop_parts, ordered, uniform
 from torchport.translation.normalize.builder import simplified
 from torchport.translation.patterns import AnyOf, P, match, matches
 
@@ -45,6 +45,41 @@ def tidy_loops(program: Program) -> Program:
             replacements[parts.current[index]] = current[places.get(key, 0)]
             replacements[end.outputs[index]] = final[places.get(key, 0)]
     return rewrite(program, replacements, simplified)
+
+
+def copy_shared_lists(program: Program) -> Program:
+    """Source changes a list in place, where TensorFlow 2 makes a new one and may read the old."""
+    replacements: dict[Value, Value] = {}
+    for op in program.ops:
+        changed = op.inputs[:1] if op.kind == "ListSet" else op.inputs * (op.kind == "Loop")
+        copies = {
+            index: make("ListCopy", [x], {}, op.name, [(x.dtype, x.shape)]).outputs[0]
+            for index, x in enumerate(changed)
+            if x.dtype == "list" and (changed.count(x) > 1 or _is_read_later(x, op, program))
+        }
+        if copies:
+            new = with_inputs(op, [copies.get(n, x) for n, x in enumerate(op.inputs)], op.after)
+            replacements.update(zip(op.outputs, new.outputs, strict=True))
+    return rewrite(program, replacements) if replacements else program
+
+
+def _is_read_later(items: Value, change: Op, program: Program) -> bool:
+    others = {op for op in program.users[items] if op is not change and op.kind != "While"}
+    # A choice between the old list and the new one makes the change only if it takes the new.
+    others = {op for op in others if op.kind != "If" or change.outputs[0] not in op.inputs}
+    return bool(others) and not others.issubset(ordered([change]))
+
+
+def stored_constants(program: Program) -> Program:
+    """Keep constants from training, in a model that has variables for what does train."""
+
+    def marked(op: Op) -> Sequence[Value] | None:
+        if op.kind != "Const" or op.outputs[0].host:
+            return None
+        types = [(value.dtype, value.shape) for value in op.outputs]
+        return Op("Const", (), {**op.attrs, "trainable": False}, op.name, types).outputs
+
+    return rewrite(program, rule=marked)
 
 
 def merge_twins(program: Program) -> Program:

@@ -1,7 +1,7 @@
 """`model.py`: the classes, their constructors, and `load`."""
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -102,18 +102,24 @@ def _init(
         target = attribute(name("self"), scope.members[member])
         body += file.statements("{} = {}", target, made, other=setting)
         for key in _frozen(member):
-            body += file.statements("{}.requires_grad_(False)", attribute(target, key))
+            held = attribute(target, key) if key else target
+            body += file.statements("{}.requires_grad_(False)", held)
     arguments = [ast.arg(p.name, file.expression(p.annotation())) for p in parameters]
     tree = definition("__init__", [ast.arg("self"), *arguments], body, ast.Constant(None))
     tree.args.defaults = [file.expression(p.default) for p in parameters if p.default is not None]
     return tree
 
 
-def _frozen(member: Any) -> Iterator[str]:
-    for key, parts in member.weights.items() if isinstance(member, Layer) else ():
-        is_trained = any(part.value.op.attrs.get("trainable", True) for part in parts)
-        if not is_trained and not key.endswith(_STATISTICS):
-            yield key
+def _frozen(member: Any) -> list[str]:
+    """The paths of a layer's parameters that are not trained, or just "" if none is."""
+    weights = member.weights if isinstance(member, Layer) else {}
+    is_trained = {
+        key: any(part.value.op.attrs.get("trainable", True) for part in parts)
+        for key, parts in weights.items()
+        if not key.endswith(_STATISTICS)
+    }
+    frozen = [key for key in is_trained if not is_trained[key]]
+    return [""] if frozen and len(frozen) == len(is_trained) else frozen
 
 
 class _Classes:

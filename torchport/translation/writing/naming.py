@@ -31,7 +31,7 @@ _UNTOLD = frozenset(
     """add array assign batchnorm bias by cast cell clip concat cond const dims div exit expand
     floordiv fused gather identity lookup mat merge mul pack read real reshape self slice stack
     strided sub tensor tensordot tile transpose truediv unstack v2 v3 value while wrapper
-    float int32 int64 to write""".split()  # noqa: SIM905
+    float int32 int64 to write case get indexed item list op variable""".split()  # noqa: SIM905
 )
 _VIEWS = frozenset({"Cast", "ExpandDims", "Reshape", "Squeeze", "Transpose"})
 _FILLED = frozenset({"Const", "Fill", "MatrixBandPart"})

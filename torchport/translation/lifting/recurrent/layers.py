@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from torchport.translation.code import Code, call, code
+from torchport.translation.identifiers import shared_start
 from torchport.translation.ir import Op, Program, Value, uniform
 from torchport.translation.layers import Layer
 from torchport.translation.lifting.context import Context, expression
@@ -57,16 +58,20 @@ def make_layers(program: Program, context: Context) -> dict[Value, Value] | None
         flags = _flags(calls, read, program)
         pairs = zip(_PREFIXES[len(cells)], cells, strict=True)
         weights = {prefix + key: x for prefix, cell in pairs for key, x in cell.weights.items()}
-        layer = context.layer(_constructor(calls[0], flags), weights, _scope(cells, "{}"))
+        told = context.graph.training_mode.dropouts
+        scope = _scope(cells, "{}", context)
+        layer = context.layer(_constructor(calls[0], flags, told), weights, scope)
         if layer is None:
             return None
+        if any(cell.first_weight.op.name in told for cell in cells):
+            context.saved_modes[layer] = False
         homes[cells[0]] = code("{}.cell", layer)
         for each in calls:
             replacements.update(_results(each, layer, flags))
     for step in steps:
         if step.cell not in homes:
             homes[step.cell] = context.layer(
-                step.cell.constructor, step.cell.weights, _scope([step.cell], "{}_cell")
+                step.cell.constructor, step.cell.weights, _scope([step.cell], "{}_cell", context)
             )
         if home := homes[step.cell]:
             text = "{}({}, {})[1]" if len(step.new) > 1 else "{}({}, {})[0]"
@@ -162,10 +167,13 @@ def _flags(calls: Sequence[_Call], read: set[Value], program: Program) -> dict[s
     return only_set(return_sequences=sequences, return_state=states)
 
 
-def _constructor(each: _Call, flags: Mapping[str, bool]) -> Code:
+def _constructor(each: _Call, flags: Mapping[str, bool], told: Mapping[str, Any]) -> Code:
+    """`told` has the rates of dropout that a graph for inference lacks."""
+
     def running(run: Op, backwards: bool = False) -> Code:
         cell, direction = run.attrs["cell"], only_set(go_backwards=backwards)
-        return call("nn.RNN", cell.constructor, **flags, **direction, **dict(cell.dropout))
+        dropout = dict(cell.dropout) or told.get(cell.first_weight.op.name, {})
+        return call("nn.RNN", cell.constructor, **flags, **direction, **dropout)
 
     layer = running(each.runs[0], each.backwards)
     if len(each.runs) == 1:
@@ -195,11 +203,13 @@ def _labels(cell: Cell) -> tuple[str, ...]:
     return ("h", "c")[: len(cell.sizes)]
 
 
-def _scope(cells: Sequence[Cell], pattern: str) -> str:
+def _scope(cells: Sequence[Cell], pattern: str, context: Context) -> str:
     """`encoder/rnn/multi_rnn_cell/cell_0/basic_lstm_cell` is `encoder/lstm1`."""
     kind = pattern.format("bi" * (len(cells) == 2) + cells[0].name)
     paths = [cell.first_weight.op.name.split("/")[:-1] for cell in cells]
     scopes, number = [], ""
+    if context.graph.has_objects and (own := shared_start([path[:-1] for path in paths])):
+        return "/".join(own)  # its author named the layer that holds the cells
     for scope, *_ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)):
         if found := re.fullmatch(r"cell_?(\d+)", scope, re.IGNORECASE):
             number = str(int(found[1]) + 1)

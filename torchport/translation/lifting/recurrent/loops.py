@@ -77,7 +77,10 @@ class _Loop:
         variables = list(zip(*self.parts[:3], strict=True))
         for initial, current, following in variables:
             if current.dtype == "list" and (items := self._collected(initial, current, following)):
-                self.finals[current] = build("ListUnstack", swapped(items), dtype="list")
+                kept = swapped(items)
+                if following.op.inputs[1] is not self.counter:
+                    kept = build("Pack", last_step(items), axis=0)
+                self.finals[current] = build("ListUnstack", kept, dtype="list")
             elif new := self._new(following, current):
                 for part in new.op.inputs[:-1] if new.kind == "ConcatV2" else [new]:
                     self._sequence(part)
@@ -118,7 +121,11 @@ class _Loop:
         if initial.kind != "ListNew" or following.kind != "ListSet":
             return None
         items, index, item = following.op.inputs
-        if (items, index) != (current, self.counter) or not same(initial.op.inputs[0], self.count):
+        (size,) = initial.op.inputs
+        is_last = (uniform(size), uniform(index)) == (1, 0)  # Keras keeps no more than it returns
+        if items is not current or not (
+            is_last or (index is self.counter and same(size, self.count))
+        ):
             return None
         if self.mask:
             return self._collected_under(self.mask, item)
@@ -128,7 +135,7 @@ class _Loop:
 
     def _collected_under(self, mask: Value, item: Value) -> Value | None:
         """A masked step gives zeros, or else the output before it, which starts as zeros."""
-        before = item.op.inputs[2] if item.kind == "Select" else item
+        before = item.op.inputs[2] if item.kind in ("Select", "SelectV2") else item
         if before not in self.parts.current:
             whole = (new := self._new(item, None)) and self._sequence(new)
             kept, zero = build("ExpandDims", mask, -1), build("Cast", 0, dtype=item.dtype)

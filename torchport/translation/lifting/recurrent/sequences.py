@@ -64,7 +64,7 @@ def held(value: Value) -> Held | None:
 
 def skipped(value: Value) -> Held | None:
     """Read the choice by which Keras skips a masked step. `lengths` is `[time, batch, 1]`."""
-    if value.kind != "Select" or value.op.inputs[0].kind != "Tile":
+    if value.kind not in ("Select", "SelectV2") or value.op.inputs[0].kind != "Tile":
         return None
     tiled, new, old = value.op.inputs
     step, counts = tiled.op.inputs

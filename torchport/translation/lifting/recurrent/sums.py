@@ -82,8 +82,8 @@ def block(value: Value, span: Span, rank: int) -> Block | None:
     if value.rank != rank:
         return None
     value, span = widen(value, span)
-    row = _row(value) if rank == 1 else None
-    value = value if row is None else value.op.inputs[0]
+    found = _row(value) if rank == 1 else None
+    value, row = (value, None) if found is None else found
     is_weight = value.kind in ("Variable", "Const") and value.is_float
     fits = is_weight and None not in (value.shape or [None]) and span[1] <= (width(value) or 0)
     return Block(value, span, row) if fits else None
@@ -161,10 +161,15 @@ def _unless_one(step: int) -> int | None:
     return None if step == 1 else step
 
 
-def _row(value: Value) -> int | None:
+def _row(value: Value) -> tuple[Value, int] | None:
+    """If the value is a row of a matrix: that matrix, and which row."""
+    source = value.op.inputs[0] if value.op.inputs else value
     if value.kind == "Unpack" and value.op.attrs["axis"] == 0:
-        return value.index
+        return source, value.index
+    if value.kind == "Squeeze" and source.kind == "Split" and uniform(source.op.inputs[0]) == 0:
+        is_row = source.shape is not None and source.shape[0] == 1 and source.rank == 2
+        return (source.op.inputs[1], source.index) if is_row else None
     index = constant_index(value)
     if index and isinstance(index[0], int) and index[0] >= 0 and index[1:] in ([], [slice(None)]):
-        return index[0]
+        return source, index[0]
     return None

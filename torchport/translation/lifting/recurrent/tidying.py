@@ -24,6 +24,9 @@ def _without_list(op: Op) -> Value | None:
     if op.kind in ("ListStack", "ListLength") and op.inputs[0].kind == "ListUnstack":
         whole = op.inputs[0].op.inputs[0]
         return whole if op.kind == "ListStack" else dim(whole, 0, op.name)
+    if op.kind == "StridedSlice" and (packed := op.inputs[0].op).kind == "Pack":
+        is_only = len(packed.inputs) == 1 and packed.attrs["axis"] == 0
+        return packed.inputs[0] if is_only and constant_index(op.outputs[0]) == [-1] else None
     return None
 
 
