@@ -106,7 +106,7 @@ def _account_for_others(
     if extra := [name for name in sorted(translation.updated) if name not in written]:
         yield (
             f"The training op does not itself update {listed(extra, 2)}. The network does, as if "
-            "the update ops ran beside it."
+            "the update ops ran together with it."
         )
     apart = {n: op for n, op in training.elsewhere.items() if n not in {*done, *masks}}
     if apart := {name: op for name, op in apart.items() if name in translation.homes}:
@@ -121,13 +121,17 @@ def _account_for_others(
         )
     if training.keeps_masks:
         yield (
-            "A penalty reads the weights under the pruning masks, so the network multiplies by the "
-            "masks as the graph does, and holds them fixed. Give --recipe to prune on."
+            "A penalty reads the weights under the pruning masks, so the network multiplies by "
+            "the masks as the graph does, and holds them fixed. Give --recipe to continue "
+            "pruning."
         )
     elif reads_pruned_values(training, translation):
         yield "Pruned weights are now zero, so their share of the penalty is gone from the loss."
     if masks and recipe is None:
-        yield f"Training holds {counted(len(masks), 'mask')} fixed. Give --recipe to prune on."
+        yield (
+            f"Training holds {counted(len(masks), 'mask')} fixed. Give --recipe to continue "
+            "pruning."
+        )
 
 
 def _account_for_recipe(recipe: Recipe, module: StepModule) -> Iterator[str]:
@@ -168,7 +172,10 @@ def _load_slots(
                 parameters[name], {s: own[name] for s, own in slots.items()}, count
             )
     if unsaved:
-        yield f"The checkpoint has no slots for {listed(unsaved, 2)}, so they start anew."
+        yield (
+            f"The checkpoint has no slots for {listed(unsaved, 2)}, so they start from their "
+            "initial values."
+        )
 
 
 def _load_averages(

@@ -97,7 +97,9 @@ def translate(
     folder = as_path(output)
     refuse_filled_folder(folder, overwrite=overwrite)
     if recipe is None and optional_count("steps_per_epoch", steps_per_epoch):
-        raise ConfigError("steps_per_epoch says what a recipe's epochs mean. Give the recipe too.")
+        raise ConfigError(
+            "steps_per_epoch is the length of a recipe's epochs. Give the recipe too."
+        )
     if recipe is not None and train_op is False:
         raise ConfigError("A recipe needs a training op. Leave out one of the two.")
     pruning = None if recipe is None else load_recipe(recipe)

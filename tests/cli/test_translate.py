@@ -26,7 +26,7 @@ def test_a_pruned_run_is_translated_moved_and_trained_to_its_end(cli, tmp_path, 
         "IteratorGetNext:1",
         "nn.BatchNorm2d(8",
         "momentum=0.9",
-        "Only `torchport verify`",
+        "not been compared with TensorFlow",
         "--model port/model.py:load --batch-statistics",
     ]:
         assert text in out

@@ -144,7 +144,7 @@ def rule(**extra):
         ({"format_version": "2"}, "format version 2.*Upgrade"),
         ({"ignore": ["middle"]}, "matches no variable"),
         ({"keep": ["3.*"]}, "matches no parameter"),
-        ({"masks": {"a": "b"}}, "no variable"),
+        ({"masks": {"a": "b"}}, "not a variable"),
         (rule(transfrom="none"), "Did you mean 'transform'"),
         (rule(transform="flip"), "is not a transform"),
         (rule(transform=[{"permute": "10"}]), "list of whole numbers"),

@@ -41,7 +41,7 @@ def test_another_rate_is_reported(form):
     net = stack()
     text = said(net, f"adam-{form}", optim.AdamOptimizer(net.parameters(), epsilon=1e-4))
     assert "learning rate is 0.001, but TensorFlow's was 0.02" in text
-    assert ("starts afresh" in text) == (form == "3-weights")
+    assert ("starts from its initial state" in text) == (form == "3-weights")
 
 
 @pytest.mark.parametrize("form", ["2-h5", "3-keras"])

@@ -80,7 +80,9 @@ def test_slots_that_cannot_be_carried_are_not_dropped_in_silence(port, make):
 
 def test_a_checkpoint_without_slots_says_so():
     net = nn.Linear(3, 3)
-    with pytest.warns(TorchportWarning, match="AdamOptimizer can take, so it starts afresh"):
+    with pytest.warns(
+        TorchportWarning, match="AdamOptimizer can take, so it starts from its initial state"
+    ):
         load_tf_checkpoint(net, recording("twins"), scope="left", optimizer=adam(net))
 
 

@@ -176,7 +176,7 @@ def lstm(**options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: nn.RNN(torch.nn.LSTMCell(2, 4)), "is no cell"),
+        (lambda: nn.RNN(torch.nn.LSTMCell(2, 4)), "is not a cell"),
         (lambda: nn.RNN([]), "at least one cell"),
         (lambda: nn.RNN(ForgetfulCell())(X), r"must return \(output, states\)"),
         (lambda: nn.LSTMCell(2, 4, activation="tahn"), "Did you mean 'tanh'"),

@@ -53,7 +53,7 @@ def test_the_report_says_what_was_chosen_made_and_checked(tmp_path):
     assert "3 layers, with 100.0% of the 209 weights:" in lines
     assert "logits nn.Dense(16, 5) 85" in lines
     assert any("agree with an op-by-op translation at two sizes" in line for line in lines)
-    assert any(line.startswith("Only `torchport verify`, against a recording") for line in lines)
+    assert any(line.startswith("This has not been compared with TensorFlow") for line in lines)
     assert lines[-1].startswith("torchport verify ")
 
 

@@ -62,7 +62,7 @@ def present_verdict(checkpoint: Mapping[str, Any]) -> IterationResult | None:
 
 def _entry(checkpoint: Mapping[str, Any]) -> Any:
     if KEY not in checkpoint:
-        raise CheckpointError("The checkpoint is not of an AdaNet search. Use another model_dir.")
+        raise CheckpointError("The checkpoint is not from an AdaNet search. Use another model_dir.")
     if checkpoint[KEY]["format_version"] > FORMAT_VERSION:
         raise CheckpointError("A newer torchport saved this search. Upgrade torchport.")
     return checkpoint[KEY]

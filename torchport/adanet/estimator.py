@@ -266,7 +266,7 @@ def _ensemblers(
         choice("An argument that Estimator does not list", name, _ENSEMBLER_OPTIONS)
     if given and options:
         raise ConfigError(
-            f"{', '.join(options)} would have no effect beside ensemblers. Pass them to the "
-            "ComplexityRegularizedEnsembler instead."
+            f"{', '.join(options)} would have no effect, since ensemblers was given. Pass them to "
+            "the ComplexityRegularizedEnsembler instead."
         )
     return given or [ComplexityRegularizedEnsembler(**options)]

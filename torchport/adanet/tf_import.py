@@ -39,7 +39,9 @@ class TFSearch:
 
     def __init__(self, checkpoint: Checkpoint, features: Any) -> None:
         if "current_iteration" not in checkpoint or checkpoint.step is None:
-            raise CheckpointError(f"{checkpoint.path} is not of an AdaNet search. Check model_dir.")
+            raise CheckpointError(
+                f"{checkpoint.path} is not from an AdaNet search. Check model_dir."
+            )
         self.checkpoint, self._features = checkpoint, features
         self.step, self.number = checkpoint.step, int(checkpoint["current_iteration"])
         self._slots: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -159,8 +161,8 @@ class TFSearch:
         elif stored[0] or isinstance(optimizer, TFOptimizer):
             _warn(
                 f"{rows[0]} has the slots {sorted(stored[0])}, which {type(optimizer).__name__} "
-                "cannot take, so its state starts anew. Use the run's own optimizer, from "
-                "torchport.optim, to carry on exactly."
+                "cannot take, so it starts from its initial state. Use the run's own optimizer, "
+                "from torchport.optim, to continue exactly."
             )
 
 

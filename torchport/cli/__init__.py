@@ -16,11 +16,11 @@ from torchport_compat.signals import leaving_cleanly
 __all__ = ["main"]
 
 _COMMANDS = {
-    "demo": "migrate a bundled TensorFlow run from end to end",
-    "translate": "write a TensorFlow model as PyTorch source that trains on",
-    "inspect": "list the tensors of a checkpoint, a graph's parts or the features of TFRecords",
+    "demo": "translate a bundled TensorFlow run, finish its training and export it",
+    "translate": "write a TensorFlow model and its training as PyTorch source",
+    "inspect": "list what a checkpoint, a graph or a TFRecord file contains",
     "convert": "write a TensorFlow checkpoint as .safetensors or a Lightning .ckpt",
-    "verify": "compare a module's outputs with those that TensorFlow recorded",
+    "verify": "compare a module's outputs and losses with TensorFlow's",
     "fit": "train a module from a YAML configuration",
     "export": "write a model as ONNX",
     "recipe": "convert or show a SparseML recipe",
@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="torchport", description="Carry a TensorFlow 1 run on in PyTorch."
+        prog="torchport",
+        description="Move a TensorFlow training run to PyTorch, and continue it there.",
     )
     parser.add_argument("--version", action="version", version=f"torchport {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

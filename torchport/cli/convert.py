@@ -20,7 +20,10 @@ _MOST_NAMED = 5
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a model directory, checkpoint, SavedModel or Keras file")
     parser.add_argument(
-        "-o", "--output", required=True, help="the .safetensors file or, with --model, .ckpt file"
+        "-o",
+        "--output",
+        required=True,
+        help="the .safetensors file to write; with --model it can also be a .ckpt file",
     )
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     parser.add_argument(

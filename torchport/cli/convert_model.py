@@ -14,18 +14,31 @@ from torchport_compat.paths import as_path, with_ending
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("mapping onto a model")
+    group = parser.add_argument_group("loading into your own module")
     add = group.add_argument
-    add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module or LightningModule")
+    add(
+        "--model",
+        metavar="FILE.py:FACTORY",
+        help="a class or function that returns the nn.Module or LightningModule",
+    )
     add(
         "--input-shape",
         action="append",
         metavar="N,H,W,C[:DTYPE]",
-        help="the shape of an example input, once for each argument of forward",
+        help="the shape of an example input; repeat it for each argument of forward",
     )
-    add("--write-map", metavar="FILE", help="if the load fails, write the map that it offers")
-    add("--lenient", action="store_true", help="load what fits, and list the rest")
-    add("--steps-per-epoch", type=int, metavar="N", help="gives the epoch to resume at")
+    add(
+        "--write-map",
+        metavar="FILE",
+        help="if loading fails, save a draft of a name map for you to correct",
+    )
+    add("--lenient", action="store_true", help="load the variables that match, and list the rest")
+    add(
+        "--steps-per-epoch",
+        type=int,
+        metavar="N",
+        help="the length of an epoch, to work out which epoch to resume at",
+    )
     add_mapping_options(parser)
 
 

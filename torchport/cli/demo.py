@@ -61,7 +61,9 @@ def run(args: argparse.Namespace) -> None:
         outcome.plot(args.plot)
         print(f"\nWrote {args.plot}")
     if not outcome.agrees:
-        raise TorchportError(f"The port is over {TOLERANCE:g} from TensorFlow. Please report this.")
+        raise TorchportError(
+            f"The port differs from TensorFlow by more than {TOLERANCE:g}. Please report this."
+        )
 
 
 def _copy_files(folder: Path) -> None:

@@ -12,23 +12,40 @@ from torchport_compat.paths import as_path, model_path, with_ending
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", help="a model directory, or a native, .safetensors or TensorFlow checkpoint")
-    add("-o", "--output", required=True, help="the .onnx file")
+    add(
+        "path",
+        help="a model directory, a torchport or TensorFlow checkpoint, or a .safetensors file",
+    )
+    add("-o", "--output", required=True, help="the .onnx file to write")
     add("--force", action="store_true", help="replace the output if it exists")
-    add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module, front end or Estimator")
-    add("-c", "--config", type=as_path, help="in place of --model, a file for `torchport fit`")
+    add(
+        "--model",
+        metavar="FILE.py:FACTORY",
+        help="a class or function that returns the module or Estimator",
+    )
+    add(
+        "-c",
+        "--config",
+        type=as_path,
+        help="a `torchport fit` configuration to build the model from, instead of --model",
+    )
 
     add = parser.add_argument_group(
-        "example inputs, by default example_input_array or those that `torchport fit` saw"
+        "example inputs (default: example_input_array, or the shapes that `torchport fit` saw)"
     ).add_argument
     add(
         "--input-shape",
         action="append",
         default=[],
         metavar="[NAME=]N,C,H,W[:DTYPE]",
-        help="once for each argument of forward, or for each key of its dictionary",
+        help="an input's shape; repeat it for each argument of forward or each key of its "
+        "dictionary",
     )
-    add("--inputs", metavar="FILE.npz", help="real examples, under the same names or in order")
+    add(
+        "--inputs",
+        metavar="FILE.npz",
+        help="a file of real examples, matched to the inputs by name or by order",
+    )
 
     add = parser.add_argument_group("the ONNX model").add_argument
     add(
@@ -36,19 +53,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="INPUT=AXIS[:NAME],...",
-        help="axes besides the batch that take any size, as in x=1:time or image=2,3",
+        help="axes besides the batch that may have any size, as in x=1:time or image=2,3",
     )
-    add("--fixed-batch", action="store_true", help="keep the example's batch size")
+    add("--fixed-batch", action="store_true", help="fix the batch size at the example's")
     add(
         "--channels-last",
         nargs="*",
         metavar="NAME",
-        help="use TensorFlow's layout for these inputs and outputs, or for all images",
+        help="use TensorFlow's layout for these inputs and outputs; without names, for all images",
     )
-    add("--input-names", nargs="+", metavar="NAME", help="one for each input")
-    add("--output-names", nargs="+", metavar="NAME", help="one for each output")
-    add("--opset", type=int, metavar="N", help="from 11 to 23 (default: 18)")
-    add("--tolerance", type=float, metavar="X", help="for the check against torch (default: 1e-4)")
+    add("--input-names", nargs="+", metavar="NAME", help="a new name for each input")
+    add("--output-names", nargs="+", metavar="NAME", help="a new name for each output")
+    add("--opset", type=int, metavar="N", help="the ONNX opset, from 11 to 23 (default: 18)")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the largest difference from torch that the check allows (default: 1e-4)",
+    )
 
     add_mapping_options(parser)
 
@@ -112,7 +134,8 @@ def _export(
         )
     if examples is None or mapping:
         raise ConfigError(
-            "An Estimator needs --input-shape or --inputs, and takes no options for mapping."
+            "An Estimator needs --input-shape or --inputs, and takes none of the options for "
+            "matching a TensorFlow checkpoint."
         )
     return source.export(args.output, examples, checkpoint_path=args.path, **options)
 

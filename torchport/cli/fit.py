@@ -20,11 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         required=True,
         action="append",
         type=as_path,
-        help="a file with model, data and trainer; a later one overrides an earlier one",
+        help="a file with model, data and trainer sections; if repeated, later files take "
+        "precedence",
     )
     parser.epilog = (
-        "Any key of the file may follow as a flag, such as --trainer.max_steps=500. "
-        "--print_config shows the result, and trains nothing."
+        "You can override any key with a flag, such as --trainer.max_steps=500. --print_config "
+        "prints the combined configuration without training."
     )
     parser.set_defaults(overrides=[])
 

@@ -23,13 +23,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--filter",
         metavar="TEXT",
         default="",
-        help="only names that hold this text or match this pattern, such as 'conv*/kernel'",
+        help="show only names that contain this text or match this pattern, such as 'conv*/kernel'",
     )
     parser.add_argument(
         "--stats", action="store_true", help="read and verify each tensor, and show its statistics"
     )
     parser.add_argument(
-        "--graph", action="store_true", help="list inputs, outputs, layers and training ops instead"
+        "--graph",
+        action="store_true",
+        help="list the graph's inputs, outputs, layers and training ops",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 

@@ -5,12 +5,16 @@ from typing import Any
 
 
 def add_mapping_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("mapping a TensorFlow checkpoint").add_argument
-    add("--map", metavar="FILE", help="a YAML map of rules")
-    add("--scope", help="consider only the variables under this scope")
-    add("--moving-averages", action="store_true", help="load them in place of the weights")
-    add("--forget-bias", type=float, metavar="X", help="that of TensorFlow 1's LSTM cells")
-    add("--no-compare", action="store_true", help="do not run the graph's translation beside it")
+    add = parser.add_argument_group("matching a TensorFlow checkpoint to the module").add_argument
+    add("--map", metavar="FILE", help="a name map: a YAML file of matching rules")
+    add("--scope", help="use only the variables under this scope")
+    add(
+        "--moving-averages", action="store_true", help="load moving averages instead of the weights"
+    )
+    add("--forget-bias", type=float, metavar="X", help="the forget bias of TensorFlow 1's LSTMs")
+    add(
+        "--no-compare", action="store_true", help="skip the comparison with the graph's translation"
+    )
 
 
 def mapping_options(args: argparse.Namespace) -> dict[str, Any]:

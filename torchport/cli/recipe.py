@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_argument(
         "--side",
         choices=["tensorflow", "pytorch"],
-        help="the side of SparseML that the recipe was written for (default: inferred)",
+        help="which of SparseML's implementations the recipe was written for (default: inferred)",
     )
     shared.add_argument(
         "--skip-unsupported", action="store_true", help="leave out unsupported modifiers"
@@ -35,16 +35,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_argument(
         "--quantization-form",
         choices=["legacy", "scheme"],
-        help="for a QuantizationModifier whose keys fit both forms (default: legacy)",
+        help="how to read a QuantizationModifier whose keys fit both forms (default: legacy)",
     )
     shared.add_argument("--force", action="store_true", help="replace an existing output file")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    convert = actions.add_parser("convert", parents=[shared], help="write a native recipe")
+    convert = actions.add_parser(
+        "convert", parents=[shared], help="write the recipe in torchport's own format"
+    )
     convert.set_defaults(action=_convert)
-    convert.add_argument("-o", "--output", type=as_path, help="default: standard output")
     convert.add_argument(
-        "--model", metavar="FILE.py:FACTORY", help="turn names and patterns into its parameters"
+        "-o", "--output", type=as_path, help="the file to write (default: standard output)"
+    )
+    convert.add_argument(
+        "--model",
+        metavar="FILE.py:FACTORY",
+        help="replace names and patterns with this module's parameter names",
     )
     convert.add_argument(
         "--checkpoint",
@@ -53,16 +59,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     convert.add_argument("--map", type=as_path, help="a name map, as for `torchport convert`")
 
-    show = actions.add_parser("show", parents=[shared], help="print the rate and the sparsity")
+    show = actions.add_parser(
+        "show", parents=[shared], help="print the learning rate and the sparsity for each epoch"
+    )
     show.set_defaults(action=_show)
-    show.add_argument("--steps-per-epoch", type=int, default=100, metavar="N", help="default: 100")
+    show.add_argument(
+        "--steps-per-epoch",
+        type=int,
+        default=100,
+        metavar="N",
+        help="the length of an epoch (default: 100)",
+    )
     show.add_argument(
         "--plot",
         type=as_path,
         nargs="?",
         const=Path("recipe.png"),
         metavar="FILE",
-        help="also draw them (default: recipe.png); needs torchport[plot]",
+        help="also draw the schedule into this file (default: recipe.png); needs torchport[plot]",
     )
 
 
@@ -86,7 +100,9 @@ def _convert(recipe: Recipe, args: argparse.Namespace) -> None:
             recipe, build_model(args.model), args.checkpoint, name_map=args.map
         )
     elif args.checkpoint or args.map:
-        raise ConfigError("--checkpoint and --map need --model, whose parameters they lead to.")
+        raise ConfigError(
+            "--checkpoint and --map need --model, since they map names to its parameters."
+        )
     if args.output is None:
         print(_describe(recipe), file=sys.stderr)
         print(recipe.to_yaml(), end="")

@@ -14,22 +14,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a model directory, a checkpoint with its .meta, a SavedModel or a frozen graph",
     )
     add("-o", dest="folder", required=True, metavar="FOLDER", help="the folder to write")
-    add("--input", action="append", metavar="TENSOR", help="a tensor that is given, in order")
-    add("--output", action="append", metavar="TENSOR", help="a tensor to return, in order")
-    add("--fix", action="append", default=[], metavar="TENSOR=VALUE", help="make it a constant")
-    add("--signature", metavar="KEY", help="of a SavedModel")
-    training = parser.add_mutually_exclusive_group()
-    training.add_argument("--train-op", metavar="OP", help="the op that trains")
-    training.add_argument(
-        "--no-training", dest="train_op", action="store_const", const=False, help="the network only"
+    add("--input", action="append", metavar="TENSOR", help="an input tensor; repeat it, in order")
+    add("--output", action="append", metavar="TENSOR", help="an output tensor; repeat it, in order")
+    add(
+        "--fix",
+        action="append",
+        default=[],
+        metavar="TENSOR=VALUE",
+        help="replace a tensor with a constant",
     )
-    add("--loss", metavar="TENSOR", help="what to report as the loss (default: what is minimized)")
-    add("--recipe", metavar="FILE", help="the recipe by which a pruned run prunes on")
-    add("--steps-per-epoch", type=int, metavar="N", help="what the recipe's epochs mean")
-    add("--allow-missing", action="store_true", help="leave a function for each unknown op")
+    add("--signature", metavar="KEY", help="which signature of a SavedModel to translate")
+    training = parser.add_mutually_exclusive_group()
+    training.add_argument("--train-op", metavar="OP", help="the graph's training op")
+    training.add_argument(
+        "--no-training",
+        dest="train_op",
+        action="store_const",
+        const=False,
+        help="translate only the network",
+    )
+    add(
+        "--loss",
+        metavar="TENSOR",
+        help="the tensor to report as the loss (default: the one that is minimized)",
+    )
+    add("--recipe", metavar="FILE", help="a SparseML recipe, so that pruning continues")
+    add("--steps-per-epoch", type=int, metavar="N", help="the length of the recipe's epochs")
+    add(
+        "--allow-missing",
+        action="store_true",
+        help="write an empty function for each unsupported op, for you to fill in",
+    )
     add("--no-check", action="store_true", help="skip the self-check of the layers")
-    add("--force", action="store_true", help="replace these files in a folder that is not empty")
-    parser.epilog = "What is not named is chosen from the graph; `inspect --graph` shows how."
+    add("--force", action="store_true", help="write into a folder that is not empty")
+    parser.epilog = (
+        "Anything that you do not name is chosen from the graph. `torchport inspect --graph` "
+        "shows the choices."
+    )
 
 
 def run(args: argparse.Namespace) -> None:

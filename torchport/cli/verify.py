@@ -20,15 +20,43 @@ _RECORDER = "record_outputs.py"
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", nargs="?", help="a TensorFlow checkpoint, or a converted .ckpt or .safetensors")
-    add("recording", nargs="?", help="the recorder's .npz (default: translate the graph)")
-    add("--model", metavar="FILE.py:FACTORY", help="makes the nn.Module")
-    add("--tolerance", type=float, default=1e-4, help="the largest error (default: 1e-4)")
+    add(
+        "recording",
+        nargs="?",
+        help="the recorder's .npz file (default: compare with the graph's translation)",
+    )
+    add("--model", metavar="FILE.py:FACTORY", help="a class or function that returns the module")
+    add("--tolerance", type=float, default=1e-4, help="the largest error allowed (default: 1e-4)")
     add("--inputs", nargs="+", metavar="NAME", help="the recorded tensors that forward takes")
-    add("--outputs", nargs="+", metavar="NAME[=KEY]", help="those that it returns, in order")
-    add("--layers", nargs="+", metavar="NAME=SUBMODULE", help="pairs of intermediate tensors")
-    add("--channels", choices=["first", "last"], help="of the module's maps (default: try both)")
-    add("--batch-statistics", action="store_true", help="for a graph that was built for training")
-    add("--allow-unused", nargs="+", default=[], metavar="PATH", help="these may have no effect")
+    add(
+        "--outputs",
+        nargs="+",
+        metavar="NAME[=KEY]",
+        help="the recorded tensors that forward returns, in order",
+    )
+    add(
+        "--layers",
+        nargs="+",
+        metavar="NAME=SUBMODULE",
+        help="the submodule that should produce each recorded tensor",
+    )
+    add(
+        "--channels",
+        choices=["first", "last"],
+        help="the layout of the module's feature maps (default: try both)",
+    )
+    add(
+        "--batch-statistics",
+        action="store_true",
+        help="make batch norms use the batch's statistics, as a training graph does",
+    )
+    add(
+        "--allow-unused",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="parameters or submodules that are allowed to have no effect",
+    )
     add("--plot", metavar="IMAGE", help="draw both loss curves; needs torchport[plot]")
     add_mapping_options(parser)
     add(
@@ -36,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=_RECORDER,
         metavar="FILE.py",
-        help=f"only write the script that records in TensorFlow (default: {_RECORDER})",
+        help=f"only write the script that makes a recording in TensorFlow (default: {_RECORDER})",
     )
 
 
@@ -101,7 +129,7 @@ def run(args: argparse.Namespace) -> None:
     if first := report.first_divergence:
         raise TorchportError(f"The module differs from {report.reference}, first at {first.name}.")
     if report.unused:
-        raise TorchportError(f"Nothing was proved of {listed(report.unused)}.")
+        raise TorchportError(f"The recording does not exercise {listed(report.unused)}.")
 
 
 def _train_step(module: Any) -> Callable[..., Any]:
@@ -114,7 +142,7 @@ def _train_step(module: Any) -> Callable[..., Any]:
 
 def _pairs(texts: list[str], option: str) -> dict[str, str]:
     if wrong := [text for text in texts if "=" not in text]:
-        raise ConfigError(f"Write each of {option} as NAME=PARTNER, not {wrong[0]!r}.")
+        raise ConfigError(f"Write each of {option} as NAME=VALUE, not {wrong[0]!r}.")
     return dict(text.rsplit("=", 1) for text in texts)
 
 
@@ -126,4 +154,4 @@ def _write_recorder(path: Path) -> None:
     if path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") != script.encode():
         raise ConfigError(f"{path} exists and holds something else. Choose another name.")
     write_text(path, script)
-    print(printable(f"Wrote {path}. Beside TensorFlow, run: python {path} --help"))
+    print(printable(f"Wrote {path}. Run it where TensorFlow is installed: python {path} --help"))

@@ -41,7 +41,7 @@ def warm_start(
     if scope and (misfits := report.mismatched + report.unused):
         _warn(f"{listed(misfits, 8)} under {scope!r} in {path} fit nothing in the network.")
     elif left and not scope:
-        _warn(f"{path} has nothing that fits {listed(left, 8)}, which keep their first values.")
+        _warn(f"{path} has nothing that fits {listed(left, 8)}, which keep their initial values.")
 
 
 def _carried_by(checkpoint: dict[str, Any], loaded: set[str]) -> dict[str, Any]:

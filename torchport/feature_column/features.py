@@ -57,8 +57,8 @@ def read_numbers(features: Features, key: str) -> Tensor:
             value = torch.from_numpy(np.array(value.tolist() if has_objects else value))
         except (TypeError, ValueError) as error:
             raise ConfigError(
-                f"The feature {key!r} must hold the same number of numbers for each example. "
-                "For strings or for rows of different lengths, use a categorical column."
+                f"The feature {key!r} must hold equally many numbers for each example. For "
+                "strings or for rows of different lengths, use a categorical column."
             ) from error
         value = value.float() if value.dtype == torch.float64 else value
     tensor: Tensor = value

@@ -96,7 +96,8 @@ def categorical_column_with_vocabulary_file(
     elif values[0].startswith(codecs.BOM_UTF8):
         warnings.warn(
             f"{vocabulary_file} starts with a byte order mark. As in TensorFlow, that is part of "
-            "the first value, which so matches nothing. For a new model, save it without one.",
+            "the first value, which therefore matches nothing. For a new model, save it without "
+            "one.",
             TorchportWarning,
             stacklevel=2,
         )

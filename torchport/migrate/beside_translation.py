@@ -124,7 +124,7 @@ def _reference(
     ends = {name: x for name, x in ends.items() if {"while", "cond"}.isdisjoint(name.split("/"))}
     earlier = graph.whole.needed(ref.node for node in ends.values() for ref in node.inputs)
     if not (last := [name for name in ends if name not in earlier]):
-        raise ConfigError("It follows no part of the graph from that part's inputs on.")
+        raise ConfigError("No part of the graph takes the module's inputs and matches its layers.")
     return Reference(graph.whole, outputs=last), False
 
 

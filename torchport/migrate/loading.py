@@ -115,7 +115,8 @@ def load_tf_checkpoint(
         if unstored := fit_vectors(values, tensors):
             report.warnings.append(
                 f"The spectral norm of {listed(unstored)} has no `u` in the checkpoint, so its "
-                "power iteration was run afresh. Check that TensorFlow's layer was normalized."
+                "power iteration was run from scratch. Check that TensorFlow's layer was "
+                "normalized."
             )
         step, settings = report.global_step, keras_settings(checkpoint, roles) if optimizers else {}
         roles |= name_numbered_slots(checkpoint, roles, metadata, settings.get("family", ""))

@@ -328,7 +328,7 @@ def load_graph(tf: Any, path: str, inputs: List[str], prefix: str = "") -> Resto
         try:
             graph_def = text_format.Parse(content, tf.GraphDef())
         except (text_format.ParseError, ValueError):
-            raise fail(f"{path} is damaged, or is no graph. Copy or export it again.") from None
+            raise fail(f"{path} is damaged, or is not a graph. Copy or export it again.") from None
     for node in graph_def.node:
         node.device = ""
     cut_unknown_ops(tf, graph_def, inputs)
@@ -375,7 +375,7 @@ def load_saved_model(tf: Any, path: str, key: str, fed: List[str]) -> RestoredMo
         try:
             return inlined(tf, path, key, model)
         except Exception as error:  # it rests on a part of TensorFlow that is not public
-            warn(f"The layers are out of reach, so only outputs are recorded ({error}).")
+            warn(f"The layers cannot be fetched, so only outputs are recorded ({error}).")
     return model
 
 
@@ -650,7 +650,7 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
     recorded = {re.sub("^(input|training/batch)/", "", key) for key in arrays}
     data = read_data(args.data) if args.data else {}
     if len(data) > 1 and set(data) - recorded:
-        warn(f"{sorted(set(data) - recorded)} in {args.data} are no inputs, and have no effect.")
+        warn(f"{sorted(set(data) - recorded)} in {args.data} are not inputs, and have no effect.")
     for name, _ in args.shape + args.range:
         if name not in recorded:
             raise fail(f"{name}, given with --shape or --range, is not among {list(inputs)}.")
@@ -749,31 +749,60 @@ def parse_arguments() -> argparse.Namespace:
         "-o", "--output", default="recording.npz", type=os.path.expanduser, help="the .npz to write"
     )
     for option, text in [
-        ("--outputs", "in the order that your module returns them (default: the signature's)"),
-        ("--inputs", "in the order that your module takes them (default: those needed)"),
+        (
+            "--outputs",
+            "the outputs, in the order that your module returns them (default: the signature's)",
+        ),
+        (
+            "--inputs",
+            "the inputs, in the order that your module takes them (default: those needed)",
+        ),
         ("--tensors", "intermediate tensors that must match too"),
     ]:
         parser.add_argument(option, nargs="+", default=[], metavar="[NAME=]TENSOR", help=text)
     parser.add_argument("--data", help="a .npy, or .npz keyed by input name (default: random)")
-    parser.add_argument("--feed", nargs="+", default=[], metavar="TENSOR=VALUE", help="settings")
     parser.add_argument(
-        "--batch-size", type=int, help="default: 4 random examples, or all the data"
+        "--feed",
+        nargs="+",
+        default=[],
+        metavar="TENSOR=VALUE",
+        help="constant values, such as is_training=false",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        help="the examples in a batch (default: 4 random ones, or all the data)",
     )
     for option, form, text in [
         ("--shape", "INPUT=N,N", "the shapes of random inputs"),
-        ("--range", "INPUT=LOW,HIGH", "their values, from LOW up to but not including HIGH"),
+        (
+            "--range",
+            "INPUT=LOW,HIGH",
+            "the range of a random input, from LOW up to but not including HIGH",
+        ),
     ]:
         parser.add_argument(
             option, nargs="+", default=[], type=named_numbers, metavar=form, help=text
         )
     parser.add_argument("--loss", metavar="TENSOR", help="the loss of each step of training")
-    parser.add_argument("--train-op", nargs="+", metavar="OP", help="what a step of training runs")
+    parser.add_argument(
+        "--train-op", nargs="+", metavar="OP", help="the ops that a training step runs"
+    )
     parser.add_argument("--steps", type=int, help="how many steps to record (default: 10)")
     parser.add_argument(
-        "--train-feed", nargs="+", default=[], metavar="TENSOR=VALUE", help="settings for training"
+        "--train-feed",
+        nargs="+",
+        default=[],
+        metavar="TENSOR=VALUE",
+        help="constant values for the training steps",
     )
-    parser.add_argument("--max-megabytes", type=float, default=64, help="of layers (default: 64)")
-    parser.add_argument("--signature", help="of a SavedModel (default: serving_default)")
+    parser.add_argument(
+        "--max-megabytes",
+        type=float,
+        default=64,
+        help="the size limit, met by dropping layers (default: 64)",
+    )
+    parser.add_argument("--signature", help="a SavedModel's signature (default: serving_default)")
     parser.add_argument("--meta", help="the graph, if it does not lie beside the checkpoint")
     parser.add_argument("--no-layers", action="store_true", help="do not record every layer")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
@@ -799,7 +828,7 @@ def load(tensorflow: Any, args: argparse.Namespace, scratch: str) -> RestoredMod
     is_saved_model = os.path.isdir(path) and tf.saved_model.contains_saved_model(path)
     is_keras, is_graph = keras_suffix(path), path.endswith(GRAPHS)
     if args.signature and not is_saved_model:
-        warn("--signature has no effect, since this is no SavedModel.")
+        warn("--signature has no effect, since this is not a SavedModel.")
     if args.meta and (is_saved_model or is_keras or is_graph):
         warn("--meta has no effect, since this file holds its own graph.")
     if is_saved_model:

@@ -151,7 +151,8 @@ class SlotReader:
             ]
         if is_stateful and len(self._carried.slots) == before:
             self._carried.warnings.append(
-                f"The checkpoint has no optimizer slots that {label} can take, so it starts afresh."
+                f"The checkpoint has no optimizer slots that {label} can take, so it starts from "
+                "its initial state."
             )
         elif needs.caveat:
             self._carried.warnings.append(

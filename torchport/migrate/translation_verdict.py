@@ -36,7 +36,7 @@ def verdict(
     if results is not None and not wrong:
         return "The module computes the outputs of the graph's translation.", False
     if not pairs:
-        raise ConfigError("All that the translation computes follows from random draws.")
+        raise ConfigError("Everything that the translation computes depends on random numbers.")
     # A layer need not agree if what follows it does: its values may lie in another order.
     start = max((at + 1 for at, pair in enumerate(layers) if agrees(pair)), default=0)
     differing = [pair for pair in (*layers[start:], *layers) if not agrees(pair)]
@@ -55,8 +55,8 @@ def verdict(
         ]
         if not differing:
             return (
-                "The module's layers agree with the graph's translation, which goes on to compute "
-                f"{wrong[0].recorded.name} as the module does not."
+                "The module's layers agree with the graph's translation, which goes on to "
+                f"compute {wrong[0].recorded.name} and the module does not."
             ), False
     first = (differing or wrong)[0]
     where = f" ({path} in the module)" if (path := paths.get(first.recorded.name)) else ""

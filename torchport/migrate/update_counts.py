@@ -92,7 +92,7 @@ class UpdateCounts:
             return updates
         self.warnings.append(
             f"Adam's beta powers ({powers[0]:.6g}, {powers[1]:.6g}) do not come from beta1 = "
-            f"{betas[0]:.6g} and beta2 = {betas[1]:.6g}. The run used other betas; set them on the "
-            f"optimizer. The step, {self._step}, stands in for its count of updates."
+            f"{betas[0]:.6g} and beta2 = {betas[1]:.6g}. The run used other betas; set them on "
+            f"the optimizer. The step, {self._step}, is used as its update count."
         )
         return self._step

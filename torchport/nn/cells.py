@@ -401,8 +401,9 @@ def state_shapes(cell: nn.Module) -> list[tuple[int, ...]]:
     sizes: Any = getattr(cell, "state_size", None)
     if not isinstance(cell, nn.Module) or not isinstance(sizes, int | Sequence):
         raise ConfigError(
-            f"{type(cell).__name__} is no cell. Use torchport.nn's RNNCell, LSTMCell or GRUCell, "
-            "or a module with a state_size whose forward(inputs, states) returns (output, states)."
+            f"{type(cell).__name__} is not a cell. Use torchport.nn's RNNCell, LSTMCell or "
+            "GRUCell, or a module with a state_size whose forward(inputs, states) returns "
+            "(output, states)."
         )
     sizes = [sizes] if isinstance(sizes, int) else sizes
     return [tuple(size) if isinstance(size, Sequence) else (size,) for size in sizes]

@@ -162,7 +162,9 @@ class RNN(nn.Module):
         if not (self.training and any(rates)):
             return run_cell(cell, inputs, states, lengths, unroll=self.unroll)
         if not is_built_in(cell):
-            raise ConfigError(f"Only built-in cells take dropout. Drop out inside {cell} instead.")
+            raise ConfigError(
+                f"Only built-in cells take dropout. Apply dropout inside {cell} instead."
+            )
         return run_with_dropout(cell, inputs, states, lengths, rates, self.shared_dropout)
 
     def _carried_states(self, inputs: Tensor) -> list[Tensor] | None:

@@ -112,8 +112,9 @@ def check_quantization(trainer: Trainer, recipe: Recipe) -> None:
         for kind in (StochasticWeightAveraging, WeightAveraging):
             if find_callback(trainer, kind):
                 modifier.refuse(
-                    f"{kind.__name__} would average weights apart from their observed ranges",
-                    "Average in a run of its own, and quantize its result.",
+                    f"{kind.__name__} would average the weights separately from their observed "
+                    "ranges",
+                    "Average in a separate run, and quantize its result.",
                 )
 
 

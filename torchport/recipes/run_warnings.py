@@ -95,7 +95,8 @@ def warn_of_few_gradients(pruner: RankedPruning, taken: int, wanted: int) -> Non
 def warn_of_last_update(pruner: RankedPruning) -> None:
     _warn(
         f"{pruner.where}: training stopped one step before this pruner's last update, short of "
-        f"{pruner.final_sparsity:g} sparsity. Train on, or end the run with an EpochRangeModifier."
+        f"{pruner.final_sparsity:g} sparsity. Train for longer, or end the run with an "
+        "EpochRangeModifier."
     )
 
 
@@ -116,7 +117,7 @@ def warn_of_scheduler() -> None:
 def warn_of_end(schedule: Schedule, step: int) -> None:
     _warn(
         f"{schedule.recipe.source} ends at step {schedule.last_step}, and the run is at step "
-        f"{step}, so nothing is trained. To go on, raise the end_epoch of its epoch range."
+        f"{step}, so nothing is trained. To continue, raise the end_epoch of its epoch range."
     )
 
 

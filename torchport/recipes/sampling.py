@@ -56,7 +56,8 @@ class GradientSampler:
             sources = [first] if first is second else []
         if any(isinstance(source, Iterator) for source in sources):
             pruner.refuse(
-                "this pruner reads the data anew, but that is an iterator, which is read only once",
+                "this pruner reads the data again, but that is an iterator, which is read only "
+                "once",
                 "Give gradient_data= a DataLoader or a list of batches.",
             )
 

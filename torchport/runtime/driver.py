@@ -217,7 +217,7 @@ def _extend_reached_limit(trainer: Trainer, module: StepLogic) -> None:
         warnings.warn(
             f"The module is at step {step} already, so max_steps={limit} is taken as {limit} more "
             f"steps. Otherwise max_steps is the step to stop at: give max_steps={step + limit}, "
-            "or set module.global_step = 0 to count anew.",
+            "or set module.global_step = 0 to count from zero.",
             TorchportWarning,
             stacklevel=2,
         )

@@ -156,7 +156,7 @@ class Engine:
         """
         steps = optional_count("steps", steps)
         if name is not None and (not name or Path(f"eval_{name}").name != f"eval_{name}"):
-            raise ConfigError(f"name must be fit for a folder's name, not {name!r}.")
+            raise ConfigError(f"name must be usable as a folder's name, not {name!r}.")
         if needs_processes(self.config):
             options = {"steps": steps, "checkpoint_path": checkpoint_path, "name": name}
             return evaluate_in_processes(self, input_fn, as_callbacks(hooks), **options)

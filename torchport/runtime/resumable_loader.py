@@ -112,7 +112,9 @@ class ResumableInput:
         self.length, self._can_seek = opened.length, opened.can_seek
         fingerprint = opened.fingerprint()
         if progress.batches and progress.input_fingerprint not in (None, fingerprint):
-            logger.info("This input is not the one that the run stopped in; starting at its top.")
+            logger.info(
+                "This is not the input that the run stopped in, so it starts from its beginning."
+            )
             progress.batches = 0
         progress.input_fingerprint = fingerprint
         shards = opened.shards(progress.batches, self.rank, self.world)

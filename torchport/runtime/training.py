@@ -146,9 +146,9 @@ def step_limits(steps: int | None, max_steps: int | None) -> tuple[int | None, i
 def _warn_if_inputs_differ(trainer: Trainer, fingerprint: int | None) -> None:
     if not has_xla_ranks(trainer) and len(set(gather_objects(trainer, fingerprint))) > 1:
         warnings.warn(
-            "The processes' inputs begin differently. Each keeps only its share of the batches, "
-            "so an input that shards itself, or shuffles with an unseeded generator of its own, "
-            "loses examples. Give every process the same input.",
+            "The processes' inputs begin differently. Each keeps only its own shard of the "
+            "batches, so an input that shards itself, or shuffles with an unseeded generator of "
+            "its own, loses examples. Give every process the same input.",
             TorchportWarning,
             stacklevel=2,
         )

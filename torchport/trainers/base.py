@@ -141,8 +141,9 @@ class BaseTrainer(TrainerCheckpointing, TrainerExporting, TrainerOps):
     def create_optimizers(self) -> dict[str, Optimizer]:
         if not self._keys:
             raise NoBatchYetError(
-                "The optimizers follow from the keys of make_losses, so a trainer must see a batch "
-                "first. Pass one, or call initialize(path), which waits for the first batch."
+                "The optimizers are created from the keys of make_losses, so a trainer must see "
+                "a batch first. Pass one, or call initialize(path), which waits for the first "
+                "batch."
             )
         optimizers = {}
         for name, key in self._keys.items():

@@ -126,7 +126,7 @@ class EpochCheckpointer(Checkpointer):
         if trainer.is_global_zero and (step := max(list_checkpoints(self.folder), default=0)):
             warnings.warn(
                 f"{self.folder} holds a run that reached step {step}. This one starts from 0 and "
-                "will overwrite its checkpoints. To carry that run on, call initialize(folder); "
+                "will overwrite its checkpoints. To continue that run, call initialize(folder); "
                 "to keep it, give another root.",
                 TorchportWarning,
                 stacklevel=2,

@@ -78,7 +78,8 @@ def lift_checked(
             break
     dropped = listed([name for name in without if name in used], 20)
     found.warnings.append(
-        f"The self-check dropped the {dropped}, since {first.check.reason}. They stay op by op."
+        f"The self-check dropped the {dropped}, since {first.check.reason}. They are translated "
+        "as plain ops."
     )
     return found
 

@@ -200,7 +200,9 @@ def _choose_training(
             choice.leave_training(error)
     elif ops:
         flags = listed([_flag("train-op", name) for name in ops], _MOST_CANDIDATES, " or ")
-        advice = printable(f"There are {len(ops)} training ops. To train on, give {flags}.")
+        advice = printable(
+            f"There are {len(ops)} training ops. To continue training, give {flags}."
+        )
         if is_asked:
             raise ConfigError(advice)
         choice.notes.append(advice)
@@ -239,7 +241,7 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
     found = [ref for ref in found if graph.spec(ref).shape != ()] or ([] if ends else found)
     found = list(dict.fromkeys([*ends, *found]))
     usable = [ref for ref in found if ref.node not in unreachable]
-    lines = [printable(f"It is not evident what the outputs of {graph.path} are.")]
+    lines = [printable(f"It is not clear what the outputs of {graph.path} are.")]
     if found:
         lines += ["These are where its networks and its computations end:", describe(graph, found)]
     if placeholders := needs(found):
@@ -276,7 +278,7 @@ def _choose_inputs(graph: Graph, choice: Choice, needed: Sequence[Ref]) -> None:
         numbers = edges.first_numbers(graph, choice.outputs)
         flags = [_flag("input", ref) for ref in numbers[:_MOST_CANDIDATES]] or ["--input NAME"]
         raise ConfigError(
-            printable(f"The input {texts[0]} holds strings, which PyTorch has no tensors of. ")
+            printable(f"The input {texts[0]} holds strings, and PyTorch has no string tensors. ")
             + f"The first layers read:\n{describe(graph, numbers)}\n"
             + "Decode in your loader, and start from any tensor of numbers, as in:\n"
             + _command(graph, flags)

@@ -76,7 +76,7 @@ class TranslationReport:
         )
 
     def __str__(self) -> str:
-        checks = "Only `torchport verify`, against a recording, compares with TensorFlow itself."
+        checks = "This has not been compared with TensorFlow itself. `torchport verify` does that."
         return "\n\n".join([self.summary(), checks, self._next_steps()])
 
     def summary(self) -> str:
@@ -106,10 +106,13 @@ class TranslationReport:
     def _next_steps(self) -> str:
         steps: dict[str, list[list[Any]]] = {}
         if self.comparison:
-            steps["To compare, run the second of these where TensorFlow is:"] = self.comparison
+            steps["To compare, run these commands. The second one needs TensorFlow."] = (
+                self.comparison
+            )
         if self.training:
             advice = (
-                "To train on, fit `training.load()` with any Trainer, or name your data and run:"
+                "To continue training, fit `training.load()` with any Trainer, or add your data "
+                "and run:"
             )
             steps[advice] = [["torchport", "fit", "-c", self.folder / "fit.yaml"]]
         return "\n".join(

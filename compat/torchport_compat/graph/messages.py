@@ -61,8 +61,8 @@ def _parse_text(path: Path, size: int) -> tuple[str, Any]:
     not_a_graph = GraphDamage("it is cut short or damaged, or is not a TensorFlow graph")
     if size > limits.MAX_TEXT_BYTES:
         raise GraphDamage(
-            f"it is no whole binary graph, and is over the limit of {limits.MAX_TEXT_BYTES:,} "
-            "bytes for one in text"
+            "it is not a complete binary graph, and is over the limit of "
+            f"{limits.MAX_TEXT_BYTES:,} bytes for one in text"
         )
     try:
         text = read_text(path, max_bytes=limits.MAX_TEXT_BYTES)

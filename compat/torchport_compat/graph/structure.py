@@ -351,7 +351,7 @@ class Graph:
         dtypes = self.output_dtypes(node)
         if dtypes is not None and ref.output >= len(dtypes):
             has = f"outputs 0 to {len(dtypes) - 1}" if dtypes else "no outputs"
-            raise ConfigError(printable(f"{name!r} is no tensor: that {node.op} has {has}."))
+            raise ConfigError(printable(f"{name!r} is not a tensor: that {node.op} has {has}."))
         return ref
 
     def spec(self, ref: Ref) -> TensorSpec:

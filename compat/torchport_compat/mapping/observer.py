@@ -248,8 +248,8 @@ class Observer(DispatchMode):
                 else ("pixel_unshuffle", "space_to_depth", before, "after")
             )
             self.trace.shuffles[id(output)] = (
-                f"{ours} orders channels otherwise than TensorFlow's {theirs}. If it stands for "
-                f"that, put nn.ChannelShuffle({groups}) just {side} it."
+                f"{ours} orders channels differently from TensorFlow's {theirs}. If it replaces "
+                f"that op, put nn.ChannelShuffle({groups}) just {side} it."
             )
         return self._spatial(operands, output, args)
 

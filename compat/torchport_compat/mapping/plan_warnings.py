@@ -31,8 +31,8 @@ def layout_warnings(
     readers = {target for source, target in plan.pairs if source.unknown_flatten}
     if moved := [layer.name for layer in beside if layer in readers]:
         yield (
-            f"Before the flatten that feeds {listed(moved)}, TensorFlow has a step that may "
-            "move the channels, and their place is guessed. Compare the outputs with "
+            f"Before the flatten that feeds {listed(moved)}, TensorFlow has a step that may move "
+            "the channels, so their position is a guess. Compare the outputs with "
             "torchport.verify, and give the parameter a rule with a transform if they differ."
         )
     if trace is not None:
@@ -74,16 +74,16 @@ def order_warnings(pairing: Pairing, flow: Flow) -> Iterator[str]:
     """Where the order of layers of one shape settles nothing, or speaks against their names."""
     if branches := list(dict.fromkeys(layer.name for layer in pairing.branches)):
         yield (
-            f"{listed(branches)} have one shape, lie on "
-            "different branches and were matched by order alone. They are swapped unless forward "
-            "runs them in the order TensorFlow made them. Check the report, and settle it with "
-            "TensorFlow's names or a rule."
+            f"{listed(branches)} have the same shape, lie on different branches and were matched "
+            "by order alone. They are swapped unless forward runs them in the order TensorFlow "
+            "made them. Check the report, and remove the doubt by using TensorFlow's names or "
+            "adding a rule."
         )
     if guessed := list(dict.fromkeys(layer.name for layer in pairing.guessed)):
         yield (
-            f"{listed(guessed)} have one shape, and the file does not say in which order they "
-            "run, so they were matched in the order they were made. Check the report, and settle "
-            "it with TensorFlow's names or a rule."
+            f"{listed(guessed)} have the same shape, and the file does not say in which order "
+            "they run, so they were matched in the order they were made. Check the report, and "
+            "remove the doubt by using TensorFlow's names or adding a rule."
         )
     alike = defaultdict(list)
     for target in pairing.in_run_order(pairing.bases):
@@ -111,9 +111,9 @@ def matching_warnings(
     """Where the evidence conflicts, or TensorFlow's files leave something out."""
     if swapped := _declared_otherwise(plan, targets):
         yield (
-            f"{listed(swapped)} were matched by order alone, but run in another order than they "
-            "are declared, and TensorFlow numbers loose variables as they are declared. Check the "
-            "report, and settle it with a rule."
+            f"{listed(swapped)} were matched by order alone, but run in a different order than "
+            "they are declared in, and TensorFlow numbers loose variables as they are declared. "
+            "Check the report, and add a rule to the name map."
         )
     if crossed := _crossed(plan):
         yield (
@@ -132,8 +132,8 @@ def matching_warnings(
         )
     if cells := sorted(matcher.assumed_forget_bias):
         yield (
-            f"TensorFlow 1 never stores an LSTM's forget bias, and no graph gives that of "
-            f"{listed(cells)}. Its default of 1 is assumed. Pass forget_bias= to settle it."
+            "TensorFlow 1 never stores an LSTM's forget bias, and no graph gives that of "
+            f"{listed(cells)}. Its default of 1 is assumed. Pass forget_bias= to set it."
         )
 
 

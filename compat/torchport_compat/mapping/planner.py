@@ -191,8 +191,8 @@ def _pair_lone_tensors(
     for source, buffer in unmatched.pair_buffers(sources, buffers, usage.settled | undecided):
         usage.bind(source, buffer, Basis.SHAPE)
         usage.plan.warnings.append(
-            f"{source.name} went into the buffer {buffer.name}, the only one of its shape. Settle "
-            "it with a rule, or ignore the variable."
+            f"{source.name} went into the buffer {buffer.name}, the only one of its shape. "
+            "Confirm that with a rule, or ignore the variable."
         )
     for source, target, basis in unmatched.mismatched_layers(
         sources, targets, layers, usage.settled
@@ -239,7 +239,7 @@ def _attach_masks(
     for name in (*rules.masks, *rules.masks.values()):
         if name not in variables.shapes:
             hint = suggest(name, variables.shapes)
-            raise ConfigError(f"The map's `masks` names {name!r}, which is no variable.{hint}")
+            raise ConfigError(f"The map's `masks` names {name!r}, which is not a variable.{hint}")
     masks = [name for name, role in variables.roles.items() if role.kind is Kind.MASK]
     graph = variables.metadata.graph
     ignored = {*plan.ignored, *(match.variable for match in plan.matches)}

@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 NameMap = StrPath | Mapping[str, Any]
 
 _KEYS = ("format_version", "rules", "ignore", "keep", "masks")
-_GUESSED = "# These layers have one shape. The pairs are a guess: correct them."
+_GUESSED = "# These layers have the same shape. The pairs are a guess: correct them."
 _DISCARDED = "# These are trained weights. Give them rules, or delete this line to discard them."
 _RULE_KEYS = ("from", "to", "transform", "into")
 _TRANSFORMS: dict[str, Steps] = {"none": (), "transpose": (TRANSPOSE,)}
@@ -151,11 +151,11 @@ def draft_warnings(name_map: NameMap | None, plan: MappingPlan) -> Iterator[str]
         return
     text = name_map if isinstance(name_map, str) and "\n" in name_map else read_text(name_map)
     if _GUESSED in text:
-        yield "The draft's pairs of layers are a guess. Check them, and delete its remark."
+        yield "The draft's pairs of layers are a guess. Check them, and delete its comment."
     if _DISCARDED in text and plan.ignored:
         yield (
             f"The draft discards the trained weights {listed(plan.ignored)}. Give them rules, or "
-            "delete its remark if the module has no use for them."
+            "delete its comment if the module has no use for them."
         )
 
 

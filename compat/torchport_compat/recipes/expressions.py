@@ -108,7 +108,9 @@ class Scope:
             return self._parent._look_up(name)
         if name in self._pending:
             circle = " -> ".join([*self._pending[self._pending.index(name) :], name])
-            raise _InvalidError(f"the variables go round in a circle ({circle}). Give one a value.")
+            raise _InvalidError(
+                f"the variables depend on each other in a cycle ({circle}). Give one a value."
+            )
         known: Mapping[Any, Any] = self._variables | (self._parent or self)._variables
         hint = suggest(name, map(str, known)) or " Define it at the top of the recipe."
         raise _InvalidError(f"there is no variable {name!r}.{hint}")

@@ -68,7 +68,7 @@ def infer_side(entries: Sequence[Entry], others: Iterable[Entry] = ()) -> tuple[
                 return side, f"it names {name!r}"
     for feature in _pytorch_features([*entries, *others], names):
         return "pytorch", f"only that side has {feature}"
-    return "tensorflow", "the default, as nothing in it shows a side"
+    return "tensorflow", "the default, since nothing in it shows a side"
 
 
 def read_mask_type(value: Any, side: Side) -> Group:

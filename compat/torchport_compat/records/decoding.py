@@ -106,7 +106,7 @@ def _each(decode: Callable[[bytes], NDArray[Any]], values: Any, what: str) -> ND
     shapes = sorted({array.shape for array in arrays})
     if len(shapes) != 1:
         raise ExampleError(
-            f"The values must decode to one shape, but they have {shapes[:4]}. "
-            "Decode them one at a time, and resize or pad each."
+            f"The values must decode to the same shape, but they have {shapes[:4]}. Decode them "
+            "one at a time, and resize or pad each."
         )
     return np.stack(arrays).reshape(*values.shape, *shapes[0])

@@ -78,7 +78,7 @@ class RecordFile:
             return False
 
     def damaged(self, offset: int, problem: str) -> RecordError:
-        remedy = "The records before it are sound. Copy or write the file again."
+        remedy = "The records before it are undamaged. Copy or write the file again."
         if not offset:
             remedy = "Check that it is a whole TFRecord file, and any compression_type."
         of = f" of its {self.compression} contents" if self.compression else ""

@@ -77,7 +77,7 @@ CASES = [
     (evaluating("9 ** 9 ** 9 ** 9"), 5, "over the limit"),
     (evaluating("1 +"), 5, "not a valid expression"),
     (evaluating("-" * 5000 + "1"), 5, "over the limit of 500 characters"),
-    ("a: eval(b)\nb: eval(a)\n" + PLAIN, 1, "circle"),
+    ("a: eval(b)\nb: eval(a)\n" + PLAIN, 1, "cycle"),
     ("".join(f"v{n}: eval(v{n + 1})\n" for n in range(2000)) + PLAIN, 1, "nested too deeply"),
     ("a: " + "[" * 100 + "]" * 100 + "\n", 1, "nesting is over the limit"),
     (doubling("&v{m} [*v{n}, *v{n}]") + PLAIN, 18, "expands past the limit"),

@@ -63,7 +63,7 @@ def _mean(what: str, values: Sequence[Logits]) -> Logits:
         if any(tensor.shape[1:] != tensors[0].shape[1:] for tensor in tensors):
             shapes = [list(tensor.shape[1:]) for tensor in tensors]
             raise ConfigError(
-                f"To be averaged, {what} must have one shape, but they have {shapes}."
+                f"To be averaged, {what} must have the same shape, but they have {shapes}."
             )
         return torch.stack(tensors).mean(0)
 

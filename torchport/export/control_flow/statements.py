@@ -161,7 +161,7 @@ class _Frame:
 
     def _straight(self, block: Sequence[ast.stmt], later: set[str]) -> None:
         if self.run(block, later):
-            raise Unfollowable("a loop is left in the middle of a turn")
+            raise Unfollowable("a loop is left in the middle of an iteration")
 
     def _trace(
         self, node: ast.For | ast.While, later: set[str], going: Any, limit: Any, item: Any
@@ -187,7 +187,7 @@ class _Frame:
             for items in lists:
                 writes, items.writes = items.writes or [], None
                 if len(writes) > 1:
-                    raise Unfollowable("a turn of a loop writes to one list twice")
+                    raise Unfollowable("an iteration of a loop writes to one list twice")
                 for place, value in writes:
                     written.append((items, place, markers.is_same_size(place, index)))
                     collected += [markers.as_tensor(0 if place is None else place), value]
@@ -207,5 +207,5 @@ class _Frame:
                 stacked = StackedList.of(items)
                 self.variables |= {key: stacked for key, x in self.variables.items() if x is items}
             elif items.writes is not None:
-                raise Unfollowable("two loops in one another fill the same list")
+                raise Unfollowable("two nested loops fill the same list")
         return [self.variables[name] for name in names]

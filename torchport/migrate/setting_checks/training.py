@@ -25,7 +25,10 @@ _KERAS_CLIPS = {
     "global_clipnorm": "to a global norm of",
     "clipvalue": "by value to",
 }
-_CLIP_TOO = "The optimizer does not, so see that training does, or it will leave the curve."
+_CLIP_TOO = (
+    "The optimizer does not, so your training loop must, or the run will leave the original's "
+    "loss curve."
+)
 
 
 def differing_settings(
@@ -62,7 +65,7 @@ def keras_problems(
         recorded = {_KERAS_SETTINGS.get(key, key): numbers[key] for key in shared if key in numbers}
         yield from differing_settings(optimizer, group, recorded)
     if isinstance(settings.get("lr"), dict) or numbers.get("decay"):
-        yield "Keras's learning rate followed a schedule. See that the optimizer's follows it too."
+        yield "Keras's learning rate followed a schedule. Give the optimizer the same schedule."
     for key in ("weight_decay", "amsgrad"):
         if numbers.get(key) and not group.get(key):
             yield f"Keras's optimizer had {key}={numbers[key]:g}, and this one has none."
@@ -104,7 +107,10 @@ def graph_problems(
         norms = listed([f"{limit:g}" for limit in limits])
         yield f"TensorFlow clipped the gradients to a norm of {norms}. {_CLIP_TOO}"
     if not all(isinstance(stage, Clip) for stage in stages):
-        yield f"TensorFlow clipped the gradients by value, or changed them otherwise. {_CLIP_TOO}"
+        yield (
+            "TensorFlow clipped the gradients by value, or changed them in another way. "
+            f"{_CLIP_TOO}"
+        )
     penalties = {penalty: None for update in updates for penalty in update.objective.penalties}
     penalized = dict.fromkeys(name for penalty in penalties for name in penalty.variables)
     yield from _penalty_problems(list(penalized), module, optimizers)
@@ -134,8 +140,8 @@ def _update_problems(
         yield f"The optimizer is {type(optimizer).__name__}, but TensorFlow's was Nadam."
     if (update.before or update.after) and not group.get("weight_decay"):
         yield (
-            "TensorFlow's step also decayed or constrained the weights. The optimizer does not, so "
-            "see that training does."
+            "TensorFlow's step also decayed or constrained the weights. The optimizer does not, "
+            "so your training loop must."
         )
 
 

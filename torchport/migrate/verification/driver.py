@@ -177,8 +177,8 @@ def _with_training(report: VerifyReport, steps: Replay) -> VerifyReport:
     differs = [row.status == "differs" for row in steps.rows]
     if report.first_divergence is None and differs[0]:
         cause = (
-            "The loss differs before any update, though the outputs agree. Check its reduction and "
-            "penalties, and the layers that act otherwise in training."
+            "The loss differs before any update, though the outputs agree. Check its reduction "
+            "and penalties, and the layers that behave differently in training."
         )
     elif report.first_divergence is None and any(differs):
         cause = steps.first_update

@@ -98,8 +98,8 @@ class ModelDir:
         nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise ConfigError(
-                f"Training writes into model_dir, and {nearest} is not a writable folder. "
-                "Choose another; to carry on a run that is read-only, copy it first."
+                f"Training writes into model_dir, and {nearest} is not a writable folder. Choose "
+                "another; to continue a run that is read-only, copy it first."
             )
 
     def restore(self, get_batch: Callable[[], Any], *, to_train: bool = True) -> Checkpoint | None:
@@ -156,7 +156,7 @@ class ModelDir:
         module.ensure_built(get_batch)
         self.tf_report = module.import_tf_checkpoint(folder, get_batch(), **self.tf_options)
         module.ensure_started(get_batch)
-        logger.info("Carrying on from TensorFlow's step %d.", module.global_step)
+        logger.info("Continuing from TensorFlow's step %d.", module.global_step)
 
     def save(self, path: StrPath | None, keep: int | None) -> Path:
         step = self._module.global_step
@@ -211,7 +211,7 @@ def _checked_folder(folder: Path) -> Path:
     if is_prefix(folder) or (is_native_step and is_file(with_ending(folder, ".ckpt"))):
         raise ConfigError(
             f"model_dir must be a folder, and {folder} is a checkpoint's prefix. Give "
-            f"{folder.parent} to carry on that run."
+            f"{folder.parent} to continue that run."
         )
     return folder
 

@@ -42,7 +42,7 @@ class Draft(NamedTuple):
     def __str__(self) -> str:
         lines = [
             f"This is a run of a canned estimator. Use torchport.estimator.{self.class_name}.",
-            f"{DRAFT_FILE} drafts its columns and arguments, and its make_estimator() carries on "
+            f"{DRAFT_FILE} drafts its columns and arguments, and its make_estimator() continues "
             "the run.",
             *(f"  To do: {printable(note)}" for note in self.notes),
             "To translate its network instead, name the tensors with --input and --output.",

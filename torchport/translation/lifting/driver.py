@@ -81,7 +81,9 @@ def lift(
             context.program = before if name in without else run(before, context)
         except MALFORMED as error:  # a pattern that is missed costs only readability
             reason = f"{type(error).__name__}: {str(error)[:160]}"
-            context.notes[f"The {name} stay op by op, since a node is unusual ({reason})."] = None
+            context.notes[
+                f"The {name} are translated as plain ops, since a node is unusual ({reason})."
+            ] = None
         if context.program.results != before.results:
             used.append(name)
     return used

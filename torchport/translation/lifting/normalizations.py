@@ -266,7 +266,7 @@ def _fixed_mode(on_batch: bool, context: Context) -> bool | None:
     """The `training` to call a norm with that the graph runs in one mode. None is the module's."""
     if on_batch and _is_estimator(context.graph):
         context.notes[
-            "The graph was saved in training mode. Its norms follow train() and eval()."
+            "The graph was saved in training mode. Its batch norms follow train() and eval()."
         ] = None
         return None
     if "trains" not in context.cache:

@@ -72,7 +72,9 @@ def _average_in_network(
     own, followed = (translation.homes.get(v, []) for v in (average.average, average.variable))
     layouts = [[(match.steps, match.region) for match in side] for side in (own, followed)]
     if layouts[0] != layouts[1] or any(match.region for match in own):
-        raise TrainingError(average.node, "follows a variable that the network holds otherwise")
+        raise TrainingError(
+            average.node, "averages a variable that the network stores in another form"
+        )
     for target, source in zip(own, followed, strict=True):
         paths, share = (target.parameter, source.parameter), expression(average.share, names)
         yield from writer.lines("{}.lerp_({}, {})", *map(member, paths), share)

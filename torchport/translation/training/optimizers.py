@@ -127,7 +127,7 @@ def describe(node: Node, update: Applied, step: int) -> dict[str, Any]:
     if name == "Adam":
         fields["count"] = _adam_count(node, operands, step)
     if name == "AdagradDA" and evaluate(operands["global_step"], {STEP: step}) != step + 1:
-        raise TrainingError(node, "counts by something else than the step")
+        raise TrainingError(node, "counts by something other than the step")
     slots = {ours: operands[theirs].value for theirs, ours in stock.slots.items()}
     return fields | {"kind": stock.kind, "slots": slots, "settings": settings}
 

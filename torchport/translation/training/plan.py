@@ -16,7 +16,7 @@ class TrainingError(ConfigError):
     def __init__(self, node: Node, why: str, remedy: str = "") -> None:
         remedy = remedy or "Translate the network alone, and write that part of training by hand."
         super().__init__(
-            printable(f"Cannot carry training over: the {node.op} {node.name!r} {why}. {remedy}")
+            printable(f"Cannot translate the training: the {node.op} {node.name!r} {why}. {remedy}")
         )
 
 

@@ -142,7 +142,9 @@ def _sparse_embeddings(
 
 def _embedding(writer: Writer, network: torch.nn.Module, update: Update) -> ast.expr:
     if not _is_embedding(writer, network, update):
-        raise TrainingError(update.node, "clips the lookups of a table that is no embedding layer")
+        raise TrainingError(
+            update.node, "clips the lookups of a table that is not an embedding layer"
+        )
     return member(writer.homes[update.variable][0].rpartition(".")[0])
 
 

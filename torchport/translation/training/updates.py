@@ -170,7 +170,7 @@ class UpdateReader:
                 ]
                 raise TrainingError(
                     culprit,
-                    f"is part of the update of {name!r}, and is no formula that torchport knows",
+                    f"is part of the update of {name!r}, and is not a formula that torchport knows",
                     "If it leads to a rate or a setting, give that a value with --fix. Else write "
                     "this part of training by hand.",
                 )

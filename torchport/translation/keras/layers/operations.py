@@ -38,8 +38,13 @@ _BINARY = {
     **{kind: kind for kind in _COMPARISONS.split()},
     **{kind: kind for kind in ("Add", "Maximum", "Minimum", "Pow", "SquaredDifference")},
     **dict.fromkeys(["Divide", "TrueDivide", "TrueDiv"], "RealDiv"),
-    "Subtract": "Sub", "Multiply": "Mul", "Power": "Pow", "DivideNoNan": "DivNoNan",
-    "Eq": "Equal", "Ne": "NotEqual", "BiasAdd": "Add",
+    "Subtract": "Sub",
+    "Multiply": "Mul",
+    "Power": "Pow",
+    "DivideNoNan": "DivNoNan",
+    "Eq": "Equal",
+    "Ne": "NotEqual",
+    "BiasAdd": "Add",
 }
 _REDUCTIONS = ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
 _ACTIVATIONS = (
