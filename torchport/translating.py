@@ -59,7 +59,7 @@ def translate(
 
     The folder gets `model.py`, whose `load()` returns the network, `weights.safetensors` and
     `map.yaml`. With a training op it also gets `training.py`, whose `load()` returns a Lightning
-    module that trains on, `training.ckpt` and `fit.yaml`. If anything raises, nothing is written.
+    module that continues training, `training.ckpt` and `fit.yaml`. On an error, nothing is written.
 
     A canned estimator's run needs no translation. Unless its tensors are named, the folder gets
     only `estimator.py`, which makes torchport's class of that name.
@@ -73,8 +73,8 @@ def translate(
         train_op: The op that trains, or False to leave training out.
         loss: The tensor to report as the loss.
         signature: Which of a SavedModel's signatures to use.
-        recipe: The SparseML or native recipe by which a pruned run prunes on.
-        steps_per_epoch: What the recipe's epochs mean. By default, the length of the input.
+        recipe: The SparseML or native recipe, so that pruning continues.
+        steps_per_epoch: The length of the recipe's epochs. By default, that of the input.
         allow_missing: Leave a function to fill in for each op that has no translation.
         check: Test the layers against an op-by-op translation, and drop any that disagree.
         overwrite: Replace these files in a folder that is not empty.

@@ -46,7 +46,7 @@ class AutoEnsembleEstimator(Estimator):
         candidate_pool: Modules from features to logits, in a list or by name. A pair
             `(module, optimizer)` has its own optimizer, and is not trained if that is None. A
             canned estimator brings its own optimizer and loss reduction. The pool may also be a
-            function of the iteration's number, and then its weights are never drawn anew.
+            function of the iteration's number, and then its weights are never reinitialized.
         max_iteration_steps: The steps in one iteration.
         optimizer: A function from parameters to an optimizer. By default, Adam at 0.001.
         logits_fn: Picks the logits out of a module's output.

@@ -69,7 +69,7 @@ class Estimator(BaseEstimator):
         adanet_loss_decay: The decay of each candidate's moving average.
         max_iterations: Training ends after this many iterations.
         model_dir: Holds checkpoints, architectures and summaries. A search that is there, ours or
-            TensorFlow's, carries on. With None, nothing is written.
+            TensorFlow's, is resumed. With None, nothing is written.
         report_dir: Holds the reports. By default, `report` within `model_dir`.
         config: A RunConfig, or anything that `RunConfig.load` takes.
         debug: Whether to check every batch for NaN, infinity and labels out of range.

@@ -46,7 +46,8 @@ class Outcome:
     @property
     def loss_differences(self) -> NDArray[np.float64]:
         """For each step, relative to TensorFlow's loss."""
-        return np.abs(np.array(self.losses) / self.tensorflow["next_losses"] - 1)
+        ratios: NDArray[np.float64] = np.array(self.losses) / self.tensorflow["next_losses"]
+        return np.abs(ratios - 1)
 
     def plot(self, path: Path) -> None:
         expected = self.tensorflow["next_losses"].tolist()

@@ -53,7 +53,7 @@ class EstimatorModule(FrontEnd):
         sparse_transfer_learn: Keep the weights that start at zero at zero.
         checkpoint_path: A TensorFlow or native checkpoint whose weights start a new run.
         base_name_scope: Take only the weights under this scope, or this submodule, from it.
-        eval_every_n_steps: Training metrics are written, and start anew, at multiples of this step.
+        eval_every_n_steps: Training metrics are written and reset at multiples of this step.
         logs_dir: Where they are written. By default, with the run's other summaries.
 
     Example:

@@ -229,7 +229,7 @@ class SlotReader:
         return found
 
     def _updates(self, group: Group, family: str | None, place: tuple[int, int], slot: str) -> int:
-        """The count of the optimizer that `slot` was dealt to."""
+        """The count of the optimizer that `slot` was assigned to."""
         if family != "Adam":
             return self._counts.plain(place[0])
         betas = group.get("betas") or (group["beta1"], group["beta2"])

@@ -55,7 +55,7 @@ class RunConfig:
         log_step_count_steps: Log the loss and `global_step/sec` this often; None or 0 never does.
         log_step_count_secs: The same by time, in place of the step interval.
         resume_input: Whether a resumed run returns to its position in the input. False starts the
-            input anew, as TensorFlow did.
+            input from its beginning, as TensorFlow did.
         enable_progress_bar: Show a bar of steps when standard error is a terminal.
         keep_freed_memory: Have glibc keep up to 1 GiB of freed memory for later steps, which
             speeds up large activations on a CPU. It lasts for the rest of the process.

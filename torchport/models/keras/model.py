@@ -107,7 +107,7 @@ class Model(FrontEnd):
             optimizer_params: Its other arguments.
             train_hooks: Lightning callbacks for training, such as a `RecipeCallback`.
             val_hooks: The same for validation and `evaluate`.
-            checkpoint_dir: For checkpoints and summaries. The model carries on from the newest
+            checkpoint_dir: For checkpoints and summaries. The model resumes from the newest
                 checkpoint there, or from a TensorFlow run.
             session_cfg: A RunConfig, or its settings or tensorlib's, as a dictionary or a file.
             tf_options: For `load_tf_checkpoint`, if `checkpoint_dir` holds a TensorFlow run.

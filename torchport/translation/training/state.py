@@ -75,7 +75,7 @@ def writes_elsewhere(
     for name, node in graph.nodes.items():
         if not is_write(node.op) or name in made or name in trained:
             continue
-        if name.endswith("/nm_weight_update"):  # SparseML's pruning, which a recipe carries on
+        if name.endswith("/nm_weight_update"):  # SparseML's pruning, which a recipe continues
             continue
         target = graph.nodes[node.inputs[0].node]
         while target.op in ("Switch", "RefSwitch", "Identity"):
