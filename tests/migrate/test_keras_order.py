@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.migrate.ports import Flattening, stack
 from tests.migrate.recordings import arrays, difference, load, load_warned, recording
-from torchport import load_tf_checkpoint
+from torchport import load_tf_checkpoint, verify
 from torchport.migrate import MappingError
 from torchport_compat.errors import TorchportWarning
 
@@ -52,3 +52,19 @@ def test_a_permute_before_the_flatten_is_followed(name, order):
 def test_channels_between_the_positions_give_a_warning():
     with pytest.warns(TorchportWarning, match="may move the channels"):
         load_warned(Flattening((0, 1, 2, 3)), "between-3-keras")
+
+
+@pytest.mark.parametrize("name", ["nested-2-h5", "nested-3-keras"])
+def test_a_keras_file_is_compared_through_its_translation(name):
+    report = load(net := stack(), name)
+    assert "computes the outputs" in str(report)
+    assert verify(net, recording(name)).passed
+    net[1] = nn.Sigmoid()
+    assert not verify(net, recording(name)).passed
+    with pytest.warns(TorchportWarning, match="differs from the graph's translation"):
+        load_warned(net, name)
+
+
+def test_a_warning_gives_a_layers_own_name_beside_its_key():
+    with pytest.warns(TorchportWarning, match=r"dense_2 \(stored as layers/dense\)"):
+        load_warned(stack(), "nested-3-weights")

@@ -20,7 +20,7 @@ def assert_loads(net, name):
 def test_a_subclassed_model_is_matched_in_the_order_it_runs(name):
     report = assert_loads(stack(), name)
     assert not report.by_order
-    assert "outputs were not compared" in str(report)
+    assert "computes the outputs of the graph's translation" in str(report)
 
 
 @pytest.mark.parametrize(

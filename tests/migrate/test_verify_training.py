@@ -1,5 +1,7 @@
 """`verify` replays training, stands the translation in for a recording, and knows its limits."""
 
+import cProfile
+import pstats
 import tarfile
 from pathlib import Path
 
@@ -131,6 +133,12 @@ def test_a_graph_needs_no_recording(cli):
     load(net := network(), "regularized", compare=False)
     net[1] = nn.Sigmoid()
     assert torchport.verify(net, recording("regularized")).first_divergence.name == "dense_1"
+
+
+def test_the_command_translates_the_graph_once(cli):
+    with cProfile.Profile() as profile:
+        cli("verify", recording("regularized"), "--model", f"{__file__}:network")
+    assert pstats.Stats(profile).get_stats_profile().func_profiles["translate_graph"].ncalls == "1"
 
 
 def test_the_graph_may_lie_in_an_archive(tmp_path):

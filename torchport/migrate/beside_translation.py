@@ -1,7 +1,7 @@
 """Running a module beside its graph's translation, before the load changes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import islice, permutations, product
 from math import prod
 from typing import Any
@@ -17,6 +17,7 @@ from torchport.migrate.verification.pairing import pair_layers
 from torchport.migrate.verification.reference import Reference, scope_of
 from torchport.migrate.verification.running import ForwardPass, using_batch_statistics
 from torchport_compat.errors import ConfigError
+from torchport_compat.files import StrPath
 from torchport_compat.graph import TensorSpec
 from torchport_compat.mapping.forward_graph import FORMS, ForwardGraph
 from torchport_compat.mapping.observer import Trace
@@ -29,6 +30,21 @@ from torchport_compat.torch_utils.state import dry_run, on_cpu
 _MOST_TRIALS = 8  # of the ways to give the example inputs to the graph
 _MOST_INPUTS = 6
 _LAYER_ENDS = {*FORMS, "BiasAdd", "Add", "AddV2"}
+
+
+@contextmanager
+def translated_graph(path: StrPath, known: ForwardGraph | None) -> Iterator[ForwardGraph]:
+    """The graph that the translator reads: `known`, with its calls opened, or a Keras file's."""
+    # The translator is a large import, and a load with no graph has no use for it.
+    from torchport.translation.reading import read_model
+    from torchport.translation.saved_model import flatten
+
+    if known is not None:
+        yield ForwardGraph(flatten(known.whole)) if known.whole.has_objects else known
+        return
+    graph = read_model(path)
+    with graph.checkpoint or nullcontext():
+        yield ForwardGraph(graph)
 
 
 def compare_with_translation(
@@ -46,10 +62,6 @@ def compare_with_translation(
     """
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in module.parameters()):
         raise ConfigError("The module is in half precision.")
-    if graph.whole.has_objects:
-        from torchport.translation.saved_model import flatten  # a large import
-
-        graph = ForwardGraph(flatten(graph.whole))
     nodes = {variable.key or name: name for name, variable in graph.whole.variables.items()}
 
     def layer_of(variable: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchport.migrate.beside_translation import compare_with_translation
+from torchport.migrate.beside_translation import compare_with_translation, translated_graph
 from torchport.migrate.keras_optimizer import keras_settings, name_numbered_slots
 from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
 from torchport.migrate.setting_checks.layers import setting_problems
@@ -135,19 +135,20 @@ def load_tf_checkpoint(
     )
     if len(optimizers) == 1:
         report.warnings += keras_problems(settings, metadata.configs, module, optimizers[0])
-    if graph := metadata.graph:
-        if optimizers and not graph.whole.has_objects:
-            with _noting_failure(report, "The training op could not be checked."):
-                found = graph_problems(graph.whole, plan, module, optimizers, step)
-                report.warnings = list(dict.fromkeys([*report.warnings, *found]))
-        if compare and trace is not None:
-            with _noting_failure(report, "The module was not compared with the translation."):
-                if averages:
-                    raise ConfigError("It takes moving averages, and the graph does not.")
+    if optimizers and (graph := metadata.graph) and not graph.whole.has_objects:
+        with _noting_failure(report, "The training op could not be checked."):
+            found = graph_problems(graph.whole, plan, module, optimizers, step)
+            report.warnings = list(dict.fromkeys([*report.warnings, *found]))
+    has_graph = metadata.graph or (metadata.configs and checkpoint.format in ("hdf5", "keras"))
+    if compare and trace is not None and has_graph:
+        with _noting_failure(report, "The module was not compared with the translation."):
+            if averages:
+                raise ConfigError("It takes moving averages, and the graph does not.")
+            with translated_graph(path, metadata.graph) as graph:
                 verdict, differs = compare_with_translation(
                     graph, module, plan, trace, values, example_inputs
                 )
-                (report.warnings if differs else report.notes).append(verdict)
+            (report.warnings if differs else report.notes).append(verdict)
     elif compare and trace is not None:
         report.notes.append("With no graph, the module's outputs were not compared.")
     for warning in report.warnings:  # first, since a filter may turn one into an error

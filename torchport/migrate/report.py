@@ -176,7 +176,7 @@ def explain(
 
 def ambiguities(plan: MappingPlan) -> list[str]:
     return [
-        f"It is ambiguous which of {listed([layer.name for layer in sources])} goes to which of "
+        f"It is ambiguous which of {listed([layer.label for layer in sources])} goes to which of "
         f"{listed([layer.name for layer in targets])}: they have the same shape, and neither "
         "names nor order tell them apart."
         for sources, targets in plan.ambiguous

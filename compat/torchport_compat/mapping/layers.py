@@ -67,6 +67,7 @@ class Layer:
         form: "dense", "conv", "depthwise", "transposed" or "embedding", where that is certain.
         traits: Hints, such as "transposed" or "backward", that only break ties.
         aliases: Other paths that it is known by.
+        own_name: What its author called it, if `name` is only a key that Keras stored it under.
         position: Its place in the order of execution, if known.
         parents: The layers that feed it, if known. Empty for a layer that reads the input.
         activation: The first function that its output goes through, where that was seen.
@@ -94,6 +95,12 @@ class Layer:
     unknown_flatten: bool = False
     is_from_objects: bool = False
     unordered_in: tuple[str, ...] | None = None
+    own_name: str = ""
+
+    @property
+    def label(self) -> str:
+        """What messages call it. A rule needs the key, so that is given too."""
+        return f"{self.own_name} (stored as {self.name})" if self.own_name else self.name
 
     def port(self, role: str) -> Port | None:
         return next((port for port in self.ports if port.role == role), None)

@@ -72,14 +72,14 @@ def layout_warnings(
 
 def order_warnings(pairing: Pairing, flow: Flow) -> Iterator[str]:
     """Where the order of layers of one shape settles nothing, or speaks against their names."""
-    if branches := list(dict.fromkeys(layer.name for layer in pairing.branches)):
+    if branches := list(dict.fromkeys(layer.label for layer in pairing.branches)):
         yield (
             f"{listed(branches)} have the same shape, lie on different branches and were matched "
             "by order alone. They are swapped unless forward runs them in the order TensorFlow "
             "made them. Check the report, and remove the doubt by using TensorFlow's names or "
             "adding a rule."
         )
-    if guessed := list(dict.fromkeys(layer.name for layer in pairing.guessed)):
+    if guessed := list(dict.fromkeys(layer.label for layer in pairing.guessed)):
         yield (
             f"{listed(guessed)} have the same shape, and the file does not say in which order "
             "they run, so they were matched in the order they were made. Check the report, and "
@@ -98,7 +98,7 @@ def order_warnings(pairing: Pairing, flow: Flow) -> Iterator[str]:
             and any(pairing.bases[layer] is not Basis.NAME for layer in pair)
         ]
         if backwards and not flow.side_by_side(layers):
-            early, late = (pairing.partners[layer].name for layer in backwards[0])
+            early, late = (pairing.partners[layer].label for layer in backwards[0])
             yield (
                 f"{listed(named)} were matched by name, which leaves TensorFlow's {early} to run "
                 f"before its {late}. If the names mislead, rename the layers or give rules."
@@ -120,12 +120,12 @@ def matching_warnings(
             f"{listed(crossed)} were matched by name, but TensorFlow's graph runs them in the "
             "other order. If the names mislead, give rules."
         )
-    if theano := [source.name for source, _ in plan.pairs if "theano" in source.traits]:
+    if theano := [source.label for source, _ in plan.pairs if "theano" in source.traits]:
         yield (
             f"The kernels of {listed(theano)} are in Theano's layout. If Theano also trained them, "
             "they must be flipped: give each a rule with the transform [{flip: [2, 3]}]."
         )
-    if unsure := [s.name for s, _ in plan.pairs if s.cell == CellSpec(3, reset_after=None)]:
+    if unsure := [s.label for s, _ in plan.pairs if s.cell == CellSpec(3, reset_after=None)]:
         yield (
             f"The GRU {listed(unsure)} has no bias, so nothing says whether it applied its reset "
             "gate before or after the recurrent product. Compare the outputs with torchport.verify."

@@ -191,7 +191,7 @@ def _pair_lone_tensors(
     for source, buffer in unmatched.pair_buffers(sources, buffers, usage.settled | undecided):
         usage.bind(source, buffer, Basis.SHAPE)
         usage.plan.warnings.append(
-            f"{source.name} went into the buffer {buffer.name}, the only one of its shape. "
+            f"{source.label} went into the buffer {buffer.name}, the only one of its shape. "
             "Confirm that with a rule, or ignore the variable."
         )
     for source, target, basis in unmatched.mismatched_layers(

@@ -22,6 +22,7 @@ _MOMENTS: dict[NameParts, str] = {
     ("moments", "Squeeze"): "moving_mean",
     ("moments", "Squeeze_1"): "moving_variance",
 }
+_STORED_KEY = re.compile(r"(^|/)(layer(_with_weights)?-\d|(_operations|_?layers|variables)/)")
 _TRAITS = {
     "transposed": {"transpose", "transposed", "deconv", "deconv2d", "deconvolution"},
     "depthwise": {"depthwise"},
@@ -54,6 +55,9 @@ def source_layers(shapes: Mapping[str, Shape], metadata: CheckpointMetadata) -> 
             layer.name = first  # it has no scope to itself
         if first in metadata.aliases:
             layer.aliases = (metadata.aliases[first][:-1],)
+            own = "/".join(metadata.aliases[first][: None if layer.name == first else -1])
+            if _STORED_KEY.search(layer.name) and not f"/{layer.name}".endswith(f"/{own}"):
+                layer.own_name = own
         words = set(tokens("/".join([*paths[first], *metadata.aliases.get(first, ())])))
         if not {"bw", "backward", "reverse"}.isdisjoint(words):
             layer.traits |= {"backward"}

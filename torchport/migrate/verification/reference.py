@@ -14,13 +14,14 @@ from torchport.migrate.verification.difference import Array
 from torchport.migrate.verification.recording import Recorded
 from torchport_compat.errors import ConfigError
 from torchport_compat.files import StrPath
-from torchport_compat.graph import Graph, TensorSpec, read_graph
+from torchport_compat.graph import Graph, TensorSpec
 from torchport_compat.paths import is_file, is_folder, model_path, with_ending
 from torchport_compat.torch_utils import trees
 from torchport_compat.torch_utils.rng import preserve_rng
 from torchport_compat.torch_utils.state import preserve_state
 from torchport_compat.torch_utils.torch_internals import ConvBase, NormBase
 
+_MODEL_SUFFIXES = (".meta", ".index", ".pb", ".pbtxt", ".h5", ".hdf5", ".keras")
 _BATCH_SIZE = 4
 _UNKNOWN_SIZE = 32
 _OPS = {nn.Linear: "MatMul", ConvBase: "Conv", NormBase: "FusedBatchNorm", nn.Embedding: "Gather"}
@@ -134,7 +135,7 @@ def holds_graph(source: StrPath | Mapping[str, Any] | GraphRecording) -> bool:
         return isinstance(source, GraphRecording)
     path = model_path(source)
     is_prefix = any(is_file(with_ending(path, ending)) for ending in (".index", ".meta"))
-    is_graph = path.suffix in (".meta", ".index", ".pb", ".pbtxt") or path.name == "checkpoint"
+    is_graph = path.suffix in _MODEL_SUFFIXES or path.name == "checkpoint"
     return is_folder(path) or is_prefix or is_graph
 
 
@@ -142,9 +143,10 @@ def record_graph(
     path: StrPath, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> GraphRecording:
     """What a graph's translation computes from random inputs."""
+    from torchport.translation.reading import read_model
     from torchport.translation.saved_model import flatten
 
-    graph = read_graph(path)
+    graph = read_model(path)
     with graph.checkpoint or nullcontext():
         reference = Reference(flatten(graph), inputs, outputs)
         return GraphRecording(reference.record(reference.random_inputs()))
