@@ -173,7 +173,7 @@ def _takes_text(signature: Signature) -> bool:
 
 def _note_no_training(choice: Choice, why: str) -> None:
     assert choice.training is not None
-    choice.notes.append(f"The training op {choice.training.op!r} {why} to train on.")
+    choice.notes.append(f"The training op {choice.training.op!r} {why} to continue training.")
     choice.training = None
 
 

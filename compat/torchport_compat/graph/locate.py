@@ -46,7 +46,9 @@ def locate_graph(path: StrPath) -> tuple[Path, Path | None]:
     if source.format in ("hdf5", "keras"):
         raise KerasFileError(printable(f"{given} is a Keras file, and holds no graph."))
     graph = source.graph_path()
-    return graph or _only_graph(source.path.parent, f"Beside {source.path} lie"), source.path
+    return graph or _only_graph(
+        source.path.parent, f"The folder of {source.path} holds"
+    ), source.path
 
 
 def checkpoint_beside(graph: Path) -> Checkpoint | None:
