@@ -1,5 +1,9 @@
 """A call leaves the process as it found it."""
 
+import platform
+import subprocess
+import sys
+
 import lightning
 import pytest
 
@@ -9,6 +13,8 @@ from tests.runtime.toy import Toy, data
 from torchport.runtime import Engine, NanLossError, RunConfig, allocator, array_input_fn
 
 INPUT = array_input_fn(*data(), 4, shuffle=True)
+
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it concerns glibc")
 
 
 def settings():
@@ -48,14 +54,40 @@ def test_a_dataloader_hook_that_raises():
     assert settings()["loaders"] == before
 
 
+@needs_glibc
 @pytest.mark.parametrize("asked", [False, True])
 def test_the_allocator_is_tuned_only_on_request(asked, monkeypatch):
-    opened, open_library = [], allocator.ctypes.CDLL
-
-    def watch(name):
-        opened.append(name)
-        return open_library(name)
-
-    monkeypatch.setattr(allocator.ctypes, "CDLL", watch)
+    settings = []
+    monkeypatch.setattr(allocator._libc(), "mallopt", lambda *setting: settings.append(setting))
     Engine(Toy(), config=RunConfig(keep_freed_memory=asked)).train(INPUT, steps=1)
-    assert (None in opened) == (asked and allocator.platform.libc_ver()[0] == "glibc")
+    assert bool(settings) == asked
+
+
+HEAP_SCRIPT = """
+import resource, torch
+from tests.runtime.toy import Toy, data
+from torchport.runtime import Engine, array_input_fn
+
+def faults_of_a_step():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(40 * 2**18)  # larger than glibc would ever keep in its heap
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+class Large(Toy):
+    def after_step(self):
+        faults.append(faults_of_a_step())
+
+faults = []
+Engine(Large()).train(array_input_fn(*data(), 4), steps=8)
+print(faults[0], faults[-1], min(faults_of_a_step() for _ in range(3)))
+"""
+
+
+@needs_glibc
+@pytest.mark.slow
+def test_steps_reuse_their_pages_until_the_call_ends():
+    done = subprocess.run([sys.executable, "-c", HEAP_SCRIPT], capture_output=True, check=True)
+    first, last, afterwards = map(int, done.stdout.split())
+    if first < 1000:
+        pytest.skip("this system gives huge pages, which are few to fault in")
+    assert last < first / 10 < afterwards

@@ -110,6 +110,8 @@ def test_ranks_and_accumulation_equal_the_joined_batch(kind, devices, accumulate
     module = train(kind(), devices, hooks=hooks, accumulate_grad_batches=accumulate)
     assert_same_weights(module, expected, atol=1e-5)
     assert together.values == pytest.approx(alone.values, rel=1e-5)
+    if accumulate == 1:  # without a hook of Lightning's kind, it takes the faster route
+        assert_same_weights(train(kind(), devices), module)
 
 
 class Wide(Toy):

@@ -1,5 +1,6 @@
 """One contender of the training benchmark, in a process of its own. Prints the seconds per step."""
 
+import multiprocessing
 import resource
 import statistics
 import sys
@@ -10,7 +11,7 @@ from itertools import cycle, islice
 import lightning
 import numpy as np
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import torchport
 from torchport import nn as tf_nn
@@ -92,6 +93,25 @@ def bare_loop(net, x, y, steps, clock, device="cpu"):
         clock.on_step_end()
 
 
+def plain_ddp(net, x, y, steps, clock):
+    """The bare loop in two processes of one thread, under torch's DistributedDataParallel."""
+
+    def train(rank):
+        torch.set_num_threads(1)
+        distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+        wrapped = nn.parallel.DistributedDataParallel(net)
+        bare_loop(wrapped, x.chunk(2)[rank], y.chunk(2)[rank], steps, clock)
+        distributed.barrier()  # gloo can hang if it is shut down straight after a backward pass
+        del wrapped
+        distributed.destroy_process_group()
+
+    with tempfile.TemporaryDirectory() as folder:
+        other = multiprocessing.get_context("fork").Process(target=train, args=[1])
+        other.start()
+        train(0)
+        other.join()
+
+
 CONTENDERS = {
     "estimator": estimator,
     "lightning": plain_lightning,
@@ -103,6 +123,7 @@ CONTENDERS = {
     "gpu-tf32": with_tf32,
     "one-thread": lambda *args: estimator(*args, threads=1),
     "two-processes": lambda *args: estimator(*args, threads=1, devices=2),
+    "ddp": plain_ddp,
 }
 
 

@@ -129,6 +129,7 @@ class StepDriver(StepCallback):
         if not module.tolerates_nan:
             module.divergence.start(module, trainer.optimizers)
         module.fit_state = FitState(is_running=True)
+        self._undo.callback(module.fit_state.heap.release)
         self._follow_lookups(trainer)
         self._step = choose_step(module, trainer, self._reducer)
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from torchport.optim import LookupGradients
+from torchport.runtime.allocator import HeapReserve
 from torchport_compat.errors import TorchportError
 
 
@@ -34,6 +35,7 @@ class FitState:
     penalty: Tensor | None = None  # what `regularized` added to the latest loss
     on_outputs: Callable[[Any, tuple[Any, ...]], None] | None = None  # set while a teacher listens
     lookups: LookupGradients | None = None  # set while embeddings' gradients are clipped
+    heap: HeapReserve = field(default_factory=HeapReserve)
     _unchecked: tuple[Tensor, int] | None = None
 
     def end_burst(self) -> None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from torchport.runtime.distributed.links import find_links
 from torchport.runtime.xla import devices as xla
 
 T = TypeVar("T")
@@ -28,10 +29,13 @@ def all_sum(trainer: Trainer, tensor: Tensor) -> Tensor:
         if tensor.is_sparse:
             return _sum_rows(tensor.coalesce())
         if tensor.is_cpu and tensor.numel() * trainer.world_size <= _MOST_GATHERED:
-            parts = [torch.empty_like(tensor) for _ in range(trainer.world_size)]
-            dist.all_gather(parts, tensor)
+            parts = _gather_few(tensor, trainer.world_size)
             return sum(parts[1:], parts[0])
-        dist.all_reduce(tensor)
+        links = find_links(2) if trainer.world_size == 2 else None
+        if links and tensor.is_cpu and tensor.is_contiguous():
+            links.add_pair(tensor.detach())
+        else:
+            dist.all_reduce(tensor)
     return tensor
 
 
@@ -39,6 +43,8 @@ def any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
     """For each flag, whether some rank has raised it."""
     if trainer.world_size == 1:
         return list(flags)
+    if links := find_links(trainer.world_size):
+        return [any(votes) for votes in zip(*links.gather(bytes(map(bool, flags))), strict=True)]
     votes = torch.tensor(flags, dtype=torch.float32, device=trainer.strategy.root_device)
     return [vote > 0 for vote in all_sum(trainer, votes).tolist()]
 
@@ -85,6 +91,14 @@ def _sum_rows(own: Tensor) -> Tensor:
 
     indices, values = joined(own.indices().T).T, joined(own.values())
     return torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False).coalesce()
+
+
+def _gather_few(tensor: Tensor, world: int) -> list[Tensor]:
+    links = find_links(world)
+    if links is None or not tensor.numel() or tensor.dtype not in (torch.float32, torch.float64):
+        return _gather(tensor)
+    joined = bytearray().join(links.gather(tensor.numpy(force=True).tobytes()))
+    return list(torch.frombuffer(joined, dtype=tensor.dtype).view(world, *tensor.shape).unbind())
 
 
 def _gather(tensor: Tensor) -> list[Tensor]:

@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -22,6 +23,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from torchport.runtime.distributed.links import linked, shared_memory
 from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import TorchportError
 
@@ -43,21 +45,28 @@ def forked_ranks(world: int, threads: int | None) -> Iterator[None]:
     threads = (threads or max(1, own_threads // world)) if release_thread_pool() else 1
     sys.stdout.flush()
     sys.stderr.flush()
-    rank, children = 0, list[int]()
+    rank, children, sockets = 0, list[int](), list[socket.socket]()
+    memory = shared_memory()
     with tempfile.TemporaryDirectory(prefix="torchport-ranks-") as meeting_place, _frozen_heap():
         for next_rank in range(1, world):
+            near, far = socket.socketpair()
             if pid := os.fork():
                 children.append(pid)
+                sockets.append(near)
+                far.close()
             else:
-                rank = next_rank
+                for link in (*sockets, near):
+                    link.close()
+                rank, sockets = next_rank, [far]
                 warnings.simplefilter("ignore")  # rank 0 gives the same ones
                 if multiprocessing.get_start_method() == "forkserver":  # which serves rank 0
                     multiprocessing.set_start_method("fork", force=True)
                 break
         failure: BaseException | None = None
         try:
-            _join(Path(meeting_place), rank, world, threads)
-            yield
+            with linked(rank, world, sockets, memory):
+                _join(Path(meeting_place), rank, world, threads)
+                yield
         except BaseException as error:
             failure = error
         if rank:

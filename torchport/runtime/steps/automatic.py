@@ -88,12 +88,15 @@ class AutomaticStep(TrainStep):
             scale *= self._trainer.accumulate_grad_batches
         else:
             scale = scale / self._rounds[0][0]
+        if value.is_cpu and scale == 1:  # the usual case; elsewhere, asking would wait
+            return loss
         return value + (loss - value) * scale
 
     def _joined_loss(self) -> Tensor | None:
         if not self._rounds:
             return None
-        weight, total = torch.stack(self._rounds).sum(0).unbind()
+        sums = self._rounds[0] if len(self._rounds) == 1 else torch.stack(self._rounds).sum(0)
+        weight, total = sums.unbind()
         return total if self._is_summed else total / weight
 
     def _idle(self) -> Tensor | None:

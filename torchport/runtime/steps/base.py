@@ -1,16 +1,17 @@
 """What comes before and after the update, however that is made."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from torchport.runtime import lightning_internals
 from torchport.runtime.callbacks.base import StepCallback
 from torchport.runtime.logic import StepLogic
 from torchport.runtime.resumable_loader import ResumableLoader
+from torchport.runtime.steps.hooks import bound_hooks
 from torchport.runtime.steps.memory_layout import with_channels_last
 from torchport.runtime.xla import devices as xla
 from torchport_compat.errors import ConfigError
@@ -120,6 +121,8 @@ class TrainStep:
         for counter in self._counters:
             counter.ready = counter.completed = progress.step
         self._module.after_step()
+        if self._device.type == "cpu":
+            self._state.heap.grow_if_needed()
         if self._is_xla:  # before any hook, which would compute it twice by reading a value
             xla.run_pending(self._device)
         for hook in self._at_end:
@@ -141,13 +144,3 @@ def set_rates(module: StepLogic, step: int) -> None:
     for name, rate in module.learning_rates(step).items():
         for group in optimizers[name].param_groups:
             group["lr"] = rate
-
-
-def bound_hooks(callbacks: Iterable[Callback], name: str, base: type[Callback]) -> list[Any]:
-    """The bound methods of those callbacks that override the hook."""
-    return [
-        getattr(callback, name)
-        for callback in callbacks
-        if isinstance(callback, base)
-        and (name in vars(callback) or getattr(type(callback), name) is not getattr(base, name))
-    ]

@@ -11,15 +11,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from torchport.data.batches import count_examples
-from torchport.runtime import lightning_internals
 from torchport.runtime.distributed.collectives import all_sum
 from torchport.runtime.logic import StepLogic
-from torchport.runtime.steps.base import TrainStep, bound_hooks
+from torchport.runtime.steps.base import TrainStep
 from torchport.runtime.steps.gradients import Gradients, StepSum, take_gradients, trainable
+from torchport.runtime.steps.hooks import UpdateHooks
 from torchport.runtime.steps.scaling import DivergedOptimizers
 from torchport_compat.torch_utils.optimizers import parameters_of
 
@@ -38,15 +38,12 @@ class ManualStep(TrainStep):
         super().__init__(module, trainer)
         self._bursts = bursts
         self._is_mixed = "mixed" in trainer.precision
-        callbacks = lightning_internals.callbacks(trainer)
-        self._before_update = bound_hooks(callbacks, "on_before_optimizer_step", Callback)
-        self._before_backward = bound_hooks(callbacks, "on_before_backward", Callback)
-        self._after_backward = bound_hooks(callbacks, "on_after_backward", Callback)
-        self._before_zero_grad = bound_hooks(callbacks, "on_before_zero_grad", Callback)
+        self._hooks = UpdateHooks(module, trainer)
         owned = set(parameters_of(*self._optimizers.values()))
         self._restrict = len(self._optimizers) > 1 or any(
             p.requires_grad and p not in owned for p in module.parameters()
         )
+        self._is_plain = not (self._restrict or self._is_mixed or self._scaler or self._world > 1)
         self._sum: StepSum | None = None
         self._diverged: DivergedOptimizers | None = None
         if self._scaler is not None and module.tolerates_nan:
@@ -69,6 +66,11 @@ class ManualStep(TrainStep):
         losses = self._losses(batch)
         parameters = {name: trainable(self._optimizers[name]) for name in losses}
         accumulate = self._trainer.accumulate_grad_batches
+        if self._is_plain and accumulate == 1 and len(losses) == 1:
+            ((name, loss),) = losses.items()
+            if parameters[name]:
+                self._train_plainly(name, loss)
+                return
         with torch.autocast(self._device.type, enabled=False) if self._is_mixed else nullcontext():
             gradients = take_gradients(
                 losses, parameters, restrict=self._restrict, backward=self._backward
@@ -86,15 +88,23 @@ class ManualStep(TrainStep):
             self._update(gradients)
         self._finish()
 
+    def _train_plainly(self, name: str, loss: Tensor) -> None:
+        """The usual step, in which the gradients can stay where the backward pass leaves them."""
+        optimizer, value = self._optimizers[name], loss.detach()
+        self._record(value.reshape(()) if value.ndim else value, {name: value})
+        self._backward(loss)
+        self._batches += 1
+        self._hooks.before_update(optimizer)
+        optimizer.step()
+        self._hooks.before_zero_grad(optimizer)
+        optimizer.zero_grad()
+        self._finish()
+
     def _backward(self, loss: Tensor, **options: Any) -> None:
         loss = loss if self._scaler is None else self._scaler.scale(loss)
-        for hook in self._before_backward:
-            hook(self._trainer, self._module, loss)
-        self._module.on_before_backward(loss)
+        self._hooks.before_backward(loss)
         torch.autograd.backward(loss, **options)
-        for hook in self._after_backward:
-            hook(self._trainer, self._module)
-        self._module.on_after_backward()
+        self._hooks.after_backward()
 
     def _join(self, total: StepSum) -> tuple[Gradients, dict[str, Tensor]]:
         self._sum = None
@@ -104,7 +114,7 @@ class ManualStep(TrainStep):
         return total.over_ranks(parameters, partial(all_sum, self._trainer))
 
     def _update(self, gradients: Gradients) -> None:
-        trainer, module, scaler = self._trainer, self._module, self._scaler
+        scaler = self._scaler
         scaled = {name for name, own in gradients.items() if own} if scaler else set()
         next_scale = None
         if self._diverged is not None:
@@ -116,21 +126,12 @@ class ManualStep(TrainStep):
                 parameter.grad = gradient
             if scaler and name in scaled:
                 scaler.unscale_(optimizer)
-            for hook in self._before_update:
-                hook(trainer, module, optimizer)
-            module.on_before_optimizer_step(optimizer)
-            module.configure_gradient_clipping(
-                optimizer,
-                gradient_clip_val=trainer.gradient_clip_val,
-                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
-            )
+            self._hooks.before_update(optimizer)
             if scaler and name in scaled:
                 scaler.step(optimizer)
             else:
                 optimizer.step()
-            for hook in self._before_zero_grad:
-                hook(trainer, module, optimizer)
-            module.on_before_zero_grad(optimizer)
+            self._hooks.before_zero_grad(optimizer)
             for parameter in own:
                 parameter.grad = None
         if scaler and scaled:

@@ -5,16 +5,19 @@ lifts a part of that, but it costs one more exchange a step, and warns whenever 
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchport.runtime import lightning_internals
 from torchport.runtime.distributed.collectives import all_sum, any_rank
+from torchport.runtime.distributed.links import Links, find_links
 from torchport.runtime.steps.gradients import StepSum, graph_of, leaves_of, trainable
 from torchport_compat.torch_utils import torch_internals
 
@@ -57,12 +60,29 @@ class Reducer:
         if ends_step and (self._is_sparse or self._has_changed(optimizer)):
             self.bypass()
         elif ends_step and self._searches:
-            votes = sums.new_tensor([p in self._reached for p in self._parameters])
+            is_complete = reached >= self._known
+            votes = sums.new_tensor([is_complete or p in self._reached for p in self._parameters])
             joined = all_sum(self._trainer, torch.cat([sums, votes]))
             sums, self._votes = joined.split([len(sums), len(votes)])
-            missing = [p for p in self._parameters if p not in reached]
+            missing = [] if is_complete else [p for p in self._parameters if p not in reached]
             return loss + _zero_from(missing) if missing else loss, sums
         return loss, all_sum(self._trainer, sums)
+
+    def expect_backward(self, loss: Tensor) -> None:
+        """Do what DDP does after a forward pass, for a loss that is computed without it."""
+        lightning_internals.prepare_for_backward(self._ddp, loss)
+
+    def skip_gloo(self) -> None:
+        """Have two forked ranks average their buckets in shared memory, to the same bits."""
+
+        def average(links: Links, bucket: torch.distributed.GradBucket) -> Future[Tensor]:
+            links.add_pair(gradients := bucket.buffer().div_(2))
+            (done := Future[Tensor]()).set_result(gradients)
+            return done
+
+        if self._trainer.world_size == 2 and (links := find_links(2)):
+            with suppress(RuntimeError):  # the user has registered a hook, and DDP takes only one
+                self._ddp.register_comm_hook(links, average)
 
     def bypass(self) -> None:
         """Keep DDP out of the coming backward pass, which ends a step."""
@@ -99,7 +119,7 @@ class Reducer:
         first step would round differently from the same step of an unbroken run.
         """
         loss = _zero_from(self._parameters)
-        lightning_internals.prepare_for_backward(self._ddp, loss)
+        self.expect_backward(loss)
         loss.backward()
         for parameter in self._parameters:
             parameter.grad = None

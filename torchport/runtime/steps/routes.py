@@ -9,6 +9,7 @@ from torchport.runtime.logic import StepLogic, overrides
 from torchport.runtime.resumable_loader import ResumableLoader
 from torchport.runtime.steps.automatic import AutomaticStep
 from torchport.runtime.steps.base import TrainStep
+from torchport.runtime.steps.direct_ddp import DirectDDPStep
 from torchport.runtime.steps.manual import ManualStep
 from torchport.runtime.steps.reducer import Reducer
 
@@ -37,14 +38,26 @@ def choose_step(module: StepLogic, trainer: Trainer, reducer: Reducer | None) ->
     )
     is_unobserved = (
         not state.logs_to_lightning
-        and trainer.world_size == 1
         and trainer.strategy.root_device.type == "cpu"
         and trainer.precision == "32-true"
         and not any(overrides(module, hook) for hook in [*AUTOMATIC_HOOKS, *_BATCH_HOOKS])
         and not any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers)
     )
-    if module.automatic_optimization:
-        if not is_unobserved or overrides(module, "training_step"):
-            return AutomaticStep(module, trainer, reducer)
-        state.is_direct = True
-    return ManualStep(module, trainer, bursts=is_unobserved)
+    is_alone = trainer.world_size == 1
+    if not module.automatic_optimization:
+        return ManualStep(module, trainer, bursts=is_unobserved and is_alone)
+    if is_unobserved and not overrides(module, "training_step"):
+        if is_alone:
+            state.is_direct = True
+            return ManualStep(module, trainer, bursts=True)
+        if reducer is not None and _has_plain_ddp(module, trainer):
+            state.is_direct = True
+            return DirectDDPStep(module, trainer, reducer)
+    return AutomaticStep(module, trainer, reducer)
+
+
+def _has_plain_ddp(module: StepLogic, trainer: Trainer) -> bool:
+    """Whether the Engine chose the strategy, and each batch makes a step."""
+    settings = module.engine_settings
+    is_ours = settings is not None and "strategy" not in settings[1].trainer_options
+    return is_ours and trainer.accumulate_grad_batches == 1
