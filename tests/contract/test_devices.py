@@ -29,6 +29,7 @@ def test_it_does_there_what_it_does_on_the_cpu(entry, device, tmp_path):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_a_stock_trainer_fits_it_twice_there(entry, device):
     def fit(accelerator):
         module = entry.module()
@@ -43,6 +44,7 @@ def test_a_stock_trainer_fits_it_twice_there(entry, device):
 
 
 @needs_stand_in
+@pytest.mark.slow
 def test_no_collective_gets_a_cpu_tensor(entry, tmp_path):
     alone = entry.open().train(entry.input_fn(), max_steps=STEPS, hooks=[entry.recipe()])
 

@@ -6,9 +6,11 @@ import pytest
 from tests.helpers.weights import assert_same_weights, weights
 from torchport_compat.errors import ConfigError
 
+RARER = [pytest.param(name, marks=pytest.mark.slow) for name in ("64-true", "bf16-true", "16-true")]
+
 
 # On a CPU, Lightning turns "16-mixed" into "bf16-mixed".
-@pytest.mark.parametrize("precision", ["64-true", "bf16-true", "bf16-mixed", "16-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", *RARER])
 def test_it_trains_resumes_and_exports(entry, precision, tmp_path):
     def train(folder, step):
         run = entry.open(folder, dropout=0.2, precision=precision)

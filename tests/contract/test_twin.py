@@ -263,7 +263,7 @@ def test_a_recipe_reaches_its_target_and_monitors_show_its_rate(entry, feature):
         assert {step: trainer.logger.rates[0][step] for step in used} == used
 
 
-@pytest.mark.parametrize("step", [0, 40])
+@pytest.mark.parametrize("step", [pytest.param(0, marks=pytest.mark.slow), 40])
 def test_the_tuner_finds_what_it_finds_for_the_twin(entry, step):
     def tune(module):
         tuner, data = Tuner(make_trainer(max_epochs=9)), Data(entry, 2)

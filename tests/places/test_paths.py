@@ -169,6 +169,7 @@ def test_a_failed_write_leaves_what_was_there(place):
     assert [path.name for path in as_path(place).iterdir()] == ["a"]
 
 
+@pytest.mark.slow
 def test_a_store_that_drops_out_loses_no_checkpoint(bucket, minio):
     class CutOff(torchport.runtime.StepCallback):
         def on_step_end(self, trainer, module, step):

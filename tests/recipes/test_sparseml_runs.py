@@ -80,6 +80,7 @@ class SaveState(lightning.Callback):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 @pytest.mark.parametrize("is_plain", [True, False])
+@pytest.mark.slow
 def test_ranks_stay_equal(name, is_plain, tmp_path):
     case, callbacks = CASES[name], [SaveState(tmp_path)]
     module = Student(build(case.network)) if is_plain else front(case)

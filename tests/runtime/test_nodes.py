@@ -51,6 +51,7 @@ def assert_as_unbroken(folders, steps):
         torch.testing.assert_close(torch.load(folder / f"{rank}.pt"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_with_a_shared_disk_a_killed_node_costs_nothing_but_steps(tmp_path):
     folders = [tmp_path] * 2
     statuses, _ = run_nodes(folders, 9, dies_at=5)
@@ -60,6 +61,7 @@ def test_with_a_shared_disk_a_killed_node_costs_nothing_but_steps(tmp_path):
     assert_as_unbroken(folders, 9)
 
 
+@pytest.mark.slow
 def test_with_separate_disks_a_restart_is_refused_until_the_checkpoint_is_copied(tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
     train(folders[0] / "run", 4, devices=2)
@@ -85,6 +87,7 @@ def test_two_runs_at_the_same_step_are_told_apart(tmp_path):
                 torchport.Estimator(Toy(), ".", {"devices": 2}).train(numbered)
 
 
+@pytest.mark.slow
 def test_forked_ranks_start_loader_workers_beside_a_fork_server():
     def work():
         multiprocessing.set_start_method("forkserver", force=True)

@@ -137,7 +137,9 @@ sys.stdout.write(f"{engine.module.global_step} {len(list(engine.predict(numbered
 """
 
 
-@pytest.mark.parametrize(("settings", "copies"), [({}, 1), ({"strategy": "ddp"}, 2)])
+@pytest.mark.parametrize(
+    ("settings", "copies"), [({}, 1), pytest.param({"strategy": "ddp"}, 2, marks=pytest.mark.slow)]
+)
 def test_a_script_trains_evaluates_and_trains_again_in_silence(settings, copies, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.replace("SETTINGS", repr(settings)))
     done = subprocess.run(

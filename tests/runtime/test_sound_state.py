@@ -43,6 +43,7 @@ def test_any_flipped_bit_is_caught(tmp_path):
             read_checkpoint(path)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_changes_what_a_file_without_our_checksum_gives(tmp_path):
     torch.save(SMALL, path := tmp_path / "a.ckpt")
     with zipfile.ZipFile(path) as archive:
