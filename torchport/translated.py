@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 import yaml
@@ -45,29 +46,53 @@ def write_training(
     pruning = Pruning(recipe is not None, steps_per_epoch) if is_pruned else None
     network = translation.module()
     source = training_source(training, translation, network, pruning)
+    module = start_module(folder, source, translation, network, training.step, recipe)
+    notes += account_for_recipe(recipe, module)
+    notes += _load_slots(module, graph, training, translation)
+    _load_averages(module, graph, training, translation)
+    write_run(folder, module, [translation.input_names[ref] for ref in inputs], recipe)
+    return notes
+
+
+def start_module(
+    folder: Path,
+    source: str,
+    translation: Translation,
+    network: torch.nn.Module,
+    step: int,
+    recipe: Recipe | None,
+    stand_ins: Mapping[str, Any] | None = None,
+) -> StepModule:
+    """Write `training.py` and the recipe. Return its module, with `network`'s weights, at `step`.
+
+    In that module, `stand_ins` take the place of the file's functions of the same names.
+    """
     write_text(folder / "training.py", source)
     if recipe is not None:
         recipe.save(folder / RECIPE)
-
     with torch.random.fork_rng([]), torch.inference_mode(False):
-        module: StepModule = import_training(folder).Training()
-    assert graph.checkpoint is not None
-    module.import_tf_checkpoint(graph.checkpoint.path, optimizer=None, name_map=folder / "map.yaml")
+        training = import_training(folder)
+        vars(training).update(stand_ins or {})
+        module: StepModule = training.Training()
+    checkpoint = translation.graph.checkpoint
+    assert checkpoint is not None
+    module.import_tf_checkpoint(checkpoint.path, optimizer=None, name_map=folder / "map.yaml")
     module.get_network().load_state_dict(network.state_dict())  # no checkpoint has its constants
-    module.global_step = training.step
+    module.global_step = step
     assert module.tf_import is not None
-    module.tf_import["global_step"] = training.step
+    module.tf_import["global_step"] = step
     if recipe is not None:  # so that a name which matches nothing shows now
         ParameterNames(module.get_network(), [module.tf_import["names"]], module).resolve(recipe)
-        notes += _account_for_recipe(recipe, module)
-    notes += _load_slots(module, graph, training, translation)
-    _load_averages(module, graph, training, translation)
-    write_checkpoint(take_snapshot(module), folder / CHECKPOINT)
+    return module
 
-    names = [translation.input_names[ref] for ref in inputs]
+
+def write_run(
+    folder: Path, module: StepModule, batch: Sequence[str], recipe: Recipe | None
+) -> None:
+    """Write the module's checkpoint, and `fit.yaml` for batches with these parts."""
+    write_checkpoint(take_snapshot(module), folder / CHECKPOINT)
     has_end = recipe is not None and recipe.end_epoch is not None
-    write_text(folder / "fit.yaml", _fit_settings(names, None if has_end else training.step))
-    return notes
+    write_text(folder / "fit.yaml", _fit_settings(batch, None if has_end else module.global_step))
 
 
 def import_training(folder: Path) -> ModuleType:
@@ -134,8 +159,10 @@ def _account_for_others(
         )
 
 
-def _account_for_recipe(recipe: Recipe, module: StepModule) -> Iterator[str]:
+def account_for_recipe(recipe: Recipe | None, module: StepModule) -> Iterator[str]:
     """Refuse layers that the network lacks, and say what the recipe leaves to the user."""
+    if recipe is None:
+        return
     for modifier, _ in make_plans(recipe, module.get_network(), module):
         yield (
             f"{modifier.where}: quantization in the {modifier.form} form. If its keys fit both "
@@ -192,12 +219,21 @@ def _laid_out(
     graph: Graph, translation: Translation, twins: Mapping[str, str], like: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """The values of each variable's twin, such as a slot, in the layouts of its parameters."""
+    keys = {variable: str(graph.variables[twin].key) for variable, twin in twins.items()}
+    return read_like(translation, keys, like)
+
+
+def read_like(
+    translation: Translation, twins: Mapping[str, str], like: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A tensor of the checkpoint for each variable, in the layouts of the variable's parameters."""
+    graph = translation.graph
     matches: list[Match] = [m for variable in twins for m in translation.homes[variable]]
-    keys = {graph.variables[v].key: graph.variables[twin].key for v, twin in twins.items()}
+    keys = {graph.variables[variable].key: twin for variable, twin in twins.items()}
 
     def read(key: str) -> Tensor:
         assert graph.checkpoint is not None
-        return read_tensor(graph.checkpoint, keys[key] or key)
+        return read_tensor(graph.checkpoint, keys[key])
 
     return {
         name: assemble(own, read, torch.zeros_like(like[name]))

@@ -14,7 +14,9 @@ from torch import nn
 
 from torchport.translation.canned import DRAFT_FILE, Draft, draft_estimator
 from torchport.translation.choosing import Choice, choose
+from torchport.translation.choosing_compiled import choose_compiled, with_training
 from torchport.translation.ir import Request
+from torchport.translation.keras_training.plan import kept_apart
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
 from torchport.translation.reading import read_model
@@ -121,8 +123,12 @@ def translate(
             loss=loss,
             signature=signature,
             modes=mode_placeholders(graph),
-            must_train=recipe is not None,
+            must_train=recipe is not None and not graph.keras,
         )
+        if graph.keras and train_op is not False:
+            choose_compiled(
+                graph, choice, allow_missing=allow_missing, must_train=pruning is not None
+            )
 
         def write() -> TranslationReport:
             translation = _translate(graph, choice, allow_missing, check, begin)
@@ -131,9 +137,12 @@ def translate(
                 if choice.training is tried:
                     break
                 translation = _translate(graph, choice, allow_missing, check, begin)
+            while choice.compiled and (plan := kept_apart(choice.compiled, translation)):
+                choice.compiled = plan
+                translation = _translate(graph, choice, allow_missing, check, begin)
             begin("Writing")
             report = TranslationReport.of(translation, folder, choice.reasons)
-            report.training = choice.training
+            report.training = choice.training or choice.compiled
             report.notes += choice.notes
             report.warnings += choice.warnings
             with atomic_folder(folder, overwrite=overwrite) as partial:
@@ -144,6 +153,13 @@ def translate(
                     report.notes += write_training(
                         partial, translation, choice.training, pruning, steps_per_epoch
                     )
+                elif (plan := choice.compiled) is not None:
+                    from torchport.translated_keras import write_keras_training
+
+                    report.warnings += plan.warnings
+                    report.notes += write_keras_training(
+                        partial, translation, plan, pruning, steps_per_epoch
+                    )
                 report.files = sorted(file.name for file in partial.iterdir())
                 _warn(report.warnings)  # before the folder is there, since a filter may raise
             return report
@@ -153,7 +169,7 @@ def translate(
         except CheckpointError:
             raise  # the network needs the same files
         except TorchportError as error:
-            if choice.training is None or train_op or loss or pruning is not None:
+            if not (choice.training or choice.compiled) or train_op or loss or pruning is not None:
                 raise
             choice.leave_training(error)
         return write()
@@ -217,6 +233,8 @@ def _translate(
             keeps_masks=training.keeps_masks,
             apart=training.apart,
         )
+    if choice.compiled:
+        request = with_training(request, choice.compiled)
     return translate_graph(graph, request, allow_missing=allow_missing, check=check, progress=begin)
 
 

@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torchport.translation.keras import keras_graph
+from torchport.translation.keras_training.optimizers import older_settings, trainable_tensors
 from torchport_compat.checkpoint import Checkpoint
-from torchport_compat.checkpoint.locate import natural_key
+from torchport_compat.checkpoint.keras_state import (
+    has_alternating_slots,
+    optimizer_kind,
+    read_optimizer_state,
+)
 from torchport_compat.checkpoint.roles import Kind, Role
-from torchport_compat.checkpoint.roles.keras import NUMBERED_VARIABLE
 from torchport_compat.checkpoint.roles.names import family_of
-from torchport_compat.mapping.checkpoint_metadata import CheckpointMetadata
+from torchport_compat.errors import CheckpointError
 
 _RATES = ("learning_rate", "current_learning_rate", "lr")
-_NUMBERED_SLOTS = {"Adam": ("m", "v"), "SGD": ("momentum",)}  # each weight's, one after another
 
 
 def keras_settings(checkpoint: Checkpoint, roles: Mapping[str, Role]) -> dict[str, Any]:
@@ -20,9 +24,11 @@ def keras_settings(checkpoint: Checkpoint, roles: Mapping[str, Role]) -> dict[st
     `family` is Keras's name for its kind, if the file says.
     """
     settings = checkpoint.keras_optimizer()
-    if kind := settings.get("class_name"):
-        kind = kind.rpartition(">")[2]
-        settings["family"] = family_of(kind) or kind
+    kind = optimizer_kind(settings)
+    if kind and not has_alternating_slots(checkpoint, settings):
+        settings |= older_settings(kind, settings)
+    if kind := kind or settings.get("class_name", "").rpartition(">")[2]:
+        settings["family"] = keras_family(kind)
     for name, role in roles.items():
         if role.kind is Kind.OTHER and role.slot and not role.optimizer:
             info = checkpoint.info(name)
@@ -32,34 +38,25 @@ def keras_settings(checkpoint: Checkpoint, roles: Mapping[str, Role]) -> dict[st
     return settings | ({"lr": rates[0]} if rates else {})
 
 
-def name_numbered_slots(
-    checkpoint: Checkpoint, roles: Mapping[str, Role], metadata: CheckpointMetadata, family: str
-) -> dict[str, Role]:
-    """The roles of a `.keras` file's slots, which follow the order of the trainable weights.
+def keras_family(kind: str) -> str:
+    """The name under which slots know one of Keras's optimizers."""
+    return "Adam" if kind == "AdamW" else family_of(kind) or kind
+
+
+def name_keras_slots(checkpoint: Checkpoint, family: str | None) -> dict[str, Role]:
+    """The roles of a Keras file's slots, which follow the order of the trainable weights.
 
     None is named unless the configuration gives that order, and every shape bears it out.
     """
-    numbered = [
-        name for name in sorted(roles, key=natural_key) if NUMBERED_VARIABLE.fullmatch(name)
-    ]
-    slots = [name for name in numbered if roles[name] == Role(Kind.SLOT)]
-    weights = [name for name in numbered if roles[name].kind is Kind.WEIGHT]
-    if family not in _NUMBERED_SLOTS or not all(name in metadata.order for name in weights):
+    if family is None or not checkpoint.keras_optimizer_values():
         return {}
-    layers: dict[int, list[str]] = {}
-    for name in weights:
-        layers.setdefault(metadata.order[name], []).append(name)
-    trained = []
-    for _, names in sorted(layers.items()):
-        config = metadata.config(names[0])
-        if len({name.rpartition("/")[0] for name in names}) > 1:
-            return {}  # a layer's parts are stored by the alphabet
-        if config.get("trainable", True):
-            trained += names[:-2] if config.get("class_name") == "BatchNormalization" else names
-    wanted = [(owner, slot) for owner in trained for slot in _NUMBERED_SLOTS[family]]
-    if [checkpoint.info(n).shape for n in slots] != [checkpoint.info(n).shape for n, _ in wanted]:
+    try:
+        graph = keras_graph(checkpoint)
+    except CheckpointError:  # a subclassed model, whose order only its code knows
         return {}
+    slots = read_optimizer_state(checkpoint, trainable_tensors(graph)).slots or {}
     return {
         name: Role(Kind.SLOT, owner, slot, optimizer_name=family)
-        for name, (owner, slot) in zip(slots, wanted, strict=True)
+        for owner, own in slots.items()
+        for slot, name in own.items()
     }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport.migrate.beside_translation import compare_with_translation, translated_graph
-from torchport.migrate.keras_optimizer import keras_settings, name_numbered_slots
+from torchport.migrate.keras_optimizer import keras_settings, name_keras_slots
 from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
 from torchport.migrate.setting_checks.layers import setting_problems
 from torchport.migrate.setting_checks.training import graph_problems, keras_problems
@@ -119,7 +119,7 @@ def load_tf_checkpoint(
                 "normalized."
             )
         step, settings = report.global_step, keras_settings(checkpoint, roles) if optimizers else {}
-        roles |= name_numbered_slots(checkpoint, roles, metadata, settings.get("family", ""))
+        roles |= name_keras_slots(checkpoint, settings.get("family"))
         slots = SlotReader(checkpoint, roles, plan.matches, tensors, step, metadata.graph)
         pending = slots.read(optimizers, updates)
 

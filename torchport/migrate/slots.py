@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchport.migrate.keras_optimizer import keras_family
 from torchport.migrate.update_counts import UpdateCounts
 from torchport.optim import TFOptimizer
+from torchport.optim.keras.base import KerasOptimizer
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.mapping.forward_graph import ForwardGraph
@@ -50,6 +52,8 @@ def slot_layout(optimizer: Optimizer, group: Group) -> SlotLayout:
         ours = next(
             c for c in type(optimizer).__mro__ if c.__module__.startswith("torchport.optim")
         )
+        if isinstance(optimizer, KerasOptimizer):
+            return SlotLayout(keras_family(ours.__name__), optimizer.slot_names)
         return SlotLayout(ours.__name__.removesuffix("Optimizer"), optimizer.slot_names)
     if isinstance(optimizer, torch.optim.SGD) and not group["dampening"]:
         if not group["momentum"]:
@@ -169,22 +173,28 @@ class SlotReader:
         chosen = {m.variable: self._next_slots(m.variable, name, needs, optimizer) for m in matches}
         if not matches or not needs.keys or not all(chosen.values()):
             return {}
-        if not group["lr"] and any(self._is_velocity(names[0]) for names in chosen.values()):
+        velocities = [self._is_velocity(names[0]) for names in chosen.values()]
+        is_velocity = needs.family == "Momentum" and all(velocities)
+        if is_velocity and not group["lr"]:
             return {}
         state = {}
         for index, key in enumerate(needs.keys):
             slots = {variable: names[index] for variable, names in chosen.items()}
             self._carried.slots |= dict.fromkeys(slots.values(), name)
             if key is not None:
-                state[key] = self._laid_out(parameter, matches, slots, group)
+                state[key] = self._laid_out(parameter, matches, slots, group, is_velocity)
         return state
 
     def _laid_out(
-        self, parameter: Tensor, matches: Sequence[Match], slots: Mapping[str, str], group: Group
+        self,
+        parameter: Tensor,
+        matches: Sequence[Match],
+        slots: Mapping[str, str],
+        group: Group,
+        is_velocity: bool,
     ) -> Tensor:
         """One slot, as a new tensor on the CPU with the parameter's dtype and strides."""
         slot = torch.empty_like(parameter, device="cpu")
-        is_velocity = all(map(self._is_velocity, slots.values()))
         first = slots[matches[0].variable]
         if not is_velocity and read_into(slot, matches, self._checkpoint, first):
             return slot
@@ -224,6 +234,7 @@ class SlotReader:
         else:
             by_name = {self._roles[name].slot: name for name in reversed(free)}
             wanted = _KERAS_SLOT_NAMES.get(needs.family or "", ())
+            wanted = optimizer.slot_names if isinstance(optimizer, KerasOptimizer) else wanted
             found = [by_name[slot] for slot in wanted] if by_name.keys() >= set(wanted) else []
         self._taken.update((name, parameter) for name in found)
         return found
@@ -232,7 +243,8 @@ class SlotReader:
         """The count of the optimizer that `slot` was assigned to."""
         if family != "Adam":
             return self._counts.plain(place[0])
-        betas = group.get("betas") or (group["beta1"], group["beta2"])
+        keys = ("beta_1", "beta_2") if "beta_1" in group else ("beta1", "beta2")
+        betas = group.get("betas") or [group[key] for key in keys]
         return self._counts.adam(betas, place, self._roles[slot].owner or "", slot)
 
 

@@ -1,5 +1,6 @@
 """The optimizers and decay schedules of `tf.train`, with TensorFlow's arithmetic."""
 
+from torchport.optim import keras
 from torchport.optim.adaptive import (
     AdadeltaOptimizer,
     AdagradOptimizer,
@@ -52,6 +53,7 @@ __all__ = [
     "create",
     "exponential_decay",
     "inverse_time_decay",
+    "keras",
     "linear_cosine_decay",
     "natural_exp_decay",
     "noisy_linear_cosine_decay",

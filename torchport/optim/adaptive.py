@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchport.optim.base import Group, TFOptimizer
@@ -54,31 +55,7 @@ class AdamOptimizer(TFOptimizer):
         super().__init__(params, learning_rate, name, beta1=beta1, beta2=beta2, epsilon=epsilon)
 
     def _update(self, bucket: Bucket, group: Group) -> None:
-        means, squares = bucket.slots
-        beta1, beta2 = bucket.rounded(group["beta1"]), bucket.rounded(group["beta2"])
-        rate = group["lr"] * math.sqrt(1 - beta2**bucket.updates) / (1 - beta1**bucket.updates)
-        if bucket.fusable:
-            fused_adam(
-                bucket.params,
-                bucket.grads,
-                means,
-                squares,
-                [],
-                bucket.late_steps(),
-                lr=rate,
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=0.0,
-                eps=group["epsilon"],
-                amsgrad=False,
-                maximize=False,
-            )
-            return
-        torch._foreach_lerp_(means, bucket.grads, 1 - beta1)
-        average_squares(squares, bucket.grads, beta2)
-        divisors = torch._foreach_sqrt(squares)
-        torch._foreach_add_(divisors, group["epsilon"])
-        add_ratio(bucket.params, means, divisors, bucket.varying(-rate))
+        adam_step(bucket, group, group["beta1"], group["beta2"], bucket.grads)
 
 
 class RMSPropOptimizer(TFOptimizer):
@@ -243,11 +220,50 @@ class AdadeltaOptimizer(TFOptimizer):
         super().__init__(params, learning_rate, name, rho=rho, epsilon=epsilon)
 
     def _update(self, bucket: Bucket, group: Group) -> None:
-        squares, squared_moves = bucket.slots
-        rho, epsilon = bucket.rounded(group["rho"]), group["epsilon"]
-        average_squares(squares, bucket.grads, rho)
-        moves = padded_roots(squared_moves, epsilon)
-        torch._foreach_div_(moves, padded_roots(squares, epsilon))
-        torch._foreach_mul_(moves, bucket.grads)
-        average_squares(squared_moves, moves, rho)
-        add_scaled(bucket.params, moves, bucket.varying(-group["lr"]))
+        adadelta_step(bucket, group, bucket.grads)
+
+
+def adam_step(
+    bucket: Bucket, group: Group, beta1: float, beta2: float, sizes: list[Tensor]
+) -> None:
+    """Adam's rule, which squares `sizes` for the gradients. A third slot makes it AMSGrad."""
+    means, squares, *largest = bucket.slots
+    beta1, beta2 = bucket.rounded(beta1), bucket.rounded(beta2)
+    rate = group["lr"] * math.sqrt(1 - beta2**bucket.updates) / (1 - beta1**bucket.updates)
+    if bucket.fusable and sizes is bucket.grads:
+        fused_adam(
+            bucket.params,
+            bucket.grads,
+            means,
+            squares,
+            largest[0] if largest else [],
+            bucket.late_steps(),
+            lr=rate,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=0.0,
+            eps=group["epsilon"],
+            amsgrad=bool(largest),
+            maximize=False,
+        )
+        return
+    torch._foreach_lerp_(means, bucket.grads, 1 - beta1)
+    average_squares(squares, sizes, beta2)
+    if largest:
+        torch._foreach_maximum_(largest[0], squares)
+    divisors = torch._foreach_sqrt(bucket.slots[-1])
+    torch._foreach_add_(divisors, group["epsilon"])
+    add_ratio(bucket.params, means, divisors, bucket.varying(-rate))
+
+
+def adadelta_step(bucket: Bucket, group: Group, sizes: list[Tensor]) -> None:
+    """Adadelta's rule, which squares `sizes` for the gradients."""
+    squares, squared_moves = bucket.slots
+    rho, epsilon = bucket.rounded(group["rho"]), group["epsilon"]
+    average_squares(squares, sizes, rho)
+    ratios = padded_roots(squared_moves, epsilon)
+    torch._foreach_div_(ratios, padded_roots(squares, epsilon))
+    moves = torch._foreach_mul(ratios, bucket.grads)
+    is_plain = sizes is bucket.grads
+    average_squares(squared_moves, moves if is_plain else torch._foreach_mul(ratios, sizes), rho)
+    add_scaled(bucket.params, moves, bucket.varying(-group["lr"]))

@@ -178,6 +178,10 @@ class TFOptimizer(Optimizer):
     def _slot_names(self, group: Group) -> tuple[str, ...]:
         return tuple(self._slots)
 
+    def _takes_dense(self, group: Group) -> bool:
+        """Whether a sparse gradient counts as zero in the rows that it leaves out."""
+        return self._updates_absent_rows
+
     def _step_group(self, number: int, group: Group) -> None:
         names = self._slot_names(group)
         buckets: dict[object, Bucket] = {}
@@ -190,7 +194,7 @@ class TFOptimizer(Optimizer):
                 state.update(self._first_state(parameter, group))
             state["step"] = updates = state["step"] + 1
             if grad.is_sparse or (number, index) in self._tables:
-                if not self._updates_absent_rows:
+                if not self._takes_dense(group):
                     self._update_rows(parameter, [state[name] for name in names], updates, group)
                     continue
                 grad = grad.to_dense()

@@ -56,6 +56,7 @@ class LookupGradients:
 
     Args:
         *embeddings: The embedding layers to track.
+        keep: Whether clipping leaves the rows, for the `count_lookups` of a Keras optimizer.
 
     Example:
         >>> words = nn.Embedding(3, 1)
@@ -66,8 +67,8 @@ class LookupGradients:
         tensor([2.])
     """
 
-    def __init__(self, *embeddings: nn.Embedding) -> None:
-        self._embeddings = embeddings
+    def __init__(self, *embeddings: nn.Embedding, keep: bool = False) -> None:
+        self._embeddings, self._keeps = embeddings, keep
         self._sums: dict[nn.Module, _Sums] = {}
         self._hooks = [
             layer.register_forward_hook(self._note_lookup, with_kwargs=True) for layer in embeddings
@@ -78,13 +79,23 @@ class LookupGradients:
 
         A ratio holds however the gradient is scaled later, by ranks, batches or mixed precision.
         """
-        if (sums := self._take(parameter)) is None:
+        if (sums := self._take(parameter, self._keeps)) is None:
             return 1.0
         zero = parameter.new_zeros(())
         squares = sum((rows.square().sum() for _, rows in sums.lookups), zero)
         theirs = writable_values(sums.unlooked()).square().sum() + _over_ranks(squares)
         true = writable_values(_over_ranks(sums.whole)).square().sum()
         return torch.where(true > 0, theirs / true, 1.0)
+
+    @torch.no_grad()
+    def take_norms(self, parameter: Tensor, order: int) -> Tensor | None:
+        """For each number of a table, the norm of what the lookups gave it. Starts anew."""
+        if (sums := self._take(parameter)) is None or parameter.grad is None:
+            return None
+        whole = writable_values(_over_ranks(sums.whole)).norm()
+        scale = torch.where(whole > 0, writable_values(parameter.grad).norm() / whole, 0.0)
+        powers = _over_ranks(sums.added(lambda rows: (scale * rows).abs() ** order))
+        return powers.to_dense() ** (1 / order)
 
     @torch.no_grad()
     def clip_by_value(self, parameters: Iterable[Tensor], low: float, high: float) -> None:
@@ -95,14 +106,16 @@ class LookupGradients:
         for parameter in parameters:
             if (gradient := parameter.grad) is None:
                 continue
-            if (sums := self._take(parameter)) is not None:
+            if (sums := self._take(parameter, self._keeps)) is not None:
                 rest, whole = sums.unlooked(), writable_values(_over_ranks(sums.whole)).norm()
                 if whole > 0:
                     # Ranks, accumulation and mixed precision have scaled the gradient since.
                     scale = writable_values(gradient).norm() / whole
                     writable_values(rest).mul_(scale).clamp_(low, high)
-                    rows = sums.added(partial(_scaled_and_clamped, scale, low, high))
-                    parameter.grad = _over_ranks(rows) + rest
+                    for _, rows in sums.lookups:
+                        rows.mul_(scale).clamp_(low, high)
+                    sums.whole = sums.added(lambda rows: rows)
+                    parameter.grad = _over_ranks(sums.whole) + rest
                     continue
             writable_values(gradient).clamp_(low, high)
 
@@ -119,7 +132,7 @@ class LookupGradients:
         for hook in self._hooks:
             hook.remove()
 
-    def _take(self, parameter: Tensor) -> _Sums | None:
+    def _take(self, parameter: Tensor, keep: bool = False) -> _Sums | None:
         layers = [layer for layer in self._embeddings if layer.weight is parameter]
         if not layers or parameter.grad is None:
             return None
@@ -129,6 +142,8 @@ class LookupGradients:
             sums.hook.remove()
         if not parameter.grad.is_sparse:
             sums.whole = sums.whole.to_dense()
+        if keep:
+            self._sums[layers[0]] = sums
         return sums
 
     def _note_lookup(
@@ -152,13 +167,9 @@ class LookupGradients:
         return {**vars(self), "_sums": {}}
 
 
-def _scaled_and_clamped(scale: Tensor, low: float, high: float, rows: Tensor) -> Tensor:
-    return (scale * rows).clamp(low, high)
-
-
 def _over_ranks(tensor: Tensor) -> Tensor:
     if distributed.is_available() and distributed.is_initialized():
-        distributed.all_reduce(tensor)
+        distributed.all_reduce(tensor := tensor.clone())
     return tensor
 
 

@@ -7,12 +7,14 @@ from torchport_compat import checks
 _BOUNDS: dict[str, dict[str, float]] = {
     "beta1": {"least": 0, "below": 1},
     "beta2": {"least": 0, "below": 1},
+    "beta_1": {"least": 0, "below": 1},
+    "beta_2": {"least": 0, "below": 1},
     "decay": {"least": 0, "most": 1},
     "rho": {"least": 0, "most": 1},
     "initial_gradient_squared_accumulator_value": {"above": 0},
     "learning_rate_power": {"most": 0},
 }
-_SWITCHES = ("centered", "use_nesterov")
+_SWITCHES = ("amsgrad", "centered", "epsilon_in_root", "nesterov", "use_nesterov")
 
 
 def check_setting(name: str, value: Any, *, positive: bool = False) -> float | bool:

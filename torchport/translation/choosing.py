@@ -7,6 +7,7 @@ from textwrap import indent
 from typing import Any, Literal
 
 from torchport.translation import edges
+from torchport.translation.keras_training.plan import KerasTraining
 from torchport.translation.reach import downstream
 from torchport.translation.training.analysis import analyse, training_ops
 from torchport.translation.training.plan import Training
@@ -27,6 +28,7 @@ class Choice:
         fixed: Tensors that become constants.
         names: The keys that a signature has for tensors.
         training: What the training op does, or None.
+        compiled: What training a Keras model does, or None.
         reasons: Why the "inputs", the "outputs" and the "training op" were chosen, unless named.
         notes: Why there is no training, and how to get it.
         warnings: Why a training op that was found cannot be carried over.
@@ -37,13 +39,14 @@ class Choice:
     fixed: dict[Ref, Any] = field(default_factory=dict)
     names: dict[Ref, str] = field(default_factory=dict)
     training: Training | None = None
+    compiled: KerasTraining | None = None
     reasons: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def leave_training(self, error: Exception) -> None:
         """Go on without training that nobody asked for, and that failed."""
-        self.training = None
+        self.training = self.compiled = None
         self.warnings.append(f"Only the network was translated. {error}")
 
 

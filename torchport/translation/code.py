@@ -32,7 +32,7 @@ def code(template: str, *args: Any) -> Code:
     return Code(template, args)
 
 
-def call(function: str | Callable[..., Any], /, *args: Any, **keywords: Any) -> Code:
+def call(function: str | Code | Callable[..., Any], /, *args: Any, **keywords: Any) -> Code:
     """A call of a dotted name or of a helper, such as `call("F.pad", x, [1, 1], value=1)`."""
     holes = ", ".join([*["{}"] * len(args), *(f"{keyword}={{}}" for keyword in keywords)])
     if isinstance(function, str):

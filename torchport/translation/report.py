@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from torchport.translation.comparison import comparison_commands
 from torchport.translation.ir import FORWARD
+from torchport.translation.keras_training.plan import KerasTraining
+from torchport.translation.keras_training.summary import summarize_keras
 from torchport.translation.pipeline import LayerRow, Translation
 from torchport.translation.training.plan import Training
 from torchport.translation.training.summary import summarize
@@ -50,7 +52,7 @@ class TranslationReport:
     check: Any
     missing: list[str]
     comparison: list[list[Any]]
-    training: Training | None = None
+    training: Training | KerasTraining | None = None
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -94,7 +96,10 @@ class TranslationReport:
                 f"{counted(len(rows), 'layer')}, with {share:.1%} of the {self.weights:,} weights:"
             )
             lines += ["", heading, *(f"  {line}" for line in shown)]
-        if self.training:
+        if isinstance(self.training, KerasTraining):
+            lines += ["", "Training, as it was compiled:"]
+            lines.append(indent(table(list(summarize_keras(self.training))), "  "))
+        elif self.training:
             reason = f" ({self.reasons['training op']})" if "training op" in self.reasons else ""
             lines += ["", printable(f"Training op {self.training.op}{reason}:")]
             lines.append(indent(table(list(summarize(self.training))), "  "))

@@ -84,6 +84,10 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """The settings of a compiled Keras model's optimizer, with its `class_name`."""
         return {}
 
+    def keras_optimizer_values(self) -> list[str]:
+        """The tensors of a Keras file's optimizer, in the order in which it made them."""
+        return []
+
     def keras_version(self) -> str | None:
         """The version of Keras that wrote the file, where it says."""
         return None

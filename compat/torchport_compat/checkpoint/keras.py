@@ -57,6 +57,12 @@ class KerasCheckpoint(Checkpoint):
     def keras_optimizer(self) -> dict[str, Any]:
         return optimizer_settings(self.keras_compile_config())
 
+    def keras_optimizer_values(self) -> list[str]:
+        listed = self._attribute("optimizer_weights", "weight_names")
+        names = [re.sub("/+", "/", f"optimizer_weights/{name}") for name in listed]
+        numbered = filter(re.compile(r"optimizer[/\\]vars/\d+").fullmatch, self)
+        return [name for name in names if name in self] or sorted(numbered, key=natural_key)
+
     def keras_version(self) -> str | None:
         listed = "".join(self._attribute("", "keras_version"))
         return (

@@ -46,10 +46,16 @@ def _described(folder: Path) -> Any:
 
 
 def optimizer_settings(compiled: Any) -> dict[str, Any]:
-    """The optimizer's part of the arguments of `compile`, with its `class_name`."""
+    """The optimizer's part of the arguments of `compile`, with its `class_name`.
+
+    Of a LossScaleOptimizer it is that of the optimizer inside, with `is_loss_scaled`.
+    """
     if not isinstance(compiled, dict):
         return {}
     entry = compiled.get("optimizer_config") or compiled.get("optimizer")
     if not isinstance(entry, dict) or not isinstance(entry.get("config"), dict):
         return {"class_name": entry} if isinstance(entry, str) else {}
+    inner = entry["config"].get("inner_optimizer") or entry["config"].get("optimizer")
+    if "LossScaleOptimizer" in str(entry.get("class_name")) and isinstance(inner, dict):
+        return optimizer_settings({"optimizer": inner}) | {"is_loss_scaled": True}
     return {**entry["config"], "class_name": str(entry.get("class_name"))}

@@ -85,7 +85,7 @@ def read_metadata(checkpoint: Checkpoint) -> CheckpointMetadata:
     if checkpoint.graph_path:
         metadata.graph = _read_graph(checkpoint.graph_path, checkpoint)
     config = checkpoint.keras_config()
-    metadata.configs = dict(_layer_configs(config))
+    metadata.configs = dict(layer_configs(config))
     if (objects := checkpoint.object_graph()) is not None:
         _read_objects(metadata, objects.nodes)
         if config and not metadata.graph:
@@ -165,7 +165,8 @@ def _trained_variables(nodes: Any) -> list[str]:
     ]
 
 
-def _layer_configs(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+def layer_configs(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the settings of each layer in a Keras configuration, with its `class_name`."""
     pending = [config]
     while pending:
         item = pending.pop()

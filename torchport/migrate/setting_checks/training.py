@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torchport.migrate.slots import slot_layout
 from torchport.nn import regularization_loss
 from torchport.optim import TFOptimizer
+from torchport.optim.keras.base import KerasOptimizer
 from torchport_compat.graph import Graph
 from torchport_compat.mapping.plan import MappingPlan
 from torchport_compat.printing import listed
@@ -56,10 +57,12 @@ def keras_problems(
     group, family = optimizer.param_groups[0], settings.get("family")
     ours = slot_layout(optimizer, group).family
     numbers = {k: v for k, v in settings.items() if isinstance(v, int | float)}
-    if family == "SGD":
+    if family == "SGD" and not isinstance(optimizer, KerasOptimizer):
         family = "Momentum" if numbers.get("momentum") else "GradientDescent"
     if family not in (None, ours):
         yield f"The optimizer is {type(optimizer).__name__}, but Keras's was {settings['family']}."
+    elif isinstance(optimizer, KerasOptimizer):
+        yield from differing_settings(optimizer, group, numbers)
     else:
         shared = ("lr", "momentum", "epsilon", "rho", *_KERAS_SETTINGS)
         recorded = {_KERAS_SETTINGS.get(key, key): numbers[key] for key in shared if key in numbers}
@@ -67,11 +70,18 @@ def keras_problems(
     if isinstance(settings.get("lr"), dict) or numbers.get("decay"):
         yield "Keras's learning rate followed a schedule. Give the optimizer the same schedule."
     for key in ("weight_decay", "amsgrad"):
-        if numbers.get(key) and not group.get(key):
+        if numbers.get(key) and not group.get(key) and not isinstance(optimizer, KerasOptimizer):
             yield f"Keras's optimizer had {key}={numbers[key]:g}, and this one has none."
     for key, how in _KERAS_CLIPS.items():
         if numbers.get(key):
             yield f"Keras clipped the gradients {how} {numbers[key]:g}. {_CLIP_TOO}"
+    tables = [name for name, layer in layers.items() if layer.get("class_name") == "Embedding"]
+    if tables and "loss_scale_factor" in settings and settings.get("family") != "SGD":
+        yield (
+            f"Keras 3 squared the gradient of each lookup in {listed(tables)} before it added "
+            "those of one word. To follow it, call `count_lookups` of a torchport.optim.keras "
+            "optimizer before each step."
+        )
     penalized = [
         name
         for name, layer in layers.items()

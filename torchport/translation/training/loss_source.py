@@ -57,8 +57,7 @@ class LossWriter:
         own = [self._compute_losses(), self._evaluate_batch()]
         yield self._translation.method(LOSS, self._writer.file)
         for penalties, method in self._penalties.items():
-            body = list(self._penalty(penalties))
-            yield self._writer.block(f"def {method}(self) -> Tensor", body)
+            yield penalty_method(self._writer, method, penalties)
         yield from own
         for_network = self._translation.arguments[FORWARD]
         if list(for_network) != list(self.inputs)[:1]:
@@ -150,23 +149,6 @@ class LossWriter:
             return f"({own} * {self._results[part.direction]}.detach()).sum()"
         return own if self._translation.graph.spec(part.tensor).shape == () else f"{own}.sum()"
 
-    def _penalty(self, penalties: Sequence[Penalty]) -> Iterator[ast.stmt]:
-        terms = []
-        kinds = ["square" if penalty.power == 2 else "abs" for penalty in penalties]
-        names = Namespace().take_all([{"square": "squares", "abs": "sizes"}[k] for k in kinds])
-        for (scale, _, variables), kind, own in zip(penalties, kinds, names, strict=True):
-            chosen = self._writer.parameters(
-                {p: None for v in variables for p in self._writer.homes[v]}
-            )
-            if chosen.template.startswith("[own for"):
-                yield from self._writer.lines("weights = {}", chosen)
-                chosen = code("weights")
-            yield from self._writer.lines(
-                f"{own} = [weight.{kind}().sum() for weight in {{}}]", chosen
-            )
-            terms.append(code(f"{{}} * torch.stack({own}).sum()", scale))
-        yield from self._writer.lines("return {}", _added(terms))
-
     def _varying_settings(self) -> Iterator[ast.stmt]:
         """The rates that are fed, and the other settings that are no constants."""
         names = {STEP: "self.global_step", **self._writer.computed}
@@ -181,6 +163,22 @@ class LossWriter:
                         "self.named_optimizers[{}].param_groups[{}][{}] = {}",
                         *(optimizer.name, index, key, rate_expression(term, names)),
                     )
+
+
+def penalty_method(writer: Writer, title: str, penalties: Sequence[Penalty]) -> ast.stmt:
+    """A method that adds up penalties on the network's weights."""
+    body, terms = [], []
+    kinds = ["square" if penalty.power == 2 else "abs" for penalty in penalties]
+    names = Namespace().take_all([{"square": "squares", "abs": "sizes"}[k] for k in kinds])
+    for (scale, _, variables), kind, own in zip(penalties, kinds, names, strict=True):
+        chosen = writer.parameters({p: None for v in variables for p in writer.homes[v]})
+        if chosen.template.startswith("[own for"):
+            body += writer.lines("weights = {}", chosen)
+            chosen = code("weights")
+        body += writer.lines(f"{own} = [weight.{kind}().sum() for weight in {{}}]", chosen)
+        terms.append(code(f"{{}} * torch.stack({own}).sum()", scale))
+    body += writer.lines("return {}", _added(terms))
+    return writer.block(f"def {title}(self) -> Tensor", body)
 
 
 def _added(values: Sequence[Any]) -> Any:

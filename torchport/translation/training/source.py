@@ -87,7 +87,15 @@ def training_source(
         *_before_update(writer, optimizers, averaging(writer, training, translation, "before")),
         *after_step(writer, training, translation),
     ]
-    if tables := _sparse_embeddings(writer, training, network):
+    return module_source(writer, body, _sparse_embeddings(writer, training, network), pruning)
+
+
+def module_source(
+    writer: Writer, body: list[ast.stmt], tables: Sequence[ast.expr], pruning: Pruning | None
+) -> str:
+    """Finish a file with the class that has `body`, and `load`. `tables` have sparse gradients."""
+    file = writer.file
+    if tables:
         start = [
             docstring("XLA has no sparse tensors.", 2),
             *writer.lines("super().on_fit_start()"),
@@ -108,29 +116,43 @@ def training_source(
 def _setup(
     writer: Writer, training: Training, network: torch.nn.Module, pruning: Pruning | None
 ) -> Iterator[ast.stmt]:
-    yield from writer.lines("super().__init__()\nself.network = Net()")
-    if training.averages_beside(writer.homes):
-        yield from writer.lines("self.averaged = Net().requires_grad_(False)")
-    trained = set(writer.names(training.updates))
     parameters = dict(network.named_parameters())
     if stuck := [u for u in training.updates if not parameters.keys() >= set(writer.names([u]))]:
         raise TrainingError(stuck[0].node, "trains a variable that the network holds as a buffer")
-    if frozen := [
-        n for n, weight in parameters.items() if weight.requires_grad and n not in trained
-    ]:
-        freeze = writer.lines("weight.requires_grad_(False)")
-        yield from writer.for_each(frozen, freeze)
+    is_averaged = bool(training.averages_beside(writer.homes))
+    yield from network_setup(
+        writer, network, writer.names(training.updates), is_averaged=is_averaged
+    )
     for table in _sparse_embeddings(writer, training, network):
         yield from writer.lines("{}.sparse = True", table)
     if counted := list(filter(optimizer_source.counts_lookups, training.updates)):
         layers = [_embedding(writer, network, update) for update in counted]
         yield from writer.lines("self.lookups = {}", call("optim.LookupGradients", *layers))
-    if pruning is not None:
-        arguments, options = [], dict[str, Any]()
-        if pruning.has_recipe:
-            arguments.append(code("Path(__file__).with_name({})", RECIPE))
-            options = {"steps_per_epoch": pruning.steps_per_epoch, "keep_learning_rate": True}
-        yield from writer.lines("self.recipe = {}", call("RecipeCallback", *arguments, **options))
+    yield from recipe_setup(writer, pruning)
+
+
+def network_setup(
+    writer: Writer, network: torch.nn.Module, trained: Sequence[str], *, is_averaged: bool
+) -> list[ast.stmt]:
+    """The start of `__init__`: the network, with all but the `trained` parameters frozen."""
+    body = writer.lines("super().__init__()\nself.network = Net()")
+    if is_averaged:
+        body += writer.lines("self.averaged = Net().requires_grad_(False)")
+    kept = set(trained)
+    if frozen := [n for n, w in network.named_parameters() if w.requires_grad and n not in kept]:
+        body += writer.for_each(frozen, writer.lines("weight.requires_grad_(False)"))
+    return body
+
+
+def recipe_setup(writer: Writer, pruning: Pruning | None) -> list[ast.stmt]:
+    """The statement of `__init__` that makes the callback which prunes."""
+    if pruning is None:
+        return []
+    arguments, options = [], dict[str, Any]()
+    if pruning.has_recipe:
+        arguments.append(code("Path(__file__).with_name({})", RECIPE))
+        options = {"steps_per_epoch": pruning.steps_per_epoch, "keep_learning_rate": True}
+    return writer.lines("self.recipe = {}", call("RecipeCallback", *arguments, **options))
 
 
 def _sparse_embeddings(
@@ -165,6 +187,11 @@ def _before_update(
         if own and len(optimizers) > 1:
             own = [writer.block("if optimizer is self.named_optimizers[{}]", own, optimizer.name)]
         body += own
+    return before_step_method(writer, body)
+
+
+def before_step_method(writer: Writer, body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The hook between the backward pass and an update, if there is anything for it to do."""
     if body:
         header = "def on_before_optimizer_step(self, optimizer: Optimizer) -> None"
         first = writer.lines("super().on_before_optimizer_step(optimizer)")

@@ -19,6 +19,7 @@ _IMPORTS = {
     "torch": "import torch",
     "Callback": "from lightning.pytorch import Callback",
     "Optimizer": "from torch.optim import Optimizer",
+    "functional": "from torchport.metrics import functional",
     "optim": "from torchport import optim",
     "RecipeCallback": "from torchport import RecipeCallback",
     "StepModule": "from torchport.runtime import StepModule",

@@ -1,0 +1,88 @@
+"""The `training.py` of a compiled model follows Keras's losses, and ends at its weights."""
+
+import copy
+import os
+
+import numpy as np
+import pytest
+
+import torchport
+from tests.helpers.keras_runs import RUNS, batches_of, file_of, losses_of, results_of
+from tests.helpers.weights import assert_same_weights, weights
+from tests.translation.keras_training.running import evaluate, fit, translated
+from torchport.runtime import XLAAccelerator
+from torchport.runtime.distributed.fork_launcher import forked_ranks
+
+QUICK = ["2.2.4-regularized", "legacy-sgd", "2-keras-smoothed", "3-keras-adam", "3-keras-two_heads"]
+CARRIED = [run for run in RUNS if not run.endswith(("-custom", "-ftrl", "-accumulated"))]
+# Before 2.3, and in TensorFlow 1, Keras did not report a metric by the name that it was given.
+_RENAMED = {
+    "acc": "accuracy",
+    "size_mean_squared_error": "size_mse",
+    "size_weighted_mean_absolute_percentage_error": "size_mape",
+    "kind_weighted_categorical_accuracy": "kind_categorical_accuracy",
+}
+
+
+def by_short_names(results):
+    return {_RENAMED.get(name, name): value for name, value in results.items()}
+
+
+@pytest.mark.parametrize(
+    "run", [pytest.param(run, marks=[pytest.mark.slow] * (run not in QUICK)) for run in CARRIED]
+)
+def test_it_evaluates_and_trains_on_as_keras_did(run, tmp_path):
+    module, batches = translated(run, tmp_path).load(), batches_of(run)
+    expected = by_short_names(results_of(run))
+    if run == "2.2.4-two_heads":  # it did not save its weighted metrics
+        del expected["size_mape"], expected["kind_categorical_accuracy"]
+    assert evaluate(module, batches[0]) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    np.testing.assert_allclose(fit(module, batches), losses_of(run), rtol=1e-4)
+
+    # This covers what no loss shows: the last update, constraints and statistics.
+    last = copy.deepcopy(module.network)
+    torchport.load_tf_checkpoint(last, file_of(run, "last"), name_map=tmp_path / "map.yaml")
+    if run in ("2.2.4-regularized", "2.3.1-regularized"):  # they corrected statistics otherwise
+        assert_same_weights(weights(module.network), weights(last), atol=2e-5)
+    else:
+        assert_same_weights(module.network, last, atol=2e-5)
+
+
+def halved(batches):
+    return [half for batch in batches for half in zip(*(x.chunk(2) for x in batch), strict=True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "run", ["3-keras-adam", "3-keras-clipvalue", "legacy-nadam", "2-keras-smoothed"]
+)
+def test_two_processes_and_accumulated_halves_train_as_one_batch(run, tmp_path):
+    training, batches = translated(run, tmp_path), batches_of(run)
+    whole, accumulated, together = (training.load() for _ in range(3))
+    fit(whole, batches)
+    fit(accumulated, halved(batches), accumulate_grad_batches=2)
+    assert_same_weights(accumulated, whole, atol=1e-5)
+    with forked_ranks(2, threads=1):
+        own = halved(batches)[int(os.environ["LOCAL_RANK"]) :: 2]
+        shared = fit(together, own, strategy="ddp", devices=2, use_distributed_sampler=False)
+    assert_same_weights(together, whole, atol=1e-5)
+    np.testing.assert_allclose(shared, losses_of(run), rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["3-keras-nadam", "3-keras-ema", "3-keras-warm_up"])
+def test_resuming_is_exact(run, tmp_path):
+    training, batches = translated(run, tmp_path / "port"), batches_of(run)
+    unbroken = training.load()
+    fit(unbroken, batches)
+    for steps in (3, 7):
+        resumed = torchport.Estimator(training.load(), tmp_path / "run")
+        resumed.train(lambda: batches, steps=steps)
+    assert_same_weights(resumed.module, unbroken)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("run", ["3-keras-adam", "legacy-nadam"])
+def test_it_trains_on_under_xla(run, tmp_path):
+    losses = fit(translated(run, tmp_path).load(), batches_of(run), accelerator=XLAAccelerator())
+    np.testing.assert_allclose(losses, losses_of(run), rtol=1e-4)
