@@ -19,7 +19,7 @@ from torchport.sparsity.names import ParameterNames
 from torchport.translation.pipeline import Translation
 from torchport.translation.training.groups import group_updates
 from torchport.translation.training.plan import Training, TrainingError
-from torchport.translation.training.revising import reads_pruned_values
+from torchport.translation.training.revising import parameters_of, reads_pruned_values
 from torchport.translation.training.source import CHECKPOINT, RECIPE, Pruning, training_source
 from torchport_compat.files import write_text
 from torchport_compat.graph import Graph
@@ -81,6 +81,8 @@ def start_module(
     module.global_step = step
     assert module.tf_import is not None
     module.tf_import["global_step"] = step
+    if translation.graph.keras:  # a recipe says "dense/kernel", which is no key of the file
+        module.tf_import["names"] |= parameters_of(translation)
     if recipe is not None:  # so that a name which matches nothing shows now
         ParameterNames(module.get_network(), [module.tf_import["names"]], module).resolve(recipe)
     return module
