@@ -82,7 +82,7 @@ def start_module(
     assert module.tf_import is not None
     module.tf_import["global_step"] = step
     if translation.graph.keras:  # a recipe says "dense/kernel", which is no key of the file
-        module.tf_import["names"] |= parameters_of(translation)
+        module.tf_import["names"] = parameters_of(translation)
     if recipe is not None:  # so that a name which matches nothing shows now
         ParameterNames(module.get_network(), [module.tf_import["names"]], module).resolve(recipe)
     return module

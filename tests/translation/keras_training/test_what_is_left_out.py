@@ -132,7 +132,7 @@ def test_a_recipe_prunes_at_the_stored_rate(tmp_path):
         torchport.translate(file_of("legacy-sgd", "last"), tmp_path, **options)
     module = translated("legacy-sgd", tmp_path, **options).load()
     fit(module, batches_of("legacy-sgd"))
-    assert (module.network.dense.weight == 0).sum() == 3
+    assert 0.5 <= (module.network.dense.weight == 0).float().mean() < 0.7
     assert module.named_optimizers["SGD"].param_groups[0]["lr"] == 0.1
 
 

@@ -66,12 +66,15 @@ class ScoreWriter:
 
     def methods(self) -> Iterator[ast.stmt]:
         writer, plan = self._writer, self._plan
+        function = "self.network"
         if OUTPUTS in self._translation.arguments:
             about = "The network's `forward`, with what the loss needs from inside it."
-            yield self._translation.method(OUTPUTS, writer.file, about)
+            method = self._translation.method(OUTPUTS, writer.file, about)
+            function = _only_call(method) or f"self.{OUTPUTS}"
+            yield from [method] * (function == f"self.{OUTPUTS}")
         if plan.penalties:
             yield penalty_method(writer, "penalty", plan.penalties)
-        yield self._score()
+        yield self._score(function)
         yield from writer.lines(
             "def compute_losses(self, batch: Any) -> dict[str, Tensor]:\n"
             "    return {{{}: self.score(*batch)['loss']}}\n"
@@ -104,13 +107,12 @@ class ScoreWriter:
         is_alone = len(self._plan.outputs) == 1
         return role if is_alone else identifier(f"{output.prediction.name}_{role}", "output")
 
-    def _score(self) -> ast.stmt:
+    def _score(self, function: str) -> ast.stmt:
         plan, lines = self._plan, self._writer.lines
         has_extras = OUTPUTS in self._translation.arguments
         needed = self._translation.arguments[OUTPUTS if has_extras else FORWARD]
         given = plan.results if has_extras else self._translation.request.outputs
         results = tuple(name(self._tensors.get(ref, "_")) for ref in given)
-        function = f"self.{OUTPUTS}" if has_extras else "self.network"
         computed = call(function, *(name(self._inputs[ref]) for ref in needed))
         body = lines("{} = {}", results if len(results) > 1 else results[0], computed)
 
@@ -210,6 +212,15 @@ class ScoreWriter:
 def unwritten(writer: Writer, title: str) -> list[ast.stmt]:
     """The body of a function that the user must write."""
     return writer.lines("raise NotImplementedError({})", f"Write {title} in training.py.")
+
+
+def _only_call(method: ast.FunctionDef) -> str | None:
+    """The function to which a method only hands its arguments, returning what that returns."""
+    given = ", ".join(argument.arg for argument in method.args.args[1:])
+    body = "\n".join(ast.unparse(ast.fix_missing_locations(line)) for line in method.body[1:])
+    found = re.fullmatch(rf"\(?(.*?)\)? = ([\w.]+)\({given}\)\nreturn \(?\1\)?", body)
+    found = found or re.fullmatch(rf"(return) ([\w.]+)\({given}\)", body)
+    return found[2] if found else None
 
 
 def _key(metric: Metric) -> str:
