@@ -6,12 +6,13 @@ Each figure is a whole process, with checksums on and the files in the page cach
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import wide_model
-from harness import PEERS, TF2_PYTHON, Sample, compare, run_process
+from harness import PEERS, TF1_PYTHON, TF2_PYTHON, Sample, compare, run_process
 from safetensors import safe_open
 
 TENSORFLOW = (TF2_PYTHON, PEERS / "checkpoints.py")
@@ -56,18 +57,20 @@ def bench_mapped(rounds: int) -> None:
     shape = (wide_model.INPUTS, wide_model.OUTPUTS)
     with tempfile.TemporaryDirectory() as name:
         prefix = Path(name, "model")
-        run_process(*TENSORFLOW, "write", prefix, 1, *shape)
+        run_process(TF1_PYTHON, PEERS / "wide_checkpoint.py", prefix, *shape)
         model = ("--model", f"{wide_model.__file__}:make", "--input-shape", f"1,{shape[0]}")
+
+        def job(output: str, *flags: str) -> Callable[[], Sample]:
+            command = (*TORCHPORT, "convert", prefix, *model, *flags, "-o")
+            return partial(converting, command, Path(name, output))
+
         contenders = {
-            suffix: partial(
-                converting, (*TORCHPORT, "convert", prefix, *model, "-o"), Path(name, f"a{suffix}")
-            )
-            for suffix in (".safetensors", ".ckpt")
+            "--no-compare, .safetensors": job("a.safetensors", "--no-compare"),
+            "--no-compare, .ckpt": job("a.ckpt", "--no-compare"),
+            "beside the translation": job("a.safetensors"),
         }
         size = 4 * shape[0] * shape[1] / 2**20
-        samples = compare(f"Convert onto a model of {size:,.0f} MB", contenders, rounds)
-    peak = max(sample.peak_mb or 0 for taken in samples.values() for sample in taken)
-    print(f"  The peak is {peak / size:.2f} times the model.")
+        compare(f"Convert onto a model of {size:,.0f} MB", contenders, rounds)
 
 
 def main() -> None:

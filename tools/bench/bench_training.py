@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness import PEERS, TF1_PYTHON, compare, run_process
+from harness import PEERS, TF1_PYTHON, compare, median_seconds, run_process
 
 OURS = (sys.executable, Path(__file__).with_name("training_steps.py"))
 WINDOWS = {"mlp": (100, 15), "conv": (4, 10), "lstm": (10, 10)}  # steps in one, and how many
@@ -25,33 +25,49 @@ def ours(contender, model):
     return partial(sample, *OURS, contender, model, *WINDOWS[model])
 
 
+def print_ratios(samples, *pairs):
+    for own, peer in pairs:
+        print(
+            f"  {own} / {peer}: {median_seconds(samples[own]) / median_seconds(samples[peer]):.2f}"
+        )
+
+
+def one_process(model, rounds):
+    peer = (TF1_PYTHON, PEERS / "estimator_steps.py", model, *WINDOWS[model])
+    contenders = {
+        "TensorFlow 1.15 Estimator": partial(sample, *peer),
+        "torchport Estimator": ours("estimator", model),
+        "bare torch loop": ours("bare", model),
+        "torchport, stock Trainer": ours("stock", model),
+        "plain LightningModule": ours("lightning", model),
+    }
+    print_ratios(
+        compare(f"Training step: {model}", contenders, rounds),
+        ("torchport Estimator", "bare torch loop"),
+        ("torchport, stock Trainer", "plain LightningModule"),
+    )
+
+
+def two_processes(model, rounds):
+    contenders = {
+        "plain DDP, 128 examples": ours("ddp", model),
+        "torchport, 128 examples": ours("two-processes", model),
+        "one process, 64 examples": ours("one-thread", model),
+    }
+    samples = compare(f"Step on two processes of one thread: {model}", contenders, rounds)
+    _, two, one = map(median_seconds, samples.values())
+    print(f"  Two processes have {2 * one / two:.2f} times the throughput of one.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=[*WINDOWS, "stock", "scaling", "memory"])
+    parser.add_argument("jobs", nargs="*", default=[*WINDOWS, "scaling", "memory"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for model in (job for job in args.jobs if job in WINDOWS):
-        peer = (TF1_PYTHON, PEERS / "estimator_steps.py", model, *WINDOWS[model])
-        contenders = {
-            "TensorFlow 1.15 Estimator": partial(sample, *peer),
-            "torchport Estimator": ours("estimator", model),
-            "the same with keep_freed_memory": ours("keep-freed", model),
-            "plain Lightning": ours("lightning", model),
-            "bare torch loop": ours("bare", model),
-        }
-        compare(f"Training step: {model}", contenders, args.rounds)
-    for model in WINDOWS if "stock" in args.jobs else ():
-        contenders = {
-            "plain LightningModule": ours("lightning", model),
-            "torchport's module": ours("stock", model),
-        }
-        compare(f"Step under a stock Trainer: {model}", contenders, args.rounds)
+        one_process(model, args.rounds)
     for model in ("mlp", "conv") if "scaling" in args.jobs else ():
-        contenders = {
-            "one process, 64 examples": ours("one-thread", model),
-            "two processes, 128 examples": ours("two-processes", model),
-        }
-        compare(f"Step with one thread per process: {model}", contenders, args.rounds)
+        two_processes(model, args.rounds)
     for model in WINDOWS if "gpu" in args.jobs else ():
         contenders = {
             "bare torch loop, with torch's default TF32": ours("bare-gpu", model),

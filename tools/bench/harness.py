@@ -63,18 +63,20 @@ def compare(
     for _ in range(rounds):
         for name, contender in contenders.items():
             samples[name].append(contender())
-    peer = _median(next(iter(samples.values())))
+    peer = median_seconds(next(iter(samples.values())))
     print(f"\n{title}\n  {'':<28}{'median':>11}{'min':>11}{'max':>11}{'ratio':>8}{'peak MB':>9}")
     for name, taken in samples.items():
         times = [sample.seconds for sample in taken]
         peaks = [sample.peak_mb for sample in taken if sample.peak_mb is not None]
-        spread = "".join(f"{_duration(t):>11}" for t in (_median(taken), min(times), max(times)))
+        spread = "".join(
+            f"{_duration(t):>11}" for t in (median_seconds(taken), min(times), max(times))
+        )
         peak = f"{max(peaks):.0f}" if peaks else "-"
-        print(f"  {name:<28}{spread}{_median(taken) / peer:>8.3f}{peak:>9}", flush=True)
+        print(f"  {name:<28}{spread}{median_seconds(taken) / peer:>8.3f}{peak:>9}", flush=True)
     return samples
 
 
-def _median(samples: Sequence[Sample]) -> float:
+def median_seconds(samples: Sequence[Sample]) -> float:
     return statistics.median(sample.seconds for sample in samples)
 
 

@@ -117,7 +117,6 @@ CONTENDERS = {
     "lightning": plain_lightning,
     "bare": bare_loop,
     "stock": stock_trainer,
-    "keep-freed": lambda *args: estimator(*args, keep_freed_memory=True),
     "bare-gpu": lambda *args: bare_loop(*args, device="cuda"),
     "gpu": lambda *args: estimator(*args, accelerator="gpu"),
     "gpu-tf32": with_tf32,

@@ -1,4 +1,4 @@
-"""TensorFlow's side of bench_checkpoints.py: `write PREFIX COUNT SHAPE...`, `list` or `convert`."""
+"""TensorFlow's side of bench_checkpoints.py: `write PREFIX COUNT SIZE`, `list` or `convert`."""
 
 import sys
 
@@ -6,9 +6,9 @@ import tensorflow as tf
 from safetensors.numpy import save_file
 
 
-def write(prefix, count, *shape):
+def write(prefix, count, size):
     names = [f"layer_{number}/kernel" for number in range(int(count))]
-    values = [tf.random.uniform([int(size) for size in shape])] * len(names)
+    values = [tf.random.uniform([int(size)])] * len(names)
     slices = [""] * len(names)
     tf.raw_ops.SaveV2(prefix=prefix, tensor_names=names, shape_and_slices=slices, tensors=values)
 
