@@ -13,10 +13,12 @@ import torchport
 from tests.compat.checkpoint.samples import RECORDED, expectation, write_bundle
 from tests.helpers.weights import assert_same_weights
 from tests.migrate import ports
-from tests.migrate.recordings import recording
-from torchport.migrate.loading import loading_in_place
+from tests.migrate.recordings import load, recording
+from torchport.migrate import in_place
+from torchport.migrate.in_place import loading_in_place
 from torchport_compat import CheckpointError, open_checkpoint
 from torchport_compat.checkpoint import bundle
+from torchport_compat.errors import TorchportWarning
 
 KERNEL = np.random.default_rng(0).random((2000, 1000), np.float32)
 
@@ -34,7 +36,7 @@ def test_the_blocks_make_up_the_tensor(name, size, monkeypatch):
 
 
 def test_loading_in_place_gives_the_same_weights_and_slots(monkeypatch):
-    def load():
+    def loaded():
         net = ports.autoencoder()
         optimizer = torchport.optim.create("AdamOptimizer", net.parameters(), **ports.ADAM[1])
         inputs = (torch.ones(1, 4, 6, 3),)
@@ -43,13 +45,32 @@ def test_loading_in_place_gives_the_same_weights_and_slots(monkeypatch):
         )
         return net, optimizer.state_dict()["state"]
 
-    whole, whole_slots = load()
+    whole, whole_slots = loaded()
     monkeypatch.setattr(bundle, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr(in_place, "_LEAST_BYTES", 0)
     with loading_in_place():
-        in_place, slots = load()
-    assert_same_weights(in_place, whole)
+        net, slots = loaded()
+    assert_same_weights(net, whole)
     assert slots
     torch.testing.assert_close(slots, whole_slots, rtol=0, atol=0)
+
+
+def test_the_comparison_with_the_translation_holds_in_place_and_leaves_no_trace(monkeypatch):
+    def make(hidden):
+        return nn.Sequential(nn.Linear(4, 6), hidden(), nn.Linear(6, 3))
+
+    def spoil(layer, *_):
+        layer.weight.data.zero_()
+
+    load(expected := make(nn.Tanh), "beside_softmax")
+    monkeypatch.setattr(in_place, "_LEAST_BYTES", 0)
+    right, wrong = make(nn.Tanh), make(nn.Sigmoid)
+    right[0].register_forward_hook(spoil)
+    with loading_in_place():
+        assert "layers agree" in str(load(right, "beside_softmax"))
+        with pytest.raises(TorchportWarning, match="differs from the graph's translation"):
+            load(wrong, "beside_softmax")
+    assert_same_weights(right, expected)
 
 
 def test_convert_never_holds_a_second_copy(cli, tmp_path, monkeypatch):

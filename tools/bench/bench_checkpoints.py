@@ -65,12 +65,14 @@ def bench_mapped(rounds: int) -> None:
             return partial(converting, command, Path(name, output))
 
         contenders = {
-            "--no-compare, .safetensors": job("a.safetensors", "--no-compare"),
-            "--no-compare, .ckpt": job("a.ckpt", "--no-compare"),
-            "beside the translation": job("a.safetensors"),
+            "to .safetensors": job("a.safetensors"),
+            "to .ckpt": job("a.ckpt"),
+            "with --no-compare": job("a.safetensors", "--no-compare"),
         }
         size = 4 * shape[0] * shape[1] / 2**20
-        compare(f"Convert onto a model of {size:,.0f} MB", contenders, rounds)
+        samples = compare(f"Convert onto a model of {size:,.0f} MB", contenders, rounds)
+    assert "translation" in samples["to .ckpt"][0].output
+    assert "not compared" not in samples["to .ckpt"][0].output
 
 
 def main() -> None:

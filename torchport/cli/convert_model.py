@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
 
     from torchport.convert import write_resumable, write_weights
     from torchport.migrate import MappingError
-    from torchport.migrate.loading import loading_in_place
+    from torchport.migrate.in_place import loading_in_place
 
     module = build_model(args.model)
     inputs = tuple(map(make_example, shapes)) or None

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchport.migrate.in_place import LargeWeights
 from torchport.migrate.translation_verdict import TOLERANCE, agrees, verdict
 from torchport.migrate.verification.activations import capture, to_array
 from torchport.migrate.verification.difference import Array
 from torchport.migrate.verification.pairing import pair_layers
+from torchport.migrate.verification.recording import Recorded
 from torchport.migrate.verification.reference import Reference, scope_of
 from torchport.migrate.verification.running import ForwardPass, using_batch_statistics
 from torchport_compat.errors import ConfigError
@@ -53,9 +55,12 @@ def compare_with_translation(
     plan: MappingPlan,
     trace: Trace,
     values: Mapping[str, Tensor],
+    large: LargeWeights,
     example_inputs: Any,
 ) -> tuple[str, bool]:
     """A sentence on how the module compares once it has `values`, and whether it differs.
+
+    The weights in `large` are left with undefined values.
 
     Raises:
         Exception: Whatever keeps either side from running.
@@ -70,24 +75,21 @@ def compare_with_translation(
     ran = {m.variable for m in plan.matches if m.parameter in trace.flow.first_use}
     idle = {source.ports[0].name for source, _ in plan.pairs} - ran
     foreign = {*plan.ignored, *plan.unused, *(mismatch.variable for mismatch in plan.mismatched)}
-    reference, is_whole = _reference(graph, ran, idle, foreign.intersection(graph.uses))
-    network, specs = runnable(module), list(reference.inputs.values())
-    given = _in_fixed_batch(as_tensors(example_inputs, module, "cpu"), specs)
-    inputs = bind_inputs(network, _telling(given))
-    examples = [to_array(tensor) for tensor in trees.tensors(inputs.arguments)]
-    recordings, failure = [], ConfigError(f"The graph takes other inputs: {[*reference.inputs]}.")
-    for fed in islice(_ways_to_feed(examples, specs), _MOST_TRIALS):
-        try:
-            recordings.append(reference.record(fed))
-        except (RuntimeError, IndexError, ValueError) as error:
-            failure = ConfigError(f"The translation fails on example_inputs: {error}")
-    if not recordings:
-        raise failure
+    network = runnable(module)
+    with large.released():  # so that the translation's weights and the module's take turns
+        reference, is_whole = _reference(graph, ran, idle, foreign.intersection(graph.uses))
+        specs = list(reference.inputs.values())
+        given = _in_fixed_batch(as_tensors(example_inputs, module, "cpu"), specs)
+        inputs = bind_inputs(network, _telling(given))
+        recordings = _record(reference, [*map(to_array, trees.tensors(inputs.arguments))])
+        draws = [_drawn_at_random(reference, recording) for recording in recordings]
+        reference.drop_weights()
+    large.read()
     sizes = {tensor.value.size for recording in recordings for tensor in recording}
     skipped = {*map(layer_of, idle)} - {*map(layer_of, ran)}
     paths = {layer_of(m.variable): m.parameter.rpartition(".")[0] for m in reversed(plan.matches)}
     norms = _in_training(reference, paths, values)
-    with on_cpu(module), dry_run(module, weights=False), ExitStack() as modes:
+    with on_cpu(module, shared=large), dry_run(module, weights=False), ExitStack() as modes:
         for path in norms:
             modes.enter_context(using_batch_statistics(module.get_submodule(path)))
         tensors = module_tensors(module)
@@ -97,22 +99,40 @@ def compare_with_translation(
             results = [*map(to_array, trees.tensors([network(*inputs.args, **inputs.kwargs)]))]
     run = ForwardPass(False, (), {}, activations)
     trials = []
-    for recording in recordings:
+    for recording, drawn in zip(recordings, draws, strict=True):
         compared = [x for x in recording if x.kind != "input" and x.name not in skipped]
-        trials.append((pair_layers(compared, run, {}, TOLERANCE), recording))
-    pairs, recording = max(trials, key=lambda trial: sum(map(agrees, trial[0])))
+        trials.append((pair_layers(compared, run, {}, TOLERANCE), drawn))
+    pairs, drawn = max(trials, key=lambda trial: sum(map(agrees, trial[0])))
     if not all(np.isfinite(pair.recorded.value).all() for pair in pairs if not agrees(pair)):
         raise ConfigError("The translation computes NaN or infinity from example_inputs.")
     if not all(map(agrees, pairs)):  # what follows from random draws proves nothing
-        again = reference.record([x.value for x in recording if x.kind == "input"], seed=1)
-        twice = zip(recording, again, strict=True)
-        drawn = {a.name for a, b in twice if not np.array_equal(a.value, b.value, equal_nan=True)}
         pairs = [pair for pair in pairs if pair.recorded.name not in drawn]
         is_whole &= not drawn
     text, differs = verdict(pairs, results if is_whole else None, reference.has_only_layers, paths)
     if norms:
         text += " Its batch norms used the batch's statistics, as the graph's do."
     return text, differs
+
+
+def _record(reference: Reference, examples: Sequence[Array]) -> list[list[Recorded]]:
+    """A recording for each way of feeding the examples that works."""
+    specs = list(reference.inputs.values())
+    recordings, failure = [], ConfigError(f"The graph takes other inputs: {[*reference.inputs]}.")
+    for fed in islice(_ways_to_feed(examples, specs), _MOST_TRIALS):
+        try:
+            recordings.append(reference.record(fed))
+        except (RuntimeError, IndexError, ValueError) as error:
+            failure = ConfigError(f"The translation fails on example_inputs: {error}")
+    if not recordings:
+        raise failure
+    return recordings
+
+
+def _drawn_at_random(reference: Reference, recording: Sequence[Recorded]) -> set[str]:
+    """The names of the recorded tensors that change with the seed."""
+    again = reference.record([x.value for x in recording if x.kind == "input"], seed=1)
+    twice = zip(recording, again, strict=True)
+    return {a.name for a, b in twice if not np.array_equal(a.value, b.value, equal_nan=True)}
 
 
 def _reference(

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchport.migrate.beside_translation import compare_with_translation, translated_graph
+from torchport.migrate.in_place import LargeWeights
 from torchport.migrate.keras_optimizer import keras_settings, name_keras_slots
 from torchport.migrate.report import LoadReport, ambiguities, explain, mapping_error
 from torchport.migrate.setting_checks.layers import setting_problems
@@ -28,13 +28,10 @@ from torchport_compat.mapping.planner import Variables, make_plan
 from torchport_compat.mapping.rules import NameMap, draft_map, draft_warnings, read_rules
 from torchport_compat.mapping.spectral_norm import fit_vectors, vectors_of
 from torchport_compat.mapping.trace import module_tensors, trace_module
-from torchport_compat.mapping.values import assemble, by_parameter, read_into, read_tensor
+from torchport_compat.mapping.values import assemble, by_parameter, read_tensor
 from torchport_compat.printing import listed
 from torchport_compat.torch_utils.optimizers import parameters_of
 from torchport_compat.torch_utils.wrappers import unwrap
-
-# Not an argument, since it must pass through each module's own `import_tf_checkpoint`.
-_IS_IN_PLACE = ContextVar("is_in_place", default=False)
 
 
 def load_tf_checkpoint(
@@ -98,9 +95,9 @@ def load_tf_checkpoint(
         shapes = {name: checkpoint.info(name).shape for name in checkpoint}
         if example_inputs is None:
             example_inputs = getattr(module, "example_input_array", None)
-        trace = None
+        large, trace = LargeWeights(checkpoint), None
         if example_inputs is not None:
-            overwrites_all = _IS_IN_PLACE.get() and strict and not rules.keep
+            overwrites_all = large.is_enabled and strict and not rules.keep
             trace = trace_module(module, example_inputs, weights=not overwrites_all)
         tensors = _materialized(module)
         variables = Variables(shapes, roles, metadata)
@@ -111,7 +108,7 @@ def load_tf_checkpoint(
 
         report = _report(checkpoint, plan)
         averages = _averages(roles, plan, report, chosen=moving_averages)
-        values = _read_values(checkpoint, plan, tensors, averages, report)
+        values = _read_values(checkpoint, plan, tensors, averages, large, report)
         if unstored := fit_vectors(values, tensors):
             report.warnings.append(
                 f"The spectral norm of {listed(unstored)} has no `u` in the checkpoint, so its "
@@ -146,31 +143,19 @@ def load_tf_checkpoint(
                 raise ConfigError("It takes moving averages, and the graph does not.")
             with translated_graph(path, metadata.graph) as graph:
                 verdict, differs = compare_with_translation(
-                    graph, module, plan, trace, values, example_inputs
+                    graph, module, plan, trace, values, large, example_inputs
                 )
             (report.warnings if differs else report.notes).append(verdict)
     elif compare and trace is not None:
         report.notes.append("With no graph, the module's outputs were not compared.")
     for warning in report.warnings:  # first, since a filter may turn one into an error
         warnings.warn(printable(warning), TorchportWarning, stacklevel=2)
+    large.read()
     with torch.no_grad():
         for name, value in values.items():
             tensors[name].copy_(value)
     pending.write()
     return report
-
-
-@contextmanager
-def loading_in_place() -> Iterator[None]:
-    """Have loads write each weight as it is read, and so hold no second copy of the model.
-
-    A load that raises then leaves its module partly loaded.
-    """
-    token = _IS_IN_PLACE.set(True)
-    try:
-        yield
-    finally:
-        _IS_IN_PLACE.reset(token)
 
 
 @contextmanager
@@ -269,9 +254,10 @@ def _read_values(
     plan: MappingPlan,
     tensors: Mapping[str, Tensor],
     averages: Mapping[str, str],
+    large: LargeWeights,
     report: LoadReport,
 ) -> dict[str, Tensor]:
-    """Every value that will be written. Masks, and what they hide, go in the report."""
+    """The values that `large` does not take. Masks, and what they hide, go in the report."""
 
     def read_weight(variable: str) -> Tensor:
         return read_tensor(checkpoint, averages.get(variable, variable))
@@ -280,12 +266,9 @@ def _read_values(
     for name, matches in by_parameter(plan.matches).items():
         target = torch.zeros_like(tensors[name]) if name in plan.zero_filled else tensors[name]
         is_masked = any(match.variable in plan.masks for match in matches)
-        # A spectral norm's vectors are fitted to its kernel at the checkpoint's precision.
-        if _IS_IN_PLACE.get() and not (is_masked or vectors_of(name, tensors)):
-            variable = matches[0].variable
-            if read_into(target, matches, checkpoint, averages.get(variable, variable)):
-                values[name] = target
-                continue
+        stored = averages.get(matches[0].variable, matches[0].variable)
+        if not (is_masked or vectors_of(name, tensors)) and large.add(target, matches, stored):
+            continue
         values[name] = assemble(matches, read_weight, target, constants=True)
         if is_masked:
             everything = torch.ones(target.shape, dtype=torch.bool)

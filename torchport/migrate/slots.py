@@ -18,7 +18,13 @@ from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.roles import Kind, Role
 from torchport_compat.mapping.forward_graph import ForwardGraph
 from torchport_compat.mapping.plan import Match
-from torchport_compat.mapping.values import assemble, by_parameter, read_into, read_tensor
+from torchport_compat.mapping.values import (
+    assemble,
+    by_parameter,
+    can_read_into,
+    read_into,
+    read_tensor,
+)
 from torchport_compat.printing import listed
 
 Group = Mapping[str, Any]
@@ -196,7 +202,8 @@ class SlotReader:
         """One slot, as a new tensor on the CPU with the parameter's dtype and strides."""
         slot = torch.empty_like(parameter, device="cpu")
         first = slots[matches[0].variable]
-        if not is_velocity and read_into(slot, matches, self._checkpoint, first):
+        if not is_velocity and can_read_into(slot, matches, self._checkpoint.info(first).shape):
+            read_into(slot, matches[0], self._checkpoint, first)
             return slot
         rest = slot.new_zeros(()).expand(slot.shape)
         value = assemble(matches, partial(self._read_slot, slots), rest)

@@ -131,7 +131,7 @@ class Translation:
     def module(self) -> nn.Module:
         """A new network with its weights, in evaluation mode."""
         module = construct(self._namespace)
-        weights.fill(module, self.network, weights.reader(self.graph, self.masks))
+        weights.fill_from_checkpoint(module, self.network, self.graph, self.masks)
         return module.eval()
 
     def state(self) -> dict[str, Tensor]:

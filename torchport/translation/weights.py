@@ -1,7 +1,7 @@
 """A translated module's weights. The mapper lays them out, by rules that leave it no choice."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from torchport_compat.mapping.plan import Match
 from torchport_compat.mapping.rules import NamePattern, Rule, Rules, literal
 from torchport_compat.mapping.trace import module_tensors
 from torchport_compat.mapping.transforms import Steps
-from torchport_compat.mapping.values import assemble, read_tensor
+from torchport_compat.mapping.values import assemble, can_read_into, read_into, read_tensor
 
 
 def placements(network: Network) -> Iterator[tuple[str, Source]]:
@@ -97,12 +97,37 @@ def reader(graph: Graph, masks: Mapping[str, str]) -> Callable[[Value], Tensor]:
     return read
 
 
-def fill(module: nn.Module, network: Network, read: Callable[[Value], Tensor]) -> None:
-    """Put the weights into a module that was made from `network`."""
+def fill_from_checkpoint(
+    module: nn.Module, network: Network, graph: Graph, masks: Mapping[str, str]
+) -> None:
+    """`fill` with the saved values. Where it can, it holds no second copy of a variable."""
+    tensors, sources, checkpoint = module_tensors(module), sources_of(network), graph.checkpoint
+    filled = set()
+    for name, matches in find_matches(graph, network).items():
+        if checkpoint is None or name in masks or (key := graph.variables[name].key) is None:
+            continue
+        for match in matches:
+            target, (source, *others) = tensors[match.parameter], sources[match.parameter]
+            is_saved = not (others or graph.variables[name].partition or _given(source.value))
+            if is_saved and can_read_into(target, [match], checkpoint.info(key).shape):
+                read_into(target, match, checkpoint, key)
+                filled.add(match.parameter)
+    fill(module, network, reader(graph, masks), skip=filled)
+
+
+def _given(value: Value) -> bool:
+    return any(value.op.attrs.get(key) is not None for key in ("value", "frozen"))
+
+
+def fill(
+    module: nn.Module, network: Network, read: Callable[[Value], Tensor], skip: Container[str] = ()
+) -> None:
+    """Put the weights, but for those in `skip`, into a module that was made from `network`."""
     tensors = module_tensors(module)
     with torch.no_grad():
         for parameter, parts in sources_of(network).items():
-            tensors[parameter].copy_(laid_out(parts, read, tensors[parameter]))
+            if parameter not in skip:
+                tensors[parameter].copy_(laid_out(parts, read, tensors[parameter]))
 
 
 def laid_out(parts: list[Source], read: Callable[[Value], Tensor], like: Tensor) -> Tensor:

@@ -11,7 +11,13 @@ from torch import Tensor
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.errors import CheckpointError
 from torchport_compat.mapping.plan import Match
-from torchport_compat.mapping.transforms import layout_only, run_steps, shape_after, to_tensorflow
+from torchport_compat.mapping.transforms import (
+    Shape,
+    layout_only,
+    run_steps,
+    shape_after,
+    to_tensorflow,
+)
 
 
 def read_tensor(checkpoint: Mapping[str, NDArray[Any]], name: str) -> Tensor:
@@ -23,20 +29,18 @@ def read_tensor(checkpoint: Mapping[str, NDArray[Any]], name: str) -> Tensor:
     return torch.from_numpy(array)
 
 
-def read_into(target: Tensor, matches: Sequence[Match], checkpoint: Checkpoint, name: str) -> bool:
-    """Fill `target` a block at a time from `name`, which is laid out like the matches' variable.
+def can_read_into(target: Tensor, matches: Sequence[Match], shape: Shape) -> bool:
+    """Whether one variable of this shape becomes `target` by at most reordering its axes."""
+    match, *others = matches
+    is_whole = not (others or match.region) and all("permute" in step for step in match.steps)
+    return is_whole and target.is_cpu and shape_after(shape, match.steps) == target.shape
 
-    Returns False, and reads nothing, if that takes more than a change in the order of the axes.
-    """
-    (match, *others), shape = matches, checkpoint.info(name).shape
-    if others or match.region or not target.is_cpu or any("permute" not in s for s in match.steps):
-        return False
-    if shape_after(shape, match.steps) != target.shape:
-        return False
+
+def read_into(target: Tensor, match: Match, checkpoint: Checkpoint, name: str) -> None:
+    """Fill `target` a block at a time from `name`, which is laid out like the match's variable."""
     view = to_tensorflow(target.detach(), match.transform)
     for region, block in checkpoint.blocks(name):
         view[region].copy_(read_tensor({name: block}, name))
-    return True
 
 
 def by_parameter(matches: Iterable[Match]) -> dict[str, list[Match]]:

@@ -1,6 +1,6 @@
 """Running a module, and leaving it as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -84,16 +84,17 @@ def dry_run(module: nn.Module, *, weights: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def on_cpu(module: nn.Module) -> Iterator[None]:
+def on_cpu(module: nn.Module, *, shared: Iterable[Tensor] = ()) -> Iterator[None]:
     """`preserve_state`, with detached copies on the CPU in place of the module's tensors.
 
     A deep copy of the module would fail on anything that cannot be pickled, and miss the layers
-    that closures refer to.
+    that closures refer to. Parameters in `shared` that are on the CPU keep their own memory.
     """
+    uncopied = set(shared)
     with torch.inference_mode(False), preserve_state(module, weights=False):
         copies = {x: x.detach().to("cpu", copy=True) for x in module.buffers()}
         for parameter in module.parameters():
-            values = parameter.detach().to("cpu", copy=True)
+            values = parameter.detach().to("cpu", copy=parameter not in uncopied)
             copies[parameter] = nn.Parameter(values, requires_grad=False)
         for layer in module.modules():
             for name, tensor in own_tensors(layer).items():

@@ -77,6 +77,11 @@ class Reference:
             type(x).forward is not nn.Module.forward for x in layers
         )
 
+    def drop_weights(self) -> None:
+        """Free the translation's memory. It cannot record after this."""
+        for parameter in self._network.parameters():
+            parameter.data = parameter.new_empty(0)
+
     def random_inputs(self) -> list[Array]:
         """Numbers between -1 and 1, and whole ones that are 0 or 1."""
         random, values = np.random.default_rng(0), []
