@@ -1,38 +1,75 @@
-"""Export every recorded model's translation to ONNX, and compare it with TensorFlow's outputs.
+"""Export every recorded translation to ONNX, and compare it with TensorFlow's outputs.
 
-    python tools/check_exports.py [FOLDER...]
+    python tools/check_exports.py [--parts public models ops] [--only NAME...]
 
-By default it takes the project's own models, and the TensorFlow 1 graphs in $TORCHPORT_SHARED.
+The public models are the graphs in $TORCHPORT_SHARED. The others, and the cases of single ops, are
+the tests' fixtures. An op may be refused only if docs/export.md lists it.
 """
 
-import json
+import argparse
 import os
 import sys
 import tempfile
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
 
-def main(folders: list[Path]) -> int:
-    sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests.helpers.archives import unpacked
-    from tests.helpers.translations import MODELS, compare_export
+from tests.helpers.archives import FIXTURES, unpacked  # noqa: E402
+from tests.helpers.translations import compare_case_export, compare_export  # noqa: E402
+from torchport.export import ExportError  # noqa: E402
 
-    if not folders:
-        shared = os.environ.get("TORCHPORT_SHARED")
-        cases = sorted(Path(shared, "graphs").glob("*/case.json")) if shared else []
-        folders = [x.parent for x in cases if json.loads(x.read_text())["tensorflow"] == 1]
-        folders += sorted(unpacked(MODELS).iterdir())
-    faults = 0
-    for folder in folders:
-        with tempfile.TemporaryDirectory() as scratch:
+PARTS = ("public", "models", "ops")
+# The cases that meet a limit which docs/export.md gives outside its table
+LIMITED = ("BroadcastArgs", "CombinedNonMaxSuppression", "SpaceToBatchND-1")
+
+
+def cases(part: str) -> list[Path]:
+    """The folders of models, or the stems of ops' files."""
+    if part == "ops":
+        return [file.with_suffix("") for file in recorded("ops*", "*.pb")]
+    if part == "models":
+        return [file.parent for file in recorded("*", "*/io.npz")]
+    shared = os.environ.get("TORCHPORT_SHARED")
+    return sorted(file.parent for file in Path(shared).glob("graphs/*/io.npz")) if shared else []
+
+
+def recorded(archives: str, pattern: str) -> Iterator[Path]:
+    for archive in sorted(FIXTURES.glob(f"translation/{archives}.tar.xz")):
+        yield from sorted(unpacked(archive.relative_to(FIXTURES)).glob(pattern))
+
+
+def is_listed(case: Path) -> bool:
+    manual = (ROOT / "docs/export.md").read_text(encoding="utf-8")
+    table = "".join(x for x in manual.partition("## Limits")[2].splitlines() if x.startswith("|"))
+    return case.name.startswith(LIMITED) or f"`{case.name.partition('-')[0]}`" in table
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", default=[""], help="names, or their beginnings")
+    options, faults = parser.parse_args(), 0
+    warnings.filterwarnings("ignore", "The outputs .* are random")
+    for part in options.parts:
+        compare = compare_case_export if part == "ops" else compare_export
+        counts = dict.fromkeys(("exported", "refused as listed", "wrong"), 0)
+        for case in (case for case in cases(part) if case.name.startswith(tuple(options.only))):
             try:
-                compare_export(folder, Path(scratch))
+                with tempfile.TemporaryDirectory() as scratch:
+                    compare(case, Path(scratch))
+                counts["exported"] += 1
             except Exception as error:
-                faults += 1
-                print(f"{folder.name}: {' '.join(str(error).split())[:400]}", flush=True)
-    print(f"{len(folders)} models, {faults} of them refused or different")
+                is_known = isinstance(error, ExportError) and is_listed(case)
+                counts["refused as listed" if is_known else "wrong"] += 1
+                if not is_known:
+                    print(f"{case.name}: {' '.join(str(error).split())[:400]}", flush=True)
+        print(f"{part}: {', '.join(f'{n} {what}' for what, n in counts.items())}", flush=True)
+        faults += counts["wrong"]
     return int(faults > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(argument) for argument in sys.argv[1:]]))
+    sys.exit(main())

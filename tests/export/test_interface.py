@@ -248,3 +248,46 @@ def test_a_lazy_module_and_a_folder_are_refused(tmp_path):
         export(torch.nn.LazyLinear(2), tmp_path, torch.ones(1, 2))
     with pytest.raises(TorchportError, match="is a folder"):
         export_onnx(nn.Dense(2, 2), tmp_path, torch.ones(1, 2))
+
+
+class Echo(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.nn.Buffer(torch.ones(2, 3))
+        self.total = torch.nn.Buffer(torch.zeros(()))
+        self.scale = torch.nn.Buffer(torch.tensor(0.5))
+
+    def forward(self, x):
+        self.total.add_(x.sum())
+        self.last, y = x.clone(), x + self.scale * self.last + self.total
+        return y
+
+
+def test_buffers_that_carry_a_state_become_inputs_and_outputs(tmp_path):
+    net = Echo()
+    model = export(net, tmp_path, torch.randn(2, 3))
+    assert model.inputs == {"x": ["batch", 3], "last": ["batch", 3], "total": []}
+    assert list(model.outputs) == ["output", "next_last", "next_total"]
+    assert net.total == 0
+    states = [net.last, net.total.clone()]
+    for x in torch.randn(3, 2, 3):
+        y, *states = model.run(x, *states)
+        torch.testing.assert_close(y, net(x))
+
+
+def test_a_buffer_that_no_output_reads_is_no_state(tmp_path):
+    net = Function(lambda x: (net.calls.add_(1), x * 2)[1])
+    net.calls = torch.nn.Buffer(torch.zeros(()))
+    assert list(export(net, tmp_path, torch.randn(2, 3)).inputs) == ["x"]
+
+
+def test_complex_tensors_are_exported_only_inside_the_model(tmp_path):
+    def shifted(x):
+        spectrum = torch.fft.rfft(x)
+        turned = spectrum.abs().to(torch.complex64) * torch.exp(1j * (spectrum.angle() + 1))
+        return torch.fft.irfft((turned[:, None] / (2 - 1j) - 1)[:, 0])
+
+    x = torch.cat([torch.randn(2, 8), torch.zeros(1, 8)])
+    export(Function(shifted), tmp_path, x).assert_matches(Function(shifted), x)
+    with pytest.raises(ExportError, match="'output' is complex"):
+        export(Function(torch.fft.rfft), tmp_path, x)

@@ -49,8 +49,18 @@ def compare_export(source, folder):
         net, folder / "model.onnx", tuple(a.values()), free, dynamic_batch=False
     ).path
     session = onnxruntime.InferenceSession(path)
+    # States are further inputs and outputs. They start as they were saved.
+    saved = {name.replace(".", "_"): x.numpy() for name, x in net.state_dict().items()}
+    states = {
+        x.name: saved.get(x.name, np.zeros(x.shape, "float32"))
+        for x in session.get_inputs()[len(a) :]
+    }
+    is_reset = json.loads((source / "case.json").read_text()).get("stateful")  # else it carries on
     for size, feed in zip("ab", (a, b), strict=True):
-        for index, output in enumerate(session.run(None, feed)):
+        outputs = session.run(None, feed | states)
+        count = len(outputs) - len(states)
+        states = states if is_reset else dict(zip(states, outputs[count:], strict=True))
+        for index, output in enumerate(outputs[:count]):
             expected = recorded[f"{size}_out_{index}"]
             limit = 1e-4 * np.abs(expected).max(initial=1) if expected.dtype.kind == "f" else 0
             assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
@@ -112,31 +122,55 @@ def compare_case(stem, lift=False, tolerance=1e-5):
             _compare(gradient, recorded[key], key, tolerance)
 
 
-def compare_case_export(stem, folder, free=True):
+def compare_case_export(stem, folder):
     """Export an op, with every axis free that it allows, and run the file on what was recorded."""
     import onnxruntime
 
     module, inputs, recorded = translate_case(stem)
-    feed = dict(zip(signature(module.forward).parameters, inputs, strict=True))
-    axes = _free_axes(module, feed) if free else {}
-    path = torchport.export_onnx(module, folder / "op.onnx", feed, axes, dynamic_batch=False).path
-    outputs = onnxruntime.InferenceSession(path).run(None, {k: x.numpy() for k, x in feed.items()})
-    if not stem.name.startswith(RANDOM_OPS):
-        for index, output in enumerate(outputs):
-            _compare(torch.tensor(output), recorded[f"out_{index}"], f"out_{index}", 1e-4)
+    if not inputs:  # the translation is a constant
+        return
+    module, inputs = _OnRealTensors(module, inputs), [_real(x) for x in inputs]
+    feed = {f"in_{index}": x for index, x in enumerate(inputs)}
+    axes = dict(zip(feed, _free_axes(module, inputs), strict=True))
+    report = torchport.export_onnx(
+        module, folder / "op.onnx", (inputs,), axes, dynamic_batch=False, input_names=list(feed)
+    )
+    session = onnxruntime.InferenceSession(report.path)
+    outputs = session.run(None, {name: x.numpy() for name, x in feed.items()})
+    for index, output in enumerate(() if stem.name.startswith(RANDOM_OPS) else outputs):
+        expected = _real(torch.tensor(recorded[f"out_{index}"])).numpy()
+        _compare(torch.tensor(output), expected, f"out_{index}", 1e-4)
 
 
-def _free_axes(module, feed):
+class _OnRealTensors(torch.nn.Module):
+    """Takes and gives each complex tensor as its two parts."""
+
+    def __init__(self, module, inputs):
+        super().__init__()
+        self.module, self.are_complex = module, [x.is_complex() for x in inputs]
+
+    def forward(self, inputs):
+        pairs = zip(inputs, self.are_complex, strict=True)
+        outputs = self.module(*(torch.view_as_complex(x) if own else x for x, own in pairs))
+        return [_real(x) for x in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+
+def _real(x):
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def _free_axes(module, inputs):
     """The first input's axes that can be doubled, alone or with those of its size in the others."""
-    (first, example), free = next(iter(feed.items())), {name: {} for name in feed}
-    for axis, size in enumerate(example.shape):
-        alike = [key for key, x in feed.items() if x.shape[axis : axis + 1] == (size,)]
-        for names in (alike, [first]) if size > 1 else ():
-            given = [torch.cat([x, x], axis) if key in names else x for key, x in feed.items()]
+    free, first = [{} for _ in inputs], inputs[0]
+    is_shape = first.dim() == 1 and not first.is_floating_point()
+    for axis, size in enumerate(() if is_shape else first.shape):
+        alike = [n for n, x in enumerate(inputs) if x.shape[axis : axis + 1] == (size,)]
+        for chosen in ([0], alike) if size > 1 else ():
+            given = [torch.cat([x, x], axis) if n in chosen else x for n, x in enumerate(inputs)]
             with suppress(Exception):
-                module(*given)
-                for name in names:
-                    free[name][axis] = f"axis{axis}"
+                module(given)
+                for index in chosen:
+                    free[index][axis] = f"axis{axis}"
                 break
     return free
 

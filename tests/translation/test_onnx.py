@@ -3,13 +3,45 @@
 import pytest
 
 from tests.helpers.archives import unpacked
-from tests.helpers.translations import MODELS, compare_export
+from tests.helpers.translations import MODELS, OPS, compare_case_export, compare_export
+from torchport.export import ExportError
 
 # One for each way to loop or branch. tools/check_exports.py takes every model.
 NAMES = """cond-nested dilated map-fn-nested rnn-attention-decoder rnn-bidirectional rnn-crf
     scan while-with-cond""".split()  # noqa: SIM905
+# One for each function that is exported in another spelling.
+CASES = """Any-3 BlockLSTM-1 Conj-0 Cumprod-1 CumulativeLogsumexp-2 DepthToSpace-0 Digamma-0
+    GatherTree-1 IRFFT-0 LeftShift-1 Lgamma-0 LinSpace-2 LowerBound-0 MatrixSetDiag-0 Mfcc-1
+    NonMaxSuppressionV4-0 Range-1 RightShift-0 Roll-1 Round-1 Sign-1 Split-0 SplitV-2
+    TruncatedNormal-0 UniqueWithCounts-0 UnravelIndex-1""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_translation_exports_with_its_free_sizes(name, tmp_path):
     compare_export(unpacked(MODELS) / name, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The outputs .* are random")
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_exports_with_tensorflows_outputs(name, tmp_path):
+    compare_case_export(unpacked(OPS) / name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("Cholesky-0", "linalg_cholesky"), ("CTCBeamSearchDecoder-0", "ctc_beam_decode")],
+)
+def test_an_op_that_onnx_lacks_is_named(name, function, tmp_path):
+    with pytest.raises(ExportError, match=f"uses {function}, for which ONNX has no operator"):
+        compare_case_export(unpacked(OPS) / name, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_beam_search_exports(tmp_path):
+    compare_export(unpacked(MODELS) / "rnn-beam-search", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_stateful_speech_model_exports_with_its_states(shared, tmp_path):
+    compare_export(shared / "graphs/dtln", tmp_path)

@@ -1,5 +1,6 @@
 """Which axes of the inputs are dynamic, what they are called, and inputs of other sizes."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -126,7 +127,8 @@ def resized(
     tensors = dict(examples)
     for (name, axis), size in sizes.items():
         old = tensors[name].shape[axis]
-        tensor = tensors[name].index_select(axis, torch.arange(size) % old)
+        repeated = torch.cat([tensors[name]] * math.ceil(size / old), axis)
+        tensor = repeated.narrow(axis, 0, size).contiguous()
         if vary and size > old and tensor.is_floating_point():
             added = tensor.narrow(axis, old, size - old)
             added *= torch.empty_like(added).uniform_(0.5, 1)

@@ -1,11 +1,15 @@
 """The error of a failed export."""
 
+import re
 import traceback
 from pathlib import Path
 
 import torch
 
 from torchport_compat.errors import TorchportError
+
+_MISSING = re.compile(r"function found for <OpOverload\(op='\w+\._*(\w+?)(?:_ex)?_*'.*real-valued")
+_PLAIN_NAMES = {"view": "a view of a tensor's bits as another type", "erf_inv": "erfinv"}
 
 
 class ExportError(TorchportError):
@@ -18,6 +22,25 @@ def root_cause(error: BaseException) -> str:
         error = error.__cause__
     first_line = next(iter(str(error).strip().splitlines()), "")[:400].rstrip(". ")
     return f"{type(error).__name__}: {first_line}"
+
+
+def no_operator(name: str) -> ExportError:
+    """What to raise for an operation that ONNX cannot express."""
+    return ExportError(
+        f"forward uses {name}, for which ONNX has no operator. Export the part of the model "
+        "before it, and compute the rest outside."
+    )
+
+
+def untranslatable(error: BaseException, opset: int) -> ExportError:
+    """What to raise for an error that arose between a trace and its ONNX graph."""
+    cause = root_cause(error)
+    if found := _MISSING.search(cause):
+        return no_operator(_PLAIN_NAMES.get(found[1], found[1]))
+    return ExportError(
+        f"forward has no ONNX form at opset {opset}. {cause}. Replace that operation, or try a "
+        "higher opset."
+    )
 
 
 def untraceable(error: BaseException) -> ExportError:

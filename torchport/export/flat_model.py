@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchport.export.carried_buffers import carried_buffers, with_buffers
 from torchport.export.errors import ExportError, root_cause
 from torchport.export.naming import (
     Names,
@@ -22,7 +24,7 @@ from torchport_compat.torch_utils.trees import KeyPath, leaves_with_paths, map_l
 
 
 class FlatModel(nn.Module):
-    """Wraps a module to take and give flat tuples of tensors, its RNNs' states among them.
+    """Wraps a module to take and give flat tuples of tensors, its states among them.
 
     Attributes:
         examples: An example of each ONNX input, by name.
@@ -55,7 +57,10 @@ class FlatModel(nn.Module):
             for path, layer in module.named_modules()
             if isinstance(layer, RNN) and layer.stateful
         }
-        outputs = self._first_run(list(inputs.values()))
+        run = partial(self._first_run, list(inputs.values()))
+        self._carried = carried_buffers(module, run)
+        with with_buffers(module, self._buffers_now()):
+            outputs, following = run(), self._buffers_now()
         self._state_counts = {
             path: len(layer.states) for path, layer in self._stateful.items() if layer.states
         }
@@ -63,6 +68,9 @@ class FlatModel(nn.Module):
             inputs[unused_name(name, inputs)] = state
         for name, state in self._states("next_state").items():
             outputs[unused_name(name, outputs)] = state
+        for path, state in self._buffers_now().items():
+            name = unused_name(path.replace(".", "_"), inputs)
+            inputs[name], outputs[unused_name(f"next_{name}", outputs)] = state, following[path]
 
         names = renamed(list(inputs), input_names, "input_names")
         self.output_names: list[str] = []
@@ -70,6 +78,11 @@ class FlatModel(nn.Module):
             self.output_names.append(unused_name(name, [*names, *self.output_names], "_output"))
         inputs = dict(zip(names, inputs.values(), strict=True))
         outputs = dict(zip(self.output_names, outputs.values(), strict=True))
+        for name in (name for name, x in (inputs | outputs).items() if x.is_complex()):
+            raise ExportError(
+                f"{name!r} is complex, and ONNX Runtime takes and gives only real tensors. Pass "
+                "its two parts, by torch.view_as_real and torch.view_as_complex."
+            )
         self.transposed = _choose_transposed(channels_last, inputs, outputs)
         self.examples = {
             name: self._move_channels(name, tensor, 1, -1) for name, tensor in inputs.items()
@@ -80,10 +93,12 @@ class FlatModel(nn.Module):
             self._move_channels(name, tensor, -1, 1)
             for name, tensor in zip(self.examples, tensors, strict=True)
         ]
+        given = {path: inputs.pop() for path in reversed(self._carried)}
         for path, count in reversed(self._state_counts.items()):
             inputs, self._stateful[path].states = inputs[:-count], inputs[-count:]
-        outputs = [*named_tensors(self._call(inputs), ("output",)).values()]
-        outputs += self._states("next_state").values()
+        with with_buffers(self.module, given):
+            outputs = [*named_tensors(self._call(inputs), ("output",)).values()]
+            outputs += [*self._states("next_state").values(), *self._buffers_now().values()]
         for layer in self._stateful.values():
             layer.states = None
         return tuple(
@@ -114,6 +129,9 @@ class FlatModel(nn.Module):
         if outputs := named_tensors(result, ("output",)):
             return outputs
         raise ExportError("forward returns no tensor, so there is nothing to export.")
+
+    def _buffers_now(self) -> dict[str, Tensor]:
+        return {path: self.module.get_buffer(path) for path in self._carried}
 
     def _states(self, word: str) -> dict[str, Tensor]:
         return {

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
+from torchport.export.complex_numbers import COMPLEX_FUNCTIONS
 from torchport.export.control_flow import follow_control_flow
 from torchport.export.errors import untraceable
+from torchport.export.functions import FUNCTIONS
 from torchport.export.packed_sequences import pack, pad, run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
 from torchport.export.symbolic_len import use_symbolic_len
+from torchport.export.translated_ops import TRANSLATED_OPS
 from torchport.nn import RNN
 from torchport.nn.conv import Conv
 from torchport.nn.padding import Margins, is_symmetric, per_axis
@@ -48,10 +51,9 @@ def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Replace the torch functions that the stock exporter gets wrong at other sizes."""
     replacements: Replacements = {
         **{kernel: partial(run_stock_kernel, kernel) for kernel in STOCK_KERNELS},
-        torch.squeeze: _squeeze,
-        Tensor.squeeze: _squeeze,
-        Tensor.amax: partial(_extreme, Tensor.amax),
-        Tensor.amin: partial(_extreme, Tensor.amin),
+        **FUNCTIONS,
+        **COMPLEX_FUNCTIONS,
+        **TRANSLATED_OPS,
         interpolate: _resize,
         pack_kernel: pack,
         pad_kernel: pad,
@@ -65,21 +67,6 @@ def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
             raise untraceable(error) from error
 
     return replaced
-
-
-def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Any:
-    if dims or named:
-        return input.squeeze(*dims, **named)
-    # An output's rank must not change when a dynamic axis happens to be 1.
-    ones = [axis for axis, size in enumerate(input.shape) if type(size) is int and size == 1]
-    return input.squeeze(ones) if ones else input
-
-
-def _extreme(
-    method: Callable[..., Tensor], input: Tensor, dim: Any = (), keepdim: bool = False
-) -> Tensor:
-    # The stock exporter needs the axes named.
-    return method(input, list(range(input.dim())) if dim == () else dim, keepdim)
 
 
 def _convolve(
@@ -138,7 +125,12 @@ def _resize(
         "coordinate_transformation_mode": "align_corners" if align_corners else grid,
     }
     shape = [*input.shape[:2], *size]
-    sizes = torch.cat([torch.full((1,), length, dtype=torch.int64) for length in shape])
-    return symbolic(
-        "Resize", [input, None, None, sizes], attributes, dtype=input.dtype, shape=shape
-    )
+    target: list[Any]
+    pairs = list(zip(shape[2:], input.shape[2:], strict=True))
+    if all(type(new) is type(old) is int and new % old == 0 for new, old in pairs):
+        # ONNX Runtime has a faster kernel for whole factors, if they are constants.
+        factors = [1, 1, *(new // old for new, old in pairs)]
+        target = [torch.cat([torch.full((1,), n, dtype=torch.float32) for n in factors])]
+    else:
+        target = [None, torch.cat([torch.full((1,), n, dtype=torch.int64) for n in shape])]
+    return symbolic("Resize", [input, None, *target], attributes, dtype=input.dtype, shape=shape)

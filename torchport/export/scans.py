@@ -59,6 +59,9 @@ def scan(
         output, new_states = step([*tensors[:first]], [*tensors[first:second]], [*tensors[second:]])
         return unaliased([*new_states, output])
 
+    for sequence in sequences:  # the trace cannot know this of what a loop has stacked
+        torch_internals.assume(sequence.shape[0] > 0)
+        torch_internals.assume(sequence.shape[0] == sequences[0].shape[0])
     *final, outputs = torch_internals.scan(body, unaliased(states), sequences, unaliased(constants))
     return outputs, final
 

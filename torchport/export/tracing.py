@@ -14,7 +14,7 @@ import torch
 
 from torchport.export.axes import Place, Size, resized
 from torchport.export.control_flow import nest_subgraphs
-from torchport.export.errors import ExportError, root_cause, untraceable
+from torchport.export.errors import ExportError, untraceable, untranslatable
 from torchport.export.flat_model import FlatModel
 from torchport.export.operators import onnx_operators
 from torchport.export.quantizers import quantizer_operators
@@ -88,10 +88,7 @@ def translate(traced: TracedModel, opset: int) -> ir.Model:
             nest_subgraphs(program.model)
             _optimize(program.model)
     except Exception as error:
-        raise ExportError(
-            f"forward has no ONNX form at opset {opset}. {root_cause(error)}. Replace that "
-            "operation, or try a higher opset."
-        ) from error
+        raise untranslatable(error, opset) from error
     return program.model
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchport.nn.padding import Ints
+from torchport.nn.replacing import replaceable
 
 
 def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
@@ -42,6 +43,7 @@ def selu(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1.0507009873554805 * x, torch.selu(x))
 
 
+@replaceable
 def shift_bits(x: Tensor, count: Tensor, left: bool) -> Tensor:
     """Shift the bits of integers.
 
@@ -189,7 +191,7 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, indices = x.topk(k)
     else:
         values, indices = x.sort(dim=-1, descending=True, stable=True)
-    return values[..., :k], indices[..., :k].int()
+    return values.narrow(-1, 0, k), indices.narrow(-1, 0, k).int()
 
 
 def in_top_k(predictions: Tensor, targets: Tensor, k: int) -> Tensor:
@@ -305,6 +307,7 @@ def fake_quantize(
     return torch.add(rounded, source - source.detach())
 
 
+@replaceable
 def truncated_normal(
     shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | None = None
 ) -> Tensor:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchport.nn.replacing import replaceable
+
 Labels = tuple[int, ...]
 
 
@@ -21,6 +23,7 @@ class _Odds(NamedTuple):
     label: float = -math.inf
 
 
+@replaceable
 def ctc_beam_decode(
     logits: Tensor, lengths: Tensor, width: int = 100, paths: int = 1, merge_repeated: bool = True
 ) -> tuple[Tensor, ...]:

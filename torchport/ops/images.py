@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchport.nn.replacing import replaceable
 from torchport.ops.arithmetic import divide_no_nan
 
 _CUBIC_TABLE_SIZE = 1024  # TensorFlow rounds each position to an entry of a table of weights
@@ -117,6 +118,7 @@ def crop_and_resize(
     return torch.where(within_rows & within_columns, upper.lerp(lower, down), fill)
 
 
+@replaceable
 def non_max_suppression(
     boxes: Tensor, scores: Tensor, limit: int, overlap: float, threshold: float = -math.inf
 ) -> Tensor:
@@ -137,6 +139,8 @@ def non_max_suppression(
         >>> non_max_suppression(boxes, torch.tensor([0.5, 0.9, 0.1]), 3, 0.5).tolist()
         [1, 2]
     """
+    if len(boxes) != len(scores):
+        raise ValueError(f"Each box needs one score, but there are {len(boxes)} and {len(scores)}.")
     low, high = boxes[:, :2].minimum(boxes[:, 2:]), boxes[:, :2].maximum(boxes[:, 2:])
     areas, order = (high - low).prod(1), scores.argsort(descending=True, stable=True)
     rest, chosen = order[scores[order] > threshold], [order[:0]]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchport.nn.replacing import replaceable
 from torchport.ops.indexing import sparse_to_dense
 
 
@@ -167,6 +168,7 @@ def lstm_step(
     return memory, o.sigmoid() * memory.tanh()
 
 
+@replaceable
 def lstm_steps(
     x: Tensor,
     count: int,

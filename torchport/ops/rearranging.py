@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchport.nn.replacing import replaceable
 from torchport.nn.sequences import reverse
 
 Pairs = Sequence[Sequence[int]]
@@ -83,6 +84,7 @@ def slice_by_size(x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tenso
     return x
 
 
+@replaceable
 def split(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
     """Like `torch.split`, but one of the sizes may be -1.
 
@@ -138,6 +140,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, time_dim: int = 1, batch_dim: i
     return reverse(x.movedim(axes, (0, 1)), lengths.long()).movedim((0, 1), axes)
 
 
+@replaceable
 def depth_to_space(x: Tensor, block: int, channels_first: bool = False) -> Tensor:
     """Move channels into blocks of pixels. `F.pixel_shuffle` uses another channel order.
 
@@ -238,9 +241,8 @@ def broadcast_axes(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         >>> broadcast_axes(torch.tensor([4, 1]), torch.tensor([3]))
         (tensor([1]), tensor([0]))
     """
-    if first.equal(second):
-        return first[:0], second[:0]
     rank = max(len(first), len(second))
     one, other = (F.pad(shape, (rank - len(shape), 0), value=1) for shape in (first, second))
     axes = torch.arange(rank, dtype=first.dtype, device=first.device)
-    return axes[one == 1], axes[other == 1]
+    differ = (one != other).any() | (len(first) != len(second))
+    return axes[differ & (one == 1)], axes[differ & (other == 1)]

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchport.nn.replacing import replaceable
+
 _SMALLEST_ENERGY = 1e-12
 
 
@@ -36,6 +38,7 @@ def ctc_greedy_decode(
     return indices, labels[kept], shape, -torch.where(running, best, 0).sum(1, keepdim=True)
 
 
+@replaceable
 def gather_tree(steps: Tensor, parents: Tensor, lengths: Tensor, end: Tensor | int) -> Tensor:
     """Reconstruct the full sequences of a beam search, by following each beam's parents.
 
@@ -117,7 +120,7 @@ def mfcc(
     bins, hertz = count(power.shape[-1]), 0.5 * sample_rate / (power.shape[-1] - 1)
     low, high = (math.log1p(edge / 700) for edge in band)
     places = ((bins * hertz / 700).log1p() - low) / (high - low) * (filters + 1)
-    inside = (bins >= int(1.5 + band[0] / hertz)) & (bins <= int(band[1] / hertz))
+    inside = (bins > 0.5 + band[0] / hertz) & (bins <= band[1] / hertz)
     triangles = (1 - (places[:, None] - count(filters) - 1).abs()).clamp(min=0) * inside[:, None]
     energies = (power.detach().double().sqrt() @ triangles).clamp(min=_SMALLEST_ENERGY)
     cosines = (math.pi / filters * (count(filters)[:, None] + 0.5) * count(coefficients)).cos()

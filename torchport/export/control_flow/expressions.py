@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import SymBool, SymInt, Tensor
 
-from torchport import ops
 from torchport.export.control_flow import markers
 from torchport.export.control_flow.lists import StackedList
-from torchport.export.control_flow.markers import Spec, as_condition, as_tensor, settled
+from torchport.export.control_flow.markers import as_condition, as_tensor, settled
 from torchport.export.control_flow.source import contains
 
 _BINARY = {ast.BitAnd: "and_", ast.BitOr: "or_", ast.Mult: "mul"}
@@ -158,7 +157,7 @@ def _call(function: Any, /, *args: Any, **keywords: Any) -> Any:
         is_traced = not all(isinstance(x, int | float) for x in args)
         if is_traced and not keywords and function in _ON_NUMBERS:
             return _ON_NUMBERS[function](*args)
-    return (_suppress if function is ops.non_max_suppression else function)(*args, **keywords)
+    return function(*args, **keywords)
 
 
 def _unbind(x: Tensor, dim: int = 0) -> Any:
@@ -175,15 +174,6 @@ def _squeeze(x: Tensor, *dims: Any, **named: Any) -> Tensor:
 
 def _range(*bounds: Any) -> Range:
     return Range(*((0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]))
-
-
-def _suppress(
-    boxes: Tensor, scores: Tensor, limit: int, overlap: float, threshold: float = -float("inf")
-) -> Tensor:
-    settings = [as_tensor(limit), as_tensor(overlap).float(), as_tensor(threshold).float()]
-    inputs = [boxes[None], scores[None, None], *(x.reshape(1) for x in settings)]
-    (chosen,) = markers.operator("NonMaxSuppression", inputs, [Spec(torch.int64, [None, 3])])
-    return chosen[:, 2].int()
 
 
 _METHODS: dict[str, Callable[..., Any]] = {"unbind": _unbind, "squeeze": _squeeze}

@@ -30,7 +30,6 @@ def has_control_flow(module: nn.Module) -> bool:
     return any(
         isinstance(node, ast.If | ast.IfExp | ast.For | ast.While)
         or (isinstance(node, ast.Slice) and isinstance(node.upper, ast.Name))
-        or getattr(node, "attr", "") == "non_max_suppression"
         for node in nodes
     )
 

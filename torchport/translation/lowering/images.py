@@ -5,6 +5,7 @@ from typing import Any
 from torchport.translation.code import Code, call, code
 from torchport.translation.ir import Op, Value
 from torchport.translation.lowering.arguments import as_tuple, only_set, pairs, setting
+from torchport.translation.lowering.helpers.structural import with_count
 from torchport.translation.lowering.operands import number, operand, sizes
 from torchport.translation.lowering.table import Unsupported, lowers, template
 
@@ -61,10 +62,8 @@ def suppress(op: Op, boxes: Value, scores: Value, limit: Value, *thresholds: Val
     chosen = call("ops.non_max_suppression", boxes, scores, number(limit), *limits)
     if len(op.outputs) == 1:
         return chosen
-    count = code("{0}.new_full((), len({0}))", chosen)
-    if op.attrs["pad_to_max_output_size"]:
-        return code("F.pad({0}, (0, {1} - len({0})))", chosen, number(limit)), count
-    return chosen, count
+    size = [number(limit)] if op.attrs["pad_to_max_output_size"] else []
+    return call(with_count, chosen, *size)
 
 
 @lowers("AdjustContrastv2")

@@ -9,6 +9,7 @@ from torchport.translation.lowering.helpers.newer import (
     count_bins,
     scatter_extremes,
     suppress_by_class,
+    with_scores,
     with_slice,
 )
 from torchport.translation.lowering.indexing import strided_index
@@ -59,7 +60,7 @@ def suppress(
     if not is_constant(sigma, 0) or op.attrs["pad_to_max_output_size"]:
         raise Unsupported("it is soft or padded")
     chosen = call("ops.non_max_suppression", boxes, scores, *map(number, (limit, overlap, least)))
-    return chosen, code("{}[{}]", scores, chosen), code("{0}.new_full((), len({0}))", chosen)
+    return call(with_scores, chosen, scores)
 
 
 @lowers("CombinedNonMaxSuppression")

@@ -21,7 +21,7 @@ def scatter_extremes(x: Tensor, indices: Tensor, updates: Tensor, reduce: str) -
     depth = indices.shape[-1]
     flat = x.flatten(0, depth - 1)
     places = torch.arange(len(flat), device=x.device).reshape(x.shape[:depth])
-    rows = places[indices.reshape(-1, depth).unbind(1)]
+    rows = places[indices.long().reshape(-1, depth).unbind(1)]
     updates = updates.reshape(len(rows), *flat.shape[1:])
     rows = rows.reshape(-1, *[1] * (flat.dim() - 1)).expand_as(updates)
     return flat.scatter_reduce(0, rows, updates, reduce).reshape(x.shape)
@@ -32,6 +32,11 @@ def count_bins(values: Tensor, size: int, weights: Tensor) -> Tensor:
     weights = weights if weights.numel() else torch.ones_like(values, dtype=weights.dtype)
     counts = weights.new_zeros(*values.shape[:-1], size + 1)
     return counts.scatter_add(-1, values.clamp(max=size).long(), weights)[..., :size]
+
+
+def with_scores(indices: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices, the scores at them, and how many they are."""
+    return indices, scores[indices], indices.new_full((), indices.shape[0])
 
 
 def suppress_by_class(
@@ -57,7 +62,7 @@ def suppress_by_class(
         found = torch.cat(rows)
         found = found[found[:, 4].argsort(descending=True, stable=True)[:total]]
         images.append(F.pad(found, (0, 0, 0, total - len(found))))
-        counts.append(len(found))
+        counts.append(found.new_full((), len(found), dtype=torch.int32))
     best = torch.stack(images)
     corners = best[..., :4].clamp(0, 1) if clip else best[..., :4]
-    return corners, best[..., 4], best[..., 5], best.new_tensor(counts, dtype=torch.int32)
+    return corners, best[..., 4], best[..., 5], torch.stack(counts)
