@@ -1,6 +1,7 @@
 """One contender of the training benchmark, in a process of its own. Prints the seconds per step."""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -105,6 +106,7 @@ def plain_ddp(net, x, y, steps, clock):
         del wrapped
         distributed.destroy_process_group()
 
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # as torchport's own ranks do
     with tempfile.TemporaryDirectory() as folder:
         other = multiprocessing.get_context("fork").Process(target=train, args=[1])
         other.start()

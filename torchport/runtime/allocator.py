@@ -25,7 +25,7 @@ def keep_freed_memory() -> None:
 
 
 class HeapReserve:
-    """The same gain for the length of one `fit`, with no setting changed.
+    """What `keep_freed_memory` gains, for the length of one `fit`, with no setting changed.
 
     glibc returns only the top of its heap to the system, and looks for free space in the heap
     before it maps a large block. So one small block, held above a stretch of free space, has

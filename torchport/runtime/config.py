@@ -57,8 +57,8 @@ class RunConfig:
         resume_input: Whether a resumed run returns to its position in the input. False starts the
             input from its beginning, as TensorFlow did.
         enable_progress_bar: Show a bar of steps when standard error is a terminal.
-        keep_freed_memory: Have glibc keep up to 1 GiB of freed memory for later steps, which
-            speeds up large activations on a CPU. It lasts for the rest of the process.
+        keep_freed_memory: Have glibc keep up to 1 GiB of freed memory for the rest of the process,
+            which speeds up evaluation and prediction with large activations on a CPU.
         **trainer_options: Passed to `lightning.Trainer`.
 
     Example:

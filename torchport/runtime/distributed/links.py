@@ -51,7 +51,7 @@ class Links:
 
         With more, the sum would depend on the order of the additions, and so differ from gloo's.
         """
-        for part in tensor.view(-1).split(_SLOT_BYTES // tensor.itemsize):  # type: ignore[no-untyped-call]
+        for part in tensor.view(-1).split(_SLOT_BYTES // tensor.itemsize):
             slots = [slot[: part.nbytes].view(part.dtype) for slot in next(self._slots)]
             slots[self.rank].copy_(part)
             self.gather(b"\0")  # both have written

@@ -49,7 +49,7 @@ class DirectDDPStep(AutomaticStep):
         optimizer.zero_grad()
         self._hooks.before_backward(loss)
         self._reducer.expect_backward(loss)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self._hooks.after_backward()
         self._hooks.before_update(optimizer)
         optimizer.step()
