@@ -21,9 +21,9 @@ class ConvLSTMCell(nn.Module):
         filters: The number of channels in the output, and in each of the states `[h, c]`.
         kernel_size: The window of both convolutions.
         size: The output's size along each axis of space, of which there are one to three.
-        stride: That of the input's convolution. Likewise `padding` and `dilation`.
+        stride, padding, dilation: Those of the input's convolution.
         bias: Whether there is a bias.
-        activation: As for `LSTMCell`. Likewise `recurrent_activation`.
+        activation, recurrent_activation: As for `LSTMCell`.
 
     Example:
         >>> from torchport.nn import RNN

@@ -20,6 +20,14 @@ class Adam(KerasOptimizer):
 
     With `amsgrad`, it divides by the slot `vhat`, the largest `v` so far.
 
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        beta_1, beta_2: The decay rates of `m` and `v`.
+        epsilon: A small constant that prevents division by zero.
+        amsgrad: Whether to divide by the largest `v` so far.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+
     Example:
         >>> weight = nn.Parameter(torch.zeros(1))
         >>> weight.grad = torch.tensor([-3.0])
@@ -52,7 +60,23 @@ class Adam(KerasOptimizer):
 
 
 class AdamW(Adam):
-    """Keras's AdamW: its Adam, with a weight decay by default."""
+    """Keras's AdamW: its Adam, with a weight decay by default.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+        beta_1, beta_2: The decay rates of `m` and `v`.
+        epsilon: A small constant that prevents division by zero.
+        amsgrad: Whether to divide by the largest `v` so far.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> AdamW([weight], 0.1, weight_decay=0.5).step()
+        >>> weight.data
+        tensor([0.8500])
+    """
 
     def __init__(
         self,
@@ -75,6 +99,20 @@ class Adamax(KerasOptimizer):
         w -= rate / (1 - beta_1**t) * m / (v + epsilon)
 
     torch adds epsilon inside the maximum.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        beta_1, beta_2: The decay rates of `m` and `v`.
+        epsilon: A small constant that prevents division by zero.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> Adamax([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9000])
     """
 
     _slots = {"m": 0.0, "v": 0.0}
@@ -110,6 +148,21 @@ class Nadam(KerasOptimizer):
         w -= rate * move / (sqrt(v / (1 - beta_2**t)) + epsilon)
 
     Keras before 2.11 had `schedule_decay=0.004`. Each group keeps `p` as "momentum_product".
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        beta_1, beta_2: The decay rates of `m` and `v`.
+        epsilon: A small constant that prevents division by zero.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+        schedule_decay: How fast the momentum `u` rises.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> Nadam([weight], 0.1, beta_1=0.0).step()
+        >>> weight.data
+        tensor([0.9000])
     """
 
     _slots = {"m": 0.0, "v": 0.0}

@@ -19,6 +19,20 @@ class SGD(KerasOptimizer):
         w += momentum * a - rate * g
 
     Unlike torch's, the slot holds the rate, so a new rate applies to new gradients only.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        momentum: The decay rate of past updates.
+        nesterov: Whether to use Nesterov's momentum.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> SGD([weight], 0.1, momentum=0.9, nesterov=True).step()
+        >>> weight.data
+        tensor([0.8100])
     """
 
     _slots = {"momentum": 0.0}
@@ -56,6 +70,23 @@ class RMSprop(KerasOptimizer):
         w -= a
 
     Without momentum, Keras before 2.11 added epsilon after the root: `epsilon_in_root=False`.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        rho: The decay rate of `rms` and `mg`.
+        momentum: The decay rate of past updates.
+        epsilon: A small constant that prevents division by zero.
+        centered: Whether to divide by the gradient's variance, not its mean square.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+        epsilon_in_root: Whether epsilon is added before the square root is taken, or after.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> RMSprop([weight], 0.1, rho=0.75).step()
+        >>> weight.data
+        tensor([0.8000])
     """
 
     _slots = {"rms": 0.0, "momentum": 0.0, "mg": 0.0}
@@ -106,6 +137,21 @@ class Adagrad(KerasOptimizer):
         w -= rate * g / sqrt(accumulator + epsilon)
 
     Keras before 2.11 added epsilon after the root: `epsilon_in_root=False`.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        initial_accumulator_value: The accumulator's value before the first step.
+        epsilon: A small constant that prevents division by zero.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+        epsilon_in_root: Whether epsilon is added before the square root is taken, or after.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> Adagrad([weight], 0.1).step()
+        >>> weight.data
+        tensor([0.9047])
     """
 
     _slots = {"accumulator": "initial_accumulator_value"}
@@ -133,7 +179,22 @@ class Adagrad(KerasOptimizer):
 
 
 class Adadelta(KerasOptimizer):
-    """Keras's Adadelta. The rule is that of `AdadeltaOptimizer`."""
+    """Keras's Adadelta. The rule is that of `AdadeltaOptimizer`.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        learning_rate: A number, or a function of the step.
+        rho: The decay rate of both moving averages.
+        epsilon: A small constant that prevents division by zero.
+        weight_decay: Before each update, `w -= rate * weight_decay * w`.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(1))
+        >>> weight.grad = torch.ones(1)
+        >>> Adadelta([weight], 1.0, epsilon=0.05).step()
+        >>> weight.data
+        tensor([0.2929])
+    """
 
     _slots = {"accum_grad": 0.0, "accum_var": 0.0}
 
