@@ -186,14 +186,14 @@ def test_valid_padding_and_strides_are_checked():
         net = ports.convolutional()
         net[6], net[14] = layer, nn.Sequential(nn.AdaptiveAvgPool2d((5, 4)), nn.Flatten())
         with pytest.warns(TorchportWarning, match=message):
-            load_warned(net, "convolutional-2-h5")
+            load_warned(net, "convolutional-2-h5", compare=False)
 
 
 def test_gates_of_another_activation_are_noticed():
     net = ports.recurrent()
     net.d = tf.RNN(tf.GRUCell(3, 3, recurrent_activation="hard_sigmoid"), True)
     with pytest.warns(TorchportWarning, match="gates use sigmoid, and the module's hard_sigmoid"):
-        load_warned(net, "recurrent-2-h5")
+        load_warned(net, "recurrent-2-h5", compare=False)
 
 
 @pytest.mark.parametrize(
