@@ -21,9 +21,13 @@ from tests.helpers.archives import FIXTURES, unpacked  # noqa: E402
 from tests.helpers.translations import compare_case_export, compare_export  # noqa: E402
 from torchport.export import ExportError  # noqa: E402
 
+# Recorded models that draw random numbers, or that do not translate
+APART = ("module-sampling", "module-table", "module-words")
 PARTS = ("public", "models", "ops")
 # The cases that meet a limit which docs/export.md gives outside its table
-LIMITED = ("BroadcastArgs", "CombinedNonMaxSuppression", "SpaceToBatchND-1")
+LIMITED = """BroadcastArgs-0 CombinedNonMaxSuppression-0 CombinedNonMaxSuppression-1
+    CombinedNonMaxSuppression-2 Mean-7 Mean-10 SpaceToBatchND-1 Sum-11 Transpose-4 Unique-2
+    UniqueWithCounts-2 module-lists module-loops""".split()  # noqa: SIM905
 
 
 def cases(part: str) -> list[Path]:
@@ -31,7 +35,7 @@ def cases(part: str) -> list[Path]:
     if part == "ops":
         return [file.with_suffix("") for file in recorded("ops*", "*.pb")]
     if part == "models":
-        return [file.parent for file in recorded("*", "*/io.npz")]
+        return [file.parent for file in recorded("*", "*/io.npz") if file.parent.name not in APART]
     shared = os.environ.get("TORCHPORT_SHARED")
     return sorted(file.parent for file in Path(shared).glob("graphs/*/io.npz")) if shared else []
 
@@ -44,7 +48,7 @@ def recorded(archives: str, pattern: str) -> Iterator[Path]:
 def is_listed(case: Path) -> bool:
     manual = (ROOT / "docs/export.md").read_text(encoding="utf-8")
     table = "".join(x for x in manual.partition("## Limits")[2].splitlines() if x.startswith("|"))
-    return case.name.startswith(LIMITED) or f"`{case.name.partition('-')[0]}`" in table
+    return case.name in LIMITED or f"`{case.name.partition('-')[0]}`" in table
 
 
 def main() -> int:

@@ -179,10 +179,16 @@ def test_images_of_one_column_are_convolved_as_wider_ones_are(kind, layout):
     assert (layer(column).stride(1) == 1) == (layout == torch.channels_last)
 
 
-def test_resized_images_are_contiguous_unless_they_may_keep_their_layout():
+def test_resized_images_are_contiguous_unless_another_layout_is_asked_for():
     x = torch.randn(2, 5, 7, 3).permute(0, 3, 1, 2)
-    plain, kept = nn.resize(x, (8, 4)), nn.resize(x, (8, 4), keep_layout=True)
+    plain, kept = nn.resize(x, (8, 4)), nn.resize(x, (8, 4), memory_format=torch.channels_last)
     assert plain.is_contiguous()
     assert kept.stride(1) == 1
     assert_close(kept, plain)
     assert_close(plain, nn.resize(x.double(), (8, 4)).float())
+
+
+def test_a_wide_window_gives_torchs_values_and_layout():
+    layer, x = nn.Conv2d(3, 4, (3, 21), padding="same"), torch.randn(2, 3, 6, 30)
+    assert_close(layer(x), torch.conv2d(x, layer.weight, layer.bias, padding="same"))
+    assert layer(x).is_contiguous()

@@ -29,6 +29,7 @@ import torch
 from harness import PEERS, TF1_PYTHON, TF2_PYTHON
 
 import torchport
+from torchport.export import ExportError
 from torchport.runtime import StepCallback
 from torchport.translated import import_training
 
@@ -173,7 +174,7 @@ def training(model: Model) -> dict[str, float]:
 
 
 def onnx(model: Model) -> dict[str, float] | str:
-    """The two latencies, or why tf2onnx gives nothing to compare with."""
+    """The two latencies, or why there is nothing to compare."""
     theirs, ours = model.cache / "tf2onnx.onnx", model.cache / "torchport.onnx"
     refusal = theirs.with_suffix(".txt")
     (net, places), (a, b) = model.network(), (model.arrays("io.npz", f"{x}_in_") for x in "ab")
@@ -181,7 +182,10 @@ def onnx(model: Model) -> dict[str, float] | str:
     if not ours.exists():
         free = [np.flatnonzero(np.not_equal(a[n].shape, b[n].shape)).tolist() for n in places]
         axes = dict(zip(feed, free, strict=True))
-        torchport.export_onnx(net, ours, tuple(feed.values()), axes, dynamic_batch=False)
+        try:
+            torchport.export_onnx(net, ours, tuple(a[n] for n in places), axes, dynamic_batch=False)
+        except ExportError as error:
+            return f"torchport refuses: {error}"
     if not (theirs.exists() or refusal.exists()):
         model.tensorflow()
         if reason := model.peer.ask("export", theirs):
@@ -238,8 +242,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", default=[], help="only these")
     parser.add_argument("--cache", type=Path, help="a folder that keeps translations and exports")
     parser.add_argument("--renew", action="store_true", help="make torchport's anew")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.2, help="of the peer in each round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.15, help="of the peer in each round")
     parser.add_argument("--threads", type=int, default=1)
     clocks = ("perf_counter", "process_time")
     parser.add_argument("--clock", choices=clocks, default=clocks[0], help="wall or CPU time")

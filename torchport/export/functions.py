@@ -64,6 +64,20 @@ def _where(*operands: Any, **options: Any) -> Any:
     return (condition & one) | (~condition & other)
 
 
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    bounds = [bound for bound in (min, max) if bound is not None]
+    if input.is_floating_point() and len(bounds) == 1 and isinstance(bounds[0], int | float):
+        # ONNX takes a missing bound to be the largest finite number.
+        min, max = -math.inf if min is None else min, math.inf if max is None else max
+    return input.clamp(min, max)
+
+
+def _sum(input: Tensor, *args: Any, **options: Any) -> Any:
+    if options.get("dtype") not in (torch.uint8, torch.int8, torch.int16):
+        return input.sum(*args, **options)
+    return input.long().sum(*args, **options | {"dtype": None}).to(options["dtype"])
+
+
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
     if not isinstance(input.shape[dim], SymInt):
         return input.chunk(chunks, dim)
@@ -220,6 +234,8 @@ FUNCTIONS: Replacements = {
     **_either_way("squeeze", _squeeze),
     **_either_way("any", _any),
     **_either_way("remainder", _remainder),
+    **_either_way("clamp", _clamp),
+    **_either_way("sum", _sum),
     **_either_way("chunk", _chunk),
     **_either_way("cumprod", _cumprod),
     **_either_way("logcumsumexp", _logcumsumexp),

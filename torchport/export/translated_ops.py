@@ -40,6 +40,23 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
     return tuple(parts)
 
 
+def _mirror_pad(x: Tensor, paddings: Sequence[Sequence[int]], repeat_edge: bool = False) -> Tensor:
+    for axis, (before, after) in enumerate(paddings):
+        if not (type(before) is type(after) is int and before == after == 0):
+            size, edge = x.shape[axis], int(repeat_edge)
+            places = torch.arange(before + size + after) - before
+            places = torch.where(places < 0, -places - edge, places)
+            x = x.index_select(axis, places.minimum(-places + (2 * size - 2 + edge)))
+    return x
+
+
+def _band_part(x: Tensor, lower: int, upper: int) -> Tensor:
+    diagonals = torch.arange(x.shape[-1]) - torch.arange(x.shape[-2])[:, None]
+    below, above = as_tensor(lower), as_tensor(upper)
+    kept = ((below < 0) | (-diagonals <= below)) & ((above < 0) | (diagonals <= above))
+    return kept & x if x.dtype == torch.bool else torch.where(kept, x, 0)
+
+
 def _shift_bits(x: Tensor, count: Tensor, left: bool) -> Tensor:
     # ONNX shifts only unsigned integers.
     powers = torch.tensor([1 << bit for bit in range(63)] + [-(1 << 63)])
@@ -115,6 +132,8 @@ TRANSLATED_OPS: Replacements = {
     ops.lstm_steps: _lstm_steps,
     ops.non_max_suppression: _non_max_suppression,
     ops.shift_bits: _shift_bits,
+    ops.band_part: _band_part,
+    ops.mirror_pad: _mirror_pad,
     ops.split: _split,
     ops.truncated_normal: _truncated_normal,
 }

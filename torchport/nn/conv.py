@@ -22,18 +22,22 @@ from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat.errors import ConfigError
 from torchport_compat.torch_utils.torch_internals import ConvBase
 
+_WIDE_WINDOW = 15  # past this, oneDNN can be several times slower on a contiguous input
 
-def _by_rows(
+
+def _arranged(
     convolve: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Any, *settings: Any
 ) -> Tensor:
-    """A 2-D convolution, in which images that are one column wide are laid down as one row.
-
-    TensorFlow code often spells a signal so, and the CPU's kernels work along rows.
-    """
-    (_, stride), (_, padding), *_ = settings
-    is_column = (weight.shape[3], stride, padding, input.dim()) == (1, 1, 0, 4)
-    if not is_column or torch.compiler.is_compiling() or input.shape[3] > 1 or not input.is_cpu:
+    """A 2-D convolution, of an input that is arranged as the CPU's kernels run fastest."""
+    if torch.compiler.is_compiling() or input.dim() != 4:
         return convolve(input, weight, bias, *settings)
+    if weight.shape[3] > _WIDE_WINDOW and input.is_cpu and input.stride(1) > 1:
+        pixels = input.contiguous(memory_format=torch.channels_last)
+        return convolve(pixels, weight, bias, *settings).contiguous()
+    (_, stride), (_, padding), *_ = settings
+    if (weight.shape[3], input.shape[3], stride, padding) != (1, 1, 1, 0) or not input.is_cpu:
+        return convolve(input, weight, bias, *settings)
+    # TensorFlow code often spells a signal as one column, and the kernels work along rows.
     turned = (x if isinstance(x, int) else x[::-1] for x in settings)
     row = convolve(input.squeeze(3).unsqueeze(2), weight.mT, bias, *turned).squeeze(2)
     if input.stride(1) == 1 < input.stride(3):
@@ -43,12 +47,12 @@ def _by_rows(
 
 _CONVOLVE: dict[int, Callable[..., Tensor]] = {
     1: F.conv1d,
-    2: partial(_by_rows, F.conv2d),
+    2: partial(_arranged, F.conv2d),
     3: F.conv3d,
 }
 _TRANSPOSE: dict[int, Callable[..., Tensor]] = {
     1: F.conv_transpose1d,
-    2: partial(_by_rows, F.conv_transpose2d),
+    2: partial(_arranged, F.conv_transpose2d),
     3: F.conv_transpose3d,
 }
 

@@ -18,7 +18,7 @@ def resize(
     *,
     align_corners: bool = False,
     half_pixel_centers: bool = False,
-    keep_layout: bool = False,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """Resize `[batch, channels, height, width]` as `tf.image.resize_images` does in TensorFlow 1.
 
@@ -30,8 +30,7 @@ def resize(
         mode: "bilinear" or "nearest".
         align_corners: Read at `i * (old - 1) / (new - 1)`.
         half_pixel_centers: Read at `(i + 0.5) * old / new - 0.5`, as TensorFlow 2 does.
-        keep_layout: Let images that are channels-last in memory stay so, which is faster.
-            Otherwise the result is contiguous.
+        memory_format: How the result lies in memory. On a CPU, `torch.channels_last` is faster.
 
     Returns:
         `[batch, channels, *size]`.
@@ -50,13 +49,13 @@ def resize(
     if mode == "bilinear" and not images.is_floating_point():
         images = images.float()
     if mode == "bilinear" and images.dtype == torch.float32:
-        resized = interpolate(images, sizes, align_corners, half_pixel_centers)
-        return resized if keep_layout else resized.contiguous()
-    for axis in (3, 2):
-        images = _resize_axis(
-            images, axis, sizes[axis - 2], mode, align_corners, half_pixel_centers
-        )
-    return images
+        images = interpolate(images, sizes, align_corners, half_pixel_centers)
+    else:
+        for axis in (3, 2):
+            images = _resize_axis(
+                images, axis, sizes[axis - 2], mode, align_corners, half_pixel_centers
+            )
+    return images.contiguous(memory_format=memory_format)
 
 
 @replaceable
@@ -64,6 +63,8 @@ def interpolate(
     images: Tensor, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
 ) -> Tensor:
     """Bilinear resizing by torch's kernel, which rounds positions alike in float32."""
+    if images.is_cpu:  # where the kernel is several times slower on any other layout
+        images = images.contiguous(memory_format=torch.channels_last)
     if align_corners or half_pixel_centers:
         return F.interpolate(images, size, mode="bilinear", align_corners=align_corners)
     # With one more pixel before and after resizing, aligned corners give steps of old / new.

@@ -19,6 +19,7 @@ from torchport.nn.cells import (
     state_shapes,
 )
 
+_FEWEST_FUSED_STEPS = 4  # fewer take less time than laying out the weights for a fused kernel
 _SATURATING = 30_000.0  # a gate's sigmoid is exactly 0 or 1 long before this, and float16 holds it
 
 
@@ -35,7 +36,8 @@ def run_cell(
     running = None if lengths is None else running_mask(inputs, lengths)
     if not is_built_in(cell):
         return _loop(partial(call_cell, cell), inputs.unbind(1), states, running)
-    kernel = None if unroll else _fused_kernel(cell)
+    is_short = inputs.is_cpu and inputs.shape[1] < _FEWEST_FUSED_STEPS
+    kernel = None if unroll or is_short else _fused_kernel(cell)
     # Past a sequence's end, a state with no bound could overflow and spoil the gradients.
     if kernel is None or (running is not None and kernel is torch.rnn_relu):
         return _loop(*cell.steps(inputs), states, running)

@@ -236,6 +236,7 @@ def nth_element(x: Tensor, n: int, reverse: bool = False) -> Tensor:
     return value.squeeze(-1) + torch.where(ties, x - value, 0).sum(-1) / ties.sum(-1)
 
 
+@replaceable
 def band_part(x: Tensor, lower: int, upper: int) -> Tensor:
     """Set everything outside a band around the diagonal to zero, as `tf.linalg.band_part` does.
 

@@ -36,6 +36,7 @@ def pad(x: Tensor, paddings: Pairs, value: Tensor | float = 0) -> Tensor:
     return F.pad(x, amounts, value=value)
 
 
+@replaceable
 def mirror_pad(x: Tensor, paddings: Pairs, repeat_edge: bool = False) -> Tensor:
     """Pad each axis with its mirror image.
 

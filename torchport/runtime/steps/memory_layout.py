@@ -19,7 +19,7 @@ from torchport_compat.torch_utils.trees import tensors
 T = TypeVar("T")
 
 _ELEMENTWISE = """add add_ sub sub_ mul mul_ div div_ relu relu_ relu6 leaky_relu elu selu gelu silu
-hardswish hardsigmoid hardtanh softplus sigmoid tanh"""
+prelu hardswish hardsigmoid hardtanh softplus sigmoid tanh"""
 _SPATIAL = """conv2d conv_transpose2d batch_norm group_norm max_pool2d avg_pool2d
 adaptive_avg_pool2d pad cat"""
 # None of these returns a view, or draws random numbers.
@@ -84,6 +84,8 @@ def _convert_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | Non
     if torch.compiler.is_compiling():
         return None
     if not (args and type(x := args[0]) is Tensor and x.ndim == 4 and _is_ordinary(x)):
+        return None
+    if x.stride(1) == 1 < x.size(3):  # one channel, which the caller has put last already
         return None
     converted = x.to(memory_format=torch.channels_last, copy=True)
     if converted.requires_grad:

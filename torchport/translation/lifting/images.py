@@ -13,7 +13,7 @@ from torchport.translation.normalize.sizes import elements, is_size_of
 
 _POOLS = {"MaxPool": "Max", "MaxPool3D": "Max", "AvgPool": "Avg", "AvgPool3D": "Avg"}
 _MODES: dict[str, dict[str, Any]] = {
-    "ResizeBilinear": {"keep_layout": True},
+    "ResizeBilinear": {"memory_format": code("torch.channels_last")},
     "ResizeNearestNeighbor": {"mode": "nearest"},
 }
 
