@@ -1,9 +1,11 @@
 """Each output's loss, with its weight, and its metrics."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchport.translation.code import Code, call, code
+from torchport.translation.identifiers import identifier
 from torchport.translation.keras_training import helpers
 from torchport.translation.keras_training.conventions import Conventions
 from torchport.translation.keras_training.entries import (
@@ -48,7 +50,7 @@ _CLASSES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _METRIC_KEYS = ("metrics", "weighted_metrics")
 _ONLY_VALUES = {"curve": "ROC", "summation_method": "interpolation"}
-_COUNTING = ("precision", "recall", "auc")
+_WITH_STATE = ("precision", "recall", "auc", "rootmeansquarederror")  # and no mean of a formula
 
 
 class Metric(NamedTuple):
@@ -185,40 +187,47 @@ def _resolved(entry: Entry, output: Prediction, loss: str | None, is_binary: boo
 def _metric(entry: Entry, output: Prediction, loss: str | None, version: Conventions) -> Metric:
     is_binary = version.picks_accuracy_by_loss and loss == "binary_crossentropy"
     entry = _resolved(entry, output, loss, is_binary)
+    if entry.kind == entry.label and entry.kind[:1].isupper() and version.number < (3, 0):
+        entry = entry._replace(label=identifier(entry.label))  # "AUC" was reported as "auc"
+    metric = Metric(entry.label, entry.kind, Formula(None, output.tensor, entry.options))
     key = "" if entry.is_custom else entry.kind.replace("_", "").lower()
-    unknown = Metric(entry.label, entry.kind, Formula(None, output.tensor, entry.options))
-    # Before 2.3 there were no classes, and "precision" was a function that the user had written.
-    if key in _CLASSES and not (key in _COUNTING and _is_function(entry, version)):
-        kind, defaults = _CLASSES[key]
-        if any(entry.options[k] != _ONLY_VALUES.get(k) for k in entry.unknown_options(defaults)):
-            return unknown
-        options = {k: v for k, v in entry.options.items() if k in defaults and v != defaults[k]}
-        return unknown._replace(
-            name=entry.label.lower()
-            if key in _COUNTING and entry.label == entry.kind
-            else entry.label,
-            constructor=call(f"metrics.{kind}", **options),
-            is_masked=key not in _COUNTING or version.number < (3, 0),
-        )
-    if key == "rootmeansquarederror" and not _is_function(entry, version):
-        constructor = call(helpers.RootOfMean, code("functional.mean_squared_error"))
-        return unknown._replace(constructor=constructor, is_masked=version.number < (3, 0))
-    if (
-        key.startswith("cosine")
-        and not version.has_plain_losses
-        and "reduction" not in entry.options
-    ):
-        options = {"axis": entry.options["axis"]} if entry.options.get("axis", -1) != -1 else {}
-        return unknown._replace(
+    if key in _WITH_STATE:
+        if entry.kind.islower() and version.number < (3, 0):
+            return metric  # Keras 2 has these only as classes, so the function is the user's
+        metric = metric._replace(is_masked=version.number < (3, 0))
+    if key in _CLASSES:
+        return metric._replace(constructor=_constructor(entry, *_CLASSES[key]))
+    if key == "rootmeansquarederror":
+        squares = code("functional.mean_squared_error")
+        return metric._replace(constructor=call(helpers.RootOfMean, squares))
+    is_loss = version.has_plain_losses or "reduction" in entry.options
+    if key.startswith("cosine") and stock_name(entry, version) and not is_loss:
+        options = {k: v for k, v in entry.options.items() if k == "axis" and v != -1}
+        return metric._replace(
             formula=Formula("functional.cosine_similarity", output.tensor, options)
         )
     formula = find_formula(entry, output, version)
-    return unknown._replace(formula=formula) if formula and formula.ignored is None else unknown
+    return metric._replace(formula=formula) if formula and formula.ignored is None else metric
 
 
-def _is_function(entry: Entry, version: Conventions) -> bool:
-    """Whether a metric that Keras 2 has only as a class is here a function, and so the user's."""
-    return entry.kind.islower() and version.number < (3, 0)
+def _constructor(entry: Entry, kind: str, defaults: Mapping[str, Any]) -> Code | None:
+    """The call that makes one of `torchport.metrics`, or None if that lacks an option."""
+    for key in entry.unknown_options(defaults):
+        value = entry.options[key]
+        # An older AUC stored the thresholds that it had spaced evenly.
+        is_usual = key == "thresholds" and isinstance(value, list) and _are_even(value)
+        if not is_usual and value != _ONLY_VALUES.get(key):
+            return None
+    options = {k: v for k, v in entry.options.items() if k in defaults and v != defaults[k]}
+    return call(f"metrics.{kind}", **options)
+
+
+def _are_even(thresholds: list[Any]) -> bool:
+    return all(
+        isinstance(value, float)
+        and math.isclose(value, number / (len(thresholds) + 1), abs_tol=1e-6)
+        for number, value in enumerate(thresholds, 1)
+    )
 
 
 def _unique(prefix: str, label: str, key: str, taken: set[str]) -> str:

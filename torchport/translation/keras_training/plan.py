@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from torchport.optim.keras.moments import momentum_product
 from torchport.translation.keras_training.conventions import Conventions
-from torchport.translation.keras_training.entries import ALLOW_MISSING, Entry, NotCarriedError
+from torchport.translation.keras_training.entries import (
+    ALLOW_MISSING,
+    Entry,
+    NotCarriedError,
+    flattened,
+    read_entry,
+)
 from torchport.translation.keras_training.optimizers import (
     OptimizerPlan,
     defaults_of,
@@ -275,6 +281,11 @@ def _notes(plan: KerasTraining, graph: Graph) -> Iterator[str]:
                 + " TensorFlow 2.3, which wrote this version too, did not."
                 * (plan.version.text == "2.4.0")
             )
+    losses = map(read_entry, flattened(((graph.keras and graph.keras.compiled) or {}).get("loss")))
+    if any(
+        loss.kind == "Huber" and loss.options and "delta" not in loss.options for loss in losses
+    ):
+        yield "This Keras did not store Huber's delta, so it is 1. If the run had another, set it."
     if len({output.reduction == "sum" for output in plan.outputs}) > 1:
         yield (
             "Some losses are sums and some are means, so several processes or accumulated batches "
