@@ -16,7 +16,6 @@ from torchport.translation.canned import DRAFT_FILE, Draft, draft_estimator
 from torchport.translation.choosing import Choice, choose
 from torchport.translation.choosing_compiled import choose_compiled, with_training
 from torchport.translation.ir import Request
-from torchport.translation.keras_training.plan import kept_apart
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
 from torchport.translation.reading import read_model
@@ -136,9 +135,6 @@ def translate(
                 choice.training = revised(tried, translation, prunes_on=pruning is not None)
                 if choice.training is tried:
                     break
-                translation = _translate(graph, choice, allow_missing, check, begin)
-            while choice.compiled and (plan := kept_apart(choice.compiled, translation)):
-                choice.compiled = plan
                 translation = _translate(graph, choice, allow_missing, check, begin)
             begin("Writing")
             report = TranslationReport.of(translation, folder, choice.reasons)

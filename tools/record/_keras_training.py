@@ -203,6 +203,21 @@ def masked(k):
     return model, [padded], [flags(LENGTH, 2)], [lambda random: abs(numbers(LENGTH)(random))]
 
 
+def attending(k):
+    """Layers that hold other layers, and whose parameters are not laid out as their variables."""
+    layers, penalty = k.module.layers, k.module.regularizers.l2(0.01)
+    limit = k.module.constraints.MaxNorm(0.6)
+    x = inputs = layers.Input((LENGTH, 4))
+    x = layers.MultiHeadAttention(2, 2, kernel_regularizer=penalty, kernel_constraint=limit)(x, x)
+    x = layers.Attention(use_scale=True)([x, x])
+    x = layers.Bidirectional(
+        layers.GRU(2, activity_regularizer=penalty, recurrent_constraint=limit)
+    )(x)
+    model = k.module.models.Model(inputs, x)
+    model.compile(k.optimizers.Adam(0.01, epsilon=1e-4, clipnorm=0.2), "mse")
+    return model, [numbers(LENGTH, 4)], [numbers(4)], []
+
+
 def nested(k):
     """Fine-tuning: a frozen model inside another, with a batch norm that must stay as it is."""
     layers = k.module.layers
@@ -259,7 +274,9 @@ def _record(k, case, folder):
     model, *makers = case(k)
     for layer in model.layers:  # initializers draw otherwise from run to run
         if getattr(getattr(layer, "kernel_initializer", None), "seed", None) != 1:
-            layer.set_weights([_drawn(random, weight) for weight in layer.get_weights()])
+            layer.set_weights(
+                [np.asarray(_drawn(random, weight)) for weight in layer.get_weights()]
+            )
     batches = [
         [[make(random) for make in part] for part in makers]
         for _ in range(STEPS_BEFORE + STEPS_AFTER)
@@ -284,7 +301,7 @@ def _record(k, case, folder):
 def _drawn(random, weight):
     return (
         0.3 + 0.4 * random.rand(*weight.shape)
-        if weight.ndim == 1
+        if weight.ndim <= 1
         else 0.4 * random.randn(*weight.shape)
     )
 

@@ -9,6 +9,7 @@ import tf_keras
 from _archive import pack
 from _keras_training import (
     Keras,
+    attending,
     classes,
     classifier,
     custom,
@@ -44,6 +45,7 @@ CASES = {
     "ftrl": words("Ftrl", 0.05),
     "loss_scaled": loss_scaled,
     "masked": masked,
+    "attending": attending,
     "named": named_optimizer,
     "nested": nested,
     "custom": custom,
@@ -102,7 +104,7 @@ RUNS = {
     ),
     "2-h5": (
         Keras(tf_keras, tf_keras.optimizers, (2, 15)),
-        "sgd amsgrad adadelta regularized nested polynomial",
+        "sgd amsgrad adadelta regularized nested polynomial attending",
     ),
     "2-keras": (
         Keras(tf_keras, tf_keras.optimizers, (2, 15), ".keras"),
@@ -113,7 +115,7 @@ RUNS = {
         Keras(keras, keras.optimizers, (3, 0), ".keras"),
         f"{RULES} adamw clipvalue ema accumulated loss_scaled named nested custom exponential "
         "warm_up restarts softmax sigmoid two_class hinge regularized two_heads tagger ignored "
-        "focal focal_classes huber dice tversky masked",
+        "focal focal_classes huber dice tversky masked attending",
     ),
 }
 EARLIER = "3.10.0", "adam nadam sgd regularized tagger masked"

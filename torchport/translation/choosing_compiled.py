@@ -44,4 +44,4 @@ def choose_compiled(graph: Graph, choice: Choice, *, allow_missing: bool, must_t
 def with_training(request: Request, plan: KerasTraining) -> Request:
     """A request that also gives what the loss reads, where `forward` does not."""
     extras = {} if set(plan.results) <= set(request.outputs) else {OUTPUTS: plan.results}
-    return replace(request, extras=extras, apart=request.apart | plan.apart)
+    return replace(request, extras=extras)

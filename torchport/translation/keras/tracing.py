@@ -80,6 +80,12 @@ class Tracer:
             self.losses.append(outputs[0].value)
         if penalty := _activity_regularizer(layer):
             self.activities += [(output.value, penalty) for output in outputs]
+            is_merged = layer.settings.values.get("merge_mode") in ("sum", "mul", "ave")
+            if is_merged or layer.kind.endswith(("HeadAttention", "QueryAttention")):
+                self.model.warnings[
+                    f"Keras applied the activity regularizer of {layer.name} inside that layer "
+                    "too. In training.py it sees only the layer's output, so the loss will differ."
+                ] = None
         return outputs
 
     def _layer(self, call: Call, arguments: Arguments, links: list[Link] | None) -> list[Tensor]:
@@ -167,6 +173,8 @@ def _activity_regularizer(layer: KerasLayer) -> Any:
     values = layer.settings.values
     if layer.kind == "ActivityRegularization":
         return {"class_name": "L1L2", "config": {key: values.get(key, 0) for key in ("l1", "l2")}}
+    if layer.kind == "Bidirectional":
+        return _activity_regularizer(next(iter(layer.parts.values())))
     return values.get("activity_regularizer")
 
 

@@ -1,6 +1,5 @@
 """What training a compiled Keras model does, as data."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -25,7 +24,6 @@ from torchport.translation.keras_training.schedules import schedule_code
 from torchport.translation.keras_training.weights import (
     NormLimit,
     join_penalties,
-    norm_dims,
     read_constraint,
     read_regularizer,
 )
@@ -66,7 +64,6 @@ class KerasTraining:
         added: The tensors that were given to `add_loss`.
         constraints: For each constrained variable, its limit on norms, or None for `NonNeg`.
         slots: For each trained variable whose state was stored, the tensor of each slot.
-        apart: The variables that must each be one parameter, since they are treated one by one.
         notes: What the user should know.
         warnings: What is left out, or cannot be as it was in Keras.
     """
@@ -82,7 +79,6 @@ class KerasTraining:
     added: tuple[Ref, ...]
     constraints: Mapping[str, NormLimit | None]
     slots: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    apart: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -170,6 +166,7 @@ def plan_training(graph: Graph, *, allow_missing: bool = False) -> KerasTraining
 
 def for_network(plan: KerasTraining, translation: Translation) -> KerasTraining:
     """`plan` without the variables that the network lacks, because no output reads them."""
+    _refuse_joined(plan, translation)
     held = translation.homes
     return replace(
         plan,
@@ -179,28 +176,14 @@ def for_network(plan: KerasTraining, translation: Translation) -> KerasTraining:
     )
 
 
-def kept_apart(plan: KerasTraining, translation: Translation) -> KerasTraining | None:
-    """A plan to translate again with, if a layer joins or cuts what must be treated on its own."""
-    owners = defaultdict(set)
+def _refuse_joined(plan: KerasTraining, translation: Translation) -> None:
+    """Penalties, clipping and freezing go by variable, so no parameter may hold two."""
+    owners: dict[str, str] = {}
     for variable, matches in translation.homes.items():
         for match in matches:
-            owners[match.parameter].add(variable)
-    is_clipped_alone = any(clip.kind == "norm" for clip in plan.optimizer.clips)
-
-    def treatment(variable: str) -> object:
-        penalties = [penalty[:2] for penalty in plan.penalties if variable in penalty.variables]
-        return variable in plan.trained, penalties, plan.constraints.get(variable, "none")
-
-    apart = set()
-    for variable, matches in translation.homes.items():
-        limit = plan.constraints.get(variable)
-        for match in matches:
-            others = owners[match.parameter] - {variable}
-            is_unlike = any(treatment(other) != treatment(variable) for other in others)
-            is_joined = is_unlike or (others and is_clipped_alone and variable in plan.trained)
-            if is_joined or (limit and norm_dims(match, limit.axes) is None):
-                apart.add(variable)
-    return replace(plan, apart=plan.apart | apart) if apart - plan.apart else None
+            other = owners.setdefault(match.parameter, variable)
+            if other != variable and not {variable, other}.isdisjoint(plan.trained):
+                raise NotCarriedError(f"{match.parameter} holds both {other} and {variable}")
 
 
 def _with_slots(plan: KerasTraining, graph: Graph) -> KerasTraining:

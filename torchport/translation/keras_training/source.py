@@ -190,13 +190,14 @@ def _constraints(
     alike = defaultdict(list)
     for variable, limit in plan.constraints.items():
         for match in translation.homes[variable]:
-            dims = limit and norm_dims(match, limit.axes)
-            if limit and not dims:
-                raise NotCarriedError(f"the constraint of {variable!r} fits none of its axes")
-            alike[limit and (tuple(dims or ()), *limit[1:])].append(match.parameter)
-    for arguments, own in alike.items():
+            place = limit and norm_dims(match, limit.axes)
+            if limit and not place:
+                raise NotCarriedError(f"the constraint of {variable!r} spans several parameters")
+            alike[place, limit and limit[1:]].append(match.parameter)
+    for (place, bounds), own in alike.items():
         change = code("weight.clamp_(min=0)")
-        if arguments:
-            keywords = dict(zip(("dims", "low", "high", "rate"), arguments, strict=True))
-            change = call(helpers.limit_norm, name("weight"), **keywords)
+        if place and bounds:
+            (shape, dims), (low, high, rate) = place, bounds
+            weight = code("weight.view({})", shape) if shape else name("weight")
+            change = call(helpers.limit_norm, weight, dims=dims, low=low, high=high, rate=rate)
         yield from writer.for_each(dict.fromkeys(own), writer.lines("{}", change))

@@ -11,7 +11,7 @@ from torchport.translation.keras_training.entries import NotCarriedError, read_e
 from torchport.translation.training.objectives import Penalty
 from torchport_compat import checks
 from torchport_compat.mapping.plan import Match
-from torchport_compat.mapping.transforms import layout_only, run_steps
+from torchport_compat.mapping.transforms import Shape, layout_only, run_steps
 
 _POWERS = {"l1": 1, "l2": 2}
 _NORM_RANGES = {  # the options that hold the least and the greatest norm, with their defaults
@@ -69,11 +69,25 @@ def read_constraint(stored: Any, owner: str, rank: int) -> NormLimit | None:
     return NormLimit(tuple(sorted({each % rank for each in axes})), low, high, rate)
 
 
-def norm_dims(match: Match, axes: Sequence[int]) -> list[int] | None:
-    """The dimensions of a parameter that are a variable's `axes`, or None if none are."""
+def norm_dims(match: Match, axes: Sequence[int]) -> tuple[Shape | None, Shape] | None:
+    """Where a variable's `axes` are in its parameter, or None if they are not all there.
+
+    Returns:
+        The shape in which to view the parameter, if its layer merged two axes, and the dimensions.
+    """
     kept = [1 if axis in axes else size for axis, size in enumerate(match.shape)]
     norms = torch.arange(math.prod(kept)).reshape(kept).expand(match.shape)
     norms = run_steps(norms, layout_only(match.steps))  # which norm each number is a part of
-    dims = [dim for dim in range(norms.ndim) if (norms == norms.narrow(dim, 0, 1)).all()]
-    is_whole = math.prod(norms.shape[d] for d in dims) == math.prod(match.shape[a] for a in axes)
-    return dims if dims and is_whole and match.region is None else None
+    splits = (
+        norms.unflatten(dim, (size, -1))
+        for dim, whole in enumerate(norms.shape)
+        for size in match.shape
+        if 1 < size < whole and whole % size == 0
+    )
+    for view in (norms, *splits) if match.region is None else ():
+        dims = tuple(dim for dim in range(view.ndim) if (view == view.narrow(dim, 0, 1)).all())
+        if dims and math.prod(view.shape[d] for d in dims) * math.prod(kept) == math.prod(
+            match.shape
+        ):
+            return None if view is norms else tuple(view.shape), dims
+    return None
