@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from torchport.translation import edges
 from torchport.translation.choosing import Choice
-from torchport.translation.ir import Request
+from torchport.translation.ir import MALFORMED, Request
+from torchport.translation.keras_training.entries import NotCarriedError
 from torchport.translation.keras_training.plan import OUTPUTS, KerasTraining, plan_training
 from torchport.translation.normalize.modes import mode_placeholders
-from torchport_compat.errors import ConfigError
+from torchport_compat.errors import ConfigError, TorchportError
 from torchport_compat.graph import Graph
 
 
@@ -22,7 +23,7 @@ def choose_compiled(graph: Graph, choice: Choice, *, allow_missing: bool, must_t
     why = "The file holds no optimizer, so there is no training.py."
     if info.compiled and graph.checkpoint is not None and graph.checkpoint.keras_optimizer():
         try:
-            plan = plan_training(graph, allow_missing=allow_missing)
+            plan = _planned(graph, allow_missing)
         except ConfigError as error:
             if must_train:
                 raise
@@ -39,6 +40,17 @@ def choose_compiled(graph: Graph, choice: Choice, *, allow_missing: bool, must_t
     if must_train:
         raise ConfigError(f"A recipe needs training. {why}")
     choice.notes.append(why)
+
+
+def _planned(graph: Graph, allow_missing: bool) -> KerasTraining:
+    try:
+        return plan_training(graph, allow_missing=allow_missing)
+    except TorchportError:
+        raise
+    except MALFORMED as error:
+        raise NotCarriedError(
+            f"its settings are not as Keras writes them ({error!r:.200})"
+        ) from error
 
 
 def with_training(request: Request, plan: KerasTraining) -> Request:

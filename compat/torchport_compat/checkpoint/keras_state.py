@@ -67,9 +67,11 @@ def read_optimizer_state(checkpoint: Checkpoint, trained: Sequence[str]) -> Kera
     kind = optimizer_kind(settings)
     if not names or kind is None:
         return KerasOptimizerState()
-    if settings.get("is_loss_scaled") and "loss_scale_factor" in settings:
+    version = checkpoint.keras_version() or ""
+    is_keras_3 = version.startswith("3.") or "loss_scale_factor" in settings
+    if settings.get("is_loss_scaled") and is_keras_3:
         names = names[_SCALING_VALUES:]
-    if _version(checkpoint) in {f"2.0.{patch}" for patch in range(6)}:
+    if version in {f"2.0.{patch}" for patch in range(6)}:  # it sorted them by name
         trained = sorted(trained, key=lambda name: name.split("/", 2)[-1])
     slots = _slots_by_name(checkpoint, kind) or _slots_by_order(
         checkpoint, names, trained, _layouts(checkpoint, kind, settings)
@@ -78,14 +80,10 @@ def read_optimizer_state(checkpoint: Checkpoint, trained: Sequence[str]) -> Kera
     scalars = (name for name in names if name not in taken and checkpoint.info(name).shape == ())
     numbers = [checkpoint[name].item() for name in scalars]
     iterations = int(numbers.pop(0)) if numbers else None
-    has_rate = "loss_scale_factor" in settings and not isinstance(settings["learning_rate"], dict)
+    has_rate = is_keras_3 and not isinstance(settings.get("learning_rate"), dict)
     rate = float(numbers.pop(0)) if numbers and has_rate else None
     product = float(numbers[0]) if numbers and kind == "Nadam" else None
     return KerasOptimizerState(iterations, rate, product, slots, is_stored=True)
-
-
-def _version(checkpoint: Checkpoint) -> str:
-    return checkpoint.keras_version() or ""
 
 
 def _slots_by_name(checkpoint: Checkpoint, kind: str) -> dict[str, dict[str, str]] | None:

@@ -1,10 +1,12 @@
 """The `training.py` of a compiled model follows Keras's losses, and ends at its weights."""
 
 import copy
+import json
 import os
 
 import numpy as np
 import pytest
+import torch
 
 import torchport
 from tests.helpers.keras_runs import RUNS, batches_of, file_of, losses_of, results_of
@@ -12,6 +14,7 @@ from tests.helpers.weights import assert_same_weights, weights
 from tests.translation.keras_training.running import evaluate, fit, translated
 from torchport.runtime import XLAAccelerator
 from torchport.runtime.distributed.fork_launcher import forked_ranks
+from torchport.translated import import_training
 
 QUICK = ["2.2.4-regularized", "legacy-sgd", "2-keras-smoothed", "3-keras-adam", "3-keras-two_heads"]
 CARRIED = [run for run in RUNS if not run.endswith(("-custom", "-ftrl", "-accumulated"))]
@@ -87,3 +90,21 @@ def test_resuming_is_exact(run, tmp_path):
 def test_it_trains_on_under_xla(run, tmp_path):
     losses = fit(translated(run, tmp_path).load(), batches_of(run), accelerator=XLAAccelerator())
     np.testing.assert_allclose(losses, losses_of(run), rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["emg-rnn/model/model.keras", "tiny-resnet/model/pretrainedResnet.h5"]
+)
+def test_public_models_train_on(name, shared, fixtures, tmp_path):
+    run = json.loads((fixtures / "translation/keras_public_training.json").read_text())[name]
+    assert not torchport.translate(shared / "graphs" / name, tmp_path, check=False).warnings
+    module, random, batches = import_training(tmp_path).load(), np.random.RandomState(0), []
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0.0
+    for _ in run["losses"]:
+        x = torch.from_numpy(random.randn(*run["shape"])).float()
+        y = torch.from_numpy(random.randint(run["classes"], size=len(x)))
+        batches.append((x, y if run["is_sparse"] else torch.eye(run["classes"])[y]))
+    np.testing.assert_allclose(fit(module, batches), run["losses"], rtol=1e-4)

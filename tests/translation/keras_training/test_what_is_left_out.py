@@ -14,6 +14,7 @@ from torchport.translated import import_training
 from torchport_compat.errors import ConfigError, TorchportWarning
 
 NETWORK = ["map.yaml", "model.py", "weights.safetensors"]
+PIECEWISE = {"class_name": "PiecewiseConstantDecay", "config": {"boundaries": 3}}
 RECIPE = """
 - !GMPruningModifier
   params: [dense/kernel]
@@ -47,6 +48,8 @@ def stored(kind, **config):
         ("legacy-sgd", setting(momentum="high"), "momentum must be"),
         ("legacy-sgd", lambda c: c.update(loss=["mse", "mae"]), "loss has 2 entries"),
         ("legacy-sgd", lambda c: c.update(loss=stored("Huber", reduction="none")), "'none'"),
+        ("legacy-sgd", lambda c: c.update(loss=stored("Huber", delta="x")), "Huber has delta=x"),
+        ("legacy-piecewise", setting(learning_rate=PIECEWISE), "not as Keras writes them"),
         ("2.2.4-sgd", lambda c: c.update(loss="huber_loss"), "the loss 'huber_loss'"),
         ("tf1-sgd", lambda c: c.update(loss="cosine_similarity"), "the loss 'cosine_similarity'"),
     ],

@@ -62,6 +62,11 @@ class Conventions(NamedTuple):
         return self.is_bundled or (2, 4) <= self.number < (3, 0) or self.number >= (3, 14)
 
     @property
+    def sums_vector_losses(self) -> bool:
+        """Whether it reports the mean of a total loss that is no scalar, but minimizes its sum."""
+        return (2, 3) <= self.number < (3, 0) and not self.has_first_optimizers
+
+    @property
     def penalizes_frozen(self) -> bool:
         """Whether the regularizers of frozen weights count in the loss."""
         return self.number < (3, 0)

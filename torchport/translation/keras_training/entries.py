@@ -42,6 +42,14 @@ class Entry(NamedTuple):
         """Those that are set, and are not among `known`."""
         return [key for key, value in self.options.items() if value and key not in known]
 
+    def differing(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The options among `defaults` that have other values, which must be numbers."""
+        options = {k: v for k, v in self.options.items() if k in defaults and v != defaults[k]}
+        for key, value in options.items():
+            if not all(isinstance(number, int | float) for number in flattened(value)):
+                raise NotCarriedError(f"{self.kind[:80]} has {key}={str(value)[:80]}")
+        return options
+
 
 def read_entry(stored: Any) -> Entry:
     """Read a name, or a `{"class_name", "config"}`."""

@@ -106,7 +106,7 @@ def find_formula(entry: Entry, output: Prediction, version: Conventions) -> Form
     unknown = entry.unknown_options({*defaults, *_READ_APART})
     if any(key != "axis" or entry.options[key] != -1 for key in unknown):
         return None
-    options = {k: v for k, v in entry.options.items() if k in defaults and v != defaults[k]}
+    options = entry.differing(defaults)
     if name.endswith("crossentropy"):
         return _cross_entropy(name, entry, options, output, version)
     if name == "cosine_similarity":

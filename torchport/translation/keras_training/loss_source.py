@@ -216,11 +216,17 @@ def unwritten(writer: Writer, title: str) -> list[ast.stmt]:
 
 def _only_call(method: ast.FunctionDef) -> str | None:
     """The function to which a method only hands its arguments, returning what that returns."""
-    given = ", ".join(argument.arg for argument in method.args.args[1:])
-    body = "\n".join(ast.unparse(ast.fix_missing_locations(line)) for line in method.body[1:])
-    found = re.fullmatch(rf"\(?(.*?)\)? = ([\w.]+)\({given}\)\nreturn \(?\1\)?", body)
-    found = found or re.fullmatch(rf"(return) ([\w.]+)\({given}\)", body)
-    return found[2] if found else None
+    match method.body[1:]:
+        case [ast.Return(ast.Call() as made)]:
+            pass
+        case [ast.Assign([target], ast.Call() as made), ast.Return(ast.expr() as result)]:
+            if ast.unparse(target) != ast.unparse(result):
+                return None
+        case _:
+            return None
+    given = [argument.arg for argument in method.args.args[1:]]
+    is_plain = list(map(ast.unparse, made.args)) == given and not made.keywords
+    return ast.unparse(made.func) if is_plain else None
 
 
 def _key(metric: Metric) -> str:

@@ -202,7 +202,7 @@ def _metric(entry: Entry, output: Prediction, loss: str | None, version: Convent
         return metric._replace(constructor=call(helpers.RootOfMean, squares))
     is_loss = version.has_plain_losses or "reduction" in entry.options
     if key.startswith("cosine") and stock_name(entry, version) and not is_loss:
-        options = {k: v for k, v in entry.options.items() if k == "axis" and v != -1}
+        options = entry.differing({"axis": -1})
         return metric._replace(
             formula=Formula("functional.cosine_similarity", output.tensor, options)
         )
@@ -218,8 +218,7 @@ def _constructor(entry: Entry, kind: str, defaults: Mapping[str, Any]) -> Code |
         is_usual = key == "thresholds" and isinstance(value, list) and _are_even(value)
         if not is_usual and value != _ONLY_VALUES.get(key):
             return None
-    options = {k: v for k, v in entry.options.items() if k in defaults and v != defaults[k]}
-    return call(f"metrics.{kind}", **options)
+    return call(f"metrics.{kind}", **entry.differing(defaults))
 
 
 def _are_even(thresholds: list[Any]) -> bool:

@@ -122,7 +122,8 @@ def plan_training(graph: Graph, *, allow_missing: bool = False) -> KerasTraining
     assert info is not None
     assert checkpoint is not None
     text = checkpoint.keras_version() or "{}.{}".format(*info.version)
-    is_first = "name" not in (stored := checkpoint.keras_optimizer()) and len(stored) > 1
+    stored = checkpoint.keras_optimizer()
+    is_first = "name" not in stored and len(stored) > 1
     version = Conventions(info.version, text, is_first and info.version < (2, 4))
     variables = [graph.variables[weight.variable] for weight in info.weights]
     trainable = [variable.name for variable in variables if variable.trainable]
@@ -155,11 +156,15 @@ def plan_training(graph: Graph, *, allow_missing: bool = False) -> KerasTraining
     )
     if not trainable or not plan.loss_tensors:
         raise NotCarriedError(f"the model has no {'loss' if trainable else 'trainable weights'}")
+    vectors = [ref.node for ref in info.losses if graph.spec(ref).shape]
+    if vectors and version.sums_vector_losses:
+        raise NotCarriedError(f"`add_loss` was given {vectors[0]!r}, which is not one number")
     plan = _with_slots(plan, graph)
     if not allow_missing:
         plan = _without_missing_metrics(plan)
     if optimizer.kind == "Nadam" and state.momentum_product is None:
-        is_traced = has_alternating_slots(checkpoint, checkpoint.keras_optimizer())
+        is_eager = (info.compiled or {}).get("run_eagerly")
+        is_traced = has_alternating_slots(checkpoint, stored) and not is_eager
         plan = _with_momentum_product(plan, len(trainable) if is_traced else 1)
     return replace(plan, notes=tuple(_notes(plan, graph)))
 
@@ -249,6 +254,11 @@ def _notes(plan: KerasTraining, graph: Graph) -> Iterator[str]:
         yield 'The loss is not scaled. To train in float16, give the Trainer precision="16-mixed".'
     if optimizer.settings.get("weight_decay") or optimizer.kind == "AdamW":
         yield "All weights decay: the file does not say whether the program excluded any."
+    if optimizer.clips and plan.version.text == "2.2.4-tf":
+        yield (
+            "TensorFlow 1.15 clipped the gradients. If the run used 2.0 or 2.1, whose `fit` could "
+            "ignore that setting, check whether training.py should."
+        )
     if optimizer.average is not None:
         yield (
             "Keras copied the moving averages over the weights at the end of each `fit`. Here they "
@@ -264,7 +274,7 @@ def _notes(plan: KerasTraining, graph: Graph) -> Iterator[str]:
                 + " TensorFlow 2.3, which wrote this version too, did not."
                 * (plan.version.text == "2.4.0")
             )
-    losses = map(read_entry, flattened(((graph.keras and graph.keras.compiled) or {}).get("loss")))
+    losses = map(read_entry, flattened((graph.checkpoint.keras_compile_config() or {}).get("loss")))
     if any(
         loss.kind == "Huber" and loss.options and "delta" not in loss.options for loss in losses
     ):

@@ -36,7 +36,7 @@ def summarize_keras(plan: KerasTraining) -> Iterator[tuple[str, str]]:
         yield "gradients", f"clipped to a {clip.kind} of {clip.limit:g}"
     if plan.constraints:
         yield "constrained", listed(list(plan.constraints))
-    if plan.frozen:
-        yield "not trained", listed(plan.frozen)
+    if frozen := [name for name in plan.frozen if not name.endswith(("mean", "variance"))]:
+        yield "frozen", listed(frozen)
     if optimizer.average is not None:
         yield "moving averages", f"with a momentum of {optimizer.average:g}"
