@@ -86,7 +86,7 @@ def test_resuming_is_exact(run, tmp_path):
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("run", ["3-keras-adam", "legacy-nadam"])
+@pytest.mark.parametrize("run", ["3-keras-adam", "3-keras-nadam"])
 def test_it_trains_on_under_xla(run, tmp_path):
     losses = fit(translated(run, tmp_path).load(), batches_of(run), accelerator=XLAAccelerator())
     np.testing.assert_allclose(losses, losses_of(run), rtol=1e-4)
