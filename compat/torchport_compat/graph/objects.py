@@ -95,7 +95,9 @@ def _paths(objects: Any, metadata: Mapping[int, Any]) -> dict[int, str]:
             if child in paths or len(own) > _LONGEST_PATH:
                 continue
             if _NUMBERED_LAYER.fullmatch(name):
-                name = str((metadata.get(child) or {}).get("name", name))
+                if not metadata.get(child):  # that file was left behind: the variables' names serve
+                    continue
+                name = str(metadata[child].get("name", name))
             if name.isdigit() and own:
                 paths[child] = f"{_PLURAL.sub('', own)}_{name}"
             else:
