@@ -13,6 +13,7 @@ from torchport.translation.shapes import hints
 
 MOST_ELEMENTS = 2**26  # in one input
 
+_MOST_STEPS = 256
 _SIZES = (8, 16, 32, 64, 224)
 
 
@@ -24,12 +25,14 @@ class Guess(NamedTuple):
         zoom: How much larger those are in all inputs after the first.
         batch: The size of a free first axis, or None to let it differ from turn to turn.
         lengths: Whether a vector of integers holds the lengths of sequences, or else labels.
+        is_short: Whether to shorten a long second axis, over which a loop would take minutes.
     """
 
     size: int
     zoom: int
     batch: int | None
     lengths: bool
+    is_short: bool = False
 
 
 def guesses(program: Program, inputs: Sequence[Value]) -> Iterator[Guess]:
@@ -38,11 +41,17 @@ def guesses(program: Program, inputs: Sequence[Value]) -> Iterator[Guess]:
     has_vectors = any(x.rank in (1, None) and "int" in x.dtype for x in inputs)
     zooms = (1, 2, 3, 4) if sum(x.rank == 4 for x in free) > 1 else (1,)
     kinds = (True, False) if has_vectors else (True,)
+    if any(op.kind == "While" for op in program.ops) and any(map(_is_long, inputs)):
+        yield Guess(_SIZES[3], 1, None, True, is_short=True)
     for size, zoom, lengths in product(_SIZES if free else _SIZES[:1], zooms, kinds):
         yield Guess(size, zoom, None, lengths)
     # A graph may have its batch size built in, or time as its first axis.
     for batch, lengths in product(dict.fromkeys([_SIZES[0], 1, *_first_sizes(program)]), kinds):
         yield Guess(_SIZES[0], 1, batch, lengths)
+
+
+def _is_long(value: Value) -> bool:
+    return value.rank in (2, 3) and ((value.shape or ())[1] or 0) > _MOST_STEPS
 
 
 def _first_sizes(program: Program) -> list[int]:
@@ -56,10 +65,13 @@ def draw(program: Program, inputs: Sequence[Value], guess: Guess, turn: int) -> 
     size = guess.size + turn * (guess.size // 2 if guess.size < 32 else 32)
     batch = next((x.shape[0] for x in inputs if x.shape and x.shape[0]), guess.batch or 2 + turn)
     steps = next((x.shape[1] or size for x in inputs if x.shape and len(x.shape) > 1), size)
+    steps = min(steps, size) if guess.is_short else steps
     for index, value in enumerate(inputs):
         free = size * (guess.zoom if index else 1)
         declared = _expected_shape(program, value)
         shape = [(free if axis else batch) if n is None else n for axis, n in enumerate(declared)]
+        if guess.is_short and _is_long(value):
+            shape[1] = size
         if math.prod(shape) > MOST_ELEMENTS:
             raise MemoryError(f"an input of {shape} is too large to try")
         numbers = torch.rand(shape, generator=generator)

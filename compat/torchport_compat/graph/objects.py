@@ -29,11 +29,14 @@ def with_objects(graph: Graph, saved: Any) -> Graph:
     if not all(0 <= index < len(objects) for index in linked):
         raise GraphDamage("it refers to an object that is not there")
     metadata, nodes = _keras_metadata(graph, objects), _nodes(graph, objects)
-    paths, frozen = _paths(objects, metadata), _frozen(objects)
+    paths, frozen = _paths(objects, metadata), {nodes.get(index) for index in _frozen(objects)}
+    # Earlier versions of Keras 3 list copies, which start from the variables that the model reads.
+    copies = (graph.nodes.get(f"{name}/Initializer/ReadVariableOp") for name in frozen)
+    frozen |= {ref.node for node in copies if node for ref in node.inputs}
     variables, functions = dict(graph.variables), {}
     for index, name in nodes.items():
         if name in variables and index < len(objects):
-            is_trainable = objects[index].variable.trainable and index not in frozen
+            is_trainable = objects[index].variable.trainable and name not in frozen
             variables[name] = variables[name]._replace(trainable=is_trainable)
     for index in paths:
         is_function = objects[index].HasField("function")  # its children are its traces again

@@ -40,7 +40,8 @@ def keras_3_names(flat: Graph) -> tuple[dict[str | None, str], Rescope]:
     for name, variable in flat.variables.items():
         *scopes, leaf = name.split("/")
         if scopes and namesakes[_unnumbered(name)] > 1:
-            scopes, leaf = rescope(reads.get(name, [])) or scopes, _unnumbered(leaf)
+            scopes = rescope(reads.get(name, [])) or scopes
+        leaf = _unnumbered(leaf) if scopes else leaf
         paths[variable.key] = "/".join([*scopes[not models.isdisjoint(scopes[:1]) :], leaf])
     return paths, rescope
 
