@@ -52,7 +52,9 @@ def test_a_saved_model_gives_tensorflows_outputs_and_its_map_loads(saved, name, 
     report = assert_translates(saved / name, tmp_path)
     text = (tmp_path / "model.py").read_text()
     assert "partitioned" not in text.lower()
-    if name.startswith("keras"):  # all is in layers, but for states
+    if name.endswith("masked"):
+        assert text.count("nn.Bidirectional(") == 2
+    if name.startswith("keras") and name != "keras2-video":  # all is in layers, but for states
         assert "Parameter" not in text
         assert "unbind" not in text
         assert text.count("\n") < 70
@@ -89,12 +91,16 @@ def test_frozen_layers_stay_as_they_are_in_training(saved, name):
     assert not torch.equal(net.block0_norm.running_mean, before[1])
 
 
-@pytest.mark.parametrize("has_metadata", [True, False])
-def test_batch_norms_train_as_in_keras(saved, has_metadata, tmp_path):
-    source = shutil.copytree(saved / "keras2-convnet", tmp_path / "copy")
+@pytest.mark.parametrize(
+    ("name", "has_metadata"),
+    [("keras2-convnet", True), ("keras2-convnet", False), ("keras2-video", True)],
+)
+def test_batch_norms_train_as_in_keras(saved, name, has_metadata, tmp_path):
+    source = shutil.copytree(saved / name, tmp_path / "copy")
     if not has_metadata:  # the traces then give the momenta
         (source / "model/keras_metadata.pb").unlink()
     net, arrays = network(source), recorded(source)
+    assert "layer" not in str(list(net.state_dict()))  # as in the key layer_with_weights-0
     torch.testing.assert_close(net.train()(arrays["a_in_0"]), arrays["training"], rtol=0, atol=1e-4)
     torch.testing.assert_close(net.eval()(arrays["b_in_0"]), arrays["trained"], rtol=0, atol=1e-5)
 

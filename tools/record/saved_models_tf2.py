@@ -83,7 +83,7 @@ def record(name, save, specs, signature, folder):
         case["outputs"] = sorted(ys)
         arrays |= {f"{which}_in_{n}": x for n, x in enumerate(xs.values())}
         arrays |= {f"{which}_out_{n}": ys[key].numpy() for n, key in enumerate(sorted(ys))}
-    if name == "keras2-convnet":
+    if name in ("keras2-convnet", "keras2-video"):
         arrays["training"] = loaded(arrays["a_in_0"], training=True).numpy()
         arrays["trained"] = loaded(arrays["b_in_0"], training=False).numpy()
     np.savez(folder / "io.npz", **arrays)

@@ -128,7 +128,9 @@ _rule("Multinomial")(lambda op, x, count: (x.shape and x.shape[0], hint(count)))
 _rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")(
     lambda op, x, _: [(x.shape and x.shape[0],), x.shape]
 )
-_rule("FusedBatchNorm")(lambda op, x, scale, *_: [x.shape or (None,) * 4, *[scale.shape] * 2])
+_rule("FusedBatchNorm")(
+    lambda op, x, scale, *_: [x.shape or (None,) * len(op.attrs["data_format"]), *[scale.shape] * 2]
+)
 _rule("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea")(
     lambda op, x, size: (x.shape and x.shape[0], *hints(size), x.shape and x.shape[3])
 )

@@ -101,7 +101,12 @@ def _paths(objects: Any, metadata: Mapping[int, Any]) -> dict[int, str]:
                 if not metadata.get(child):  # that file was left behind: the variables' names serve
                     continue
                 name = str(metadata[child].get("name", name))
-            if name.isdigit() and own:
+            if (
+                name == "layer"
+                and (metadata.get(index) or {}).get("class_name") == "TimeDistributed"
+            ):
+                paths[child] = own
+            elif name.isdigit() and own:
                 paths[child] = f"{_PLURAL.sub('', own)}_{name}"
             else:
                 paths[child] = f"{own}/{name.strip('_')}".lstrip("/")

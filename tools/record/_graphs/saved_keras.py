@@ -28,6 +28,14 @@ def convnet(keras, x):
     return layers.Dense(2, name="classes")(x)
 
 
+@case(("x", ["B", 3, 4, 4, 2]), versions=(2,))
+def video(keras, x):
+    layers = keras.layers
+    x = layers.BatchNormalization(momentum=0.5)(layers.Conv3D(3, 2)(x))
+    x = layers.TimeDistributed(layers.Conv2D(2, 2), name="frames")(x)
+    return layers.ConvLSTM2D(2, 2)(x)
+
+
 @case(STEPS, versions=(2,))
 def dropouts(keras, x):
     layers = keras.layers

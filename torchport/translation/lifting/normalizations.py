@@ -150,7 +150,7 @@ def _batch_norm(
     result: Value, modes: list[_Norm], flag: Value | None, effects: list[Value], context: Context
 ) -> dict[Value, Value] | None:
     norm = modes[0]
-    rank = 4 if norm.fused else norm.x.rank or 0
+    rank = len(norm.fused.attrs["data_format"]) if norm.fused else norm.x.rank or 0
     axis = _channel_axis(norm, rank)
     on_batch = [m for m in modes if m.mean is None or not source_of(m.mean)]
     on_stored = [m for m in modes if m not in on_batch]
@@ -230,7 +230,7 @@ def _are_one_layer(modes: list[_Norm]) -> bool:
 def _channel_axis(norm: _Norm, rank: int) -> int | None:
     if norm.fused:
         layout = norm.fused.attrs["data_format"]
-        return {"NHWC": 3, "NCHW": 1}.get(layout)
+        return {"NHWC": 3, "NCHW": 1, "NDHWC": 4, "NCDHW": 1}.get(layout)
     shapes = [x.shape for x in (norm.scale, norm.offset, norm.mean, norm.variance) if x]
     if not 2 <= rank <= 5 or any(shape is None or len(shape) > rank for shape in shapes):
         return None

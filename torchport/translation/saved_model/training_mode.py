@@ -57,6 +57,8 @@ def with_training_mode(flat: Graph, whole: Graph, objects: Objects) -> Graph:
         for name in traced.random
         if not any(_is_in(name, path) for path in handled)
     ]
+    # Some versions of these draw in Python, once, as they are traced.
+    lost += [path for path, layer in objects.layers.items() if layer.kind.startswith("Random")]
     kept = [*_random_nodes(flat)]
     lost = [x for x in dict.fromkeys(lost) if is_whole and not any(_is_in(y, x) for y in kept)]
     warning = (

@@ -41,6 +41,12 @@ class _Call:
         return tuple(run.attrs["cell"] for run in self.runs), self.backwards, merge
 
     @property
+    def lengths(self) -> Value | None:
+        """The lengths or the mask that the layer is given. It reverses a mask itself."""
+        lengths = _lengths(self.runs[0])
+        return _unflipped(lengths) if lengths and self.backwards and is_mask(lengths) else lengths
+
+    @property
     def states(self) -> list[Value]:
         return [state for run in self.runs for state in run.outputs[1:]]
 
@@ -132,7 +138,7 @@ def _both_ways(op: Op, calls: Mapping[Op, _Call], program: Program) -> _Call | N
     if (
         len(forward.runs) == 1
         and one.attrs["cell"] != other.attrs["cell"]
-        and (forward.x, _lengths(one)) == (backward.x, _lengths(other))
+        and (forward.x, _lengths(one)) == (backward.x, backward.lengths)
         and bool(_initial(one)) == bool(_initial(other))
         and users <= {op, second.op}
         and all(outputs.isdisjoint(values) for values in program.results.values())
@@ -147,11 +153,16 @@ def _both_ways(op: Op, calls: Mapping[Op, _Call], program: Program) -> _Call | N
 def _unreversed(value: Value, run: Op) -> Value | None:
     """What a value was before it was reversed, if that was done within the run's lengths."""
     op, lengths = value.op, _lengths(run)
-    if lengths is None:
-        return op.inputs[0] if op.kind == "ReverseV2" and uniform(op.inputs[1]) == 1 else None
+    if lengths is None or is_mask(lengths):
+        return _unflipped(value) if lengths is None or _unflipped(lengths) else None
     if op.kind != "ReverseSequence" or (op.attrs["seq_dim"], op.attrs["batch_dim"]) != (1, 0):
         return None
     return op.inputs[0] if uncast(op.inputs[1]) is lengths else None
+
+
+def _unflipped(value: Value) -> Value | None:
+    op = value.op
+    return op.inputs[0] if op.kind == "ReverseV2" and uniform(op.inputs[1]) == 1 else None
 
 
 def _flags(calls: Sequence[_Call], read: set[Value], program: Program) -> dict[str, bool]:
@@ -185,7 +196,7 @@ def _constructor(each: _Call, flags: Mapping[str, bool], told: Mapping[str, Any]
 
 def _results(each: _Call, layer: Layer, flags: Mapping[str, bool]) -> Iterator[tuple[Value, Value]]:
     initial = [state for run in each.runs for state in _initial(run)]
-    limits = [lengths] if (lengths := _lengths(each.runs[0])) else []
+    limits = [each.lengths] if each.lengths else []
     keyword = "".join(", mask={}" if is_mask(x) else ", lengths={}" for x in limits)
     text = "{}({}" + ", {}" * bool(initial) + keyword + ")"
     called = code(text, layer, each.x, *[initial] * bool(initial), *limits)

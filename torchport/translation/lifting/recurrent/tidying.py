@@ -10,13 +10,26 @@ from torchport.translation.lifting.recurrent.sequences import (
     swapped,
 )
 from torchport.translation.lifting.recurrent.sums import constant_index, is_last_axis
-from torchport.translation.normalize.builder import like, simplified, simplifies
+from torchport.translation.normalize.builder import build, like, simplified, simplifies
 from torchport.translation.normalize.sizes import dim, is_size_of
+from torchport.translation.patterns import P, match
+
+_BOTH_ZEROED = P(
+    "ConcatV2",
+    P("SelectV2", P("ExpandDims", "mask", -1, name="kept"), "forward", "zero"),
+    P(
+        "ReverseV2",
+        P("SelectV2", P("ExpandDims", P("ReverseV2", "mask", 1), -1), "backward", 0),
+        1,
+        name="reversed",
+    ),
+    "axis",
+)
 
 
 def tidied(op: Op) -> Sequence[Value]:
     """A rule for `rewrite`. Transpositions move later, until they meet and cancel."""
-    found = _without_list(op) or _last_output(op) or _swapped_later(op)
+    found = _without_list(op) or _last_output(op) or _swapped_later(op) or _zeroed_later(op)
     return [found] if found else simplified(op)
 
 
@@ -70,3 +83,13 @@ def _swapped_later(op: Op) -> Value | None:
         if axes == (0, 1) and op.inputs[0].rank == 3:
             return swapped(like(op, swapped(op.inputs[0]), op.inputs[1], seq_dim=1, batch_dim=0))
     return None
+
+
+def _zeroed_later(op: Op) -> Value | None:
+    """Keras zeroes the masked steps of each direction, which may as well follow their merging."""
+    found = match(_BOTH_ZEROED, op.outputs[0]) if op.kind == "ConcatV2" else None
+    if not found or uniform(found["zero"]) != 0 or not is_last_axis(found["axis"], op.outputs[0]):
+        return None
+    backward = like(found["reversed"].op, found["backward"], [1])
+    both = like(op, found["forward"], backward, found["axis"])
+    return build("SelectV2", found["kept"], both, found["zero"], name=op.name, dtype=both.dtype)
