@@ -190,7 +190,10 @@ def _split(op: Op, axis: Value, x: Any) -> Shape:
 
 @_rule("SplitV")
 def _split_unevenly(op: Op, x: Value, sizes: Value, axis: Value) -> list[Shape]:
-    return [_with(x.shape, hints(axis)[0], None if size == -1 else size) for size in hints(sizes)]
+    at, parts = hints(axis)[0], hints(sizes)
+    whole, given = x.shape and x.shape[at], _sum([size for size in parts if size != -1])
+    rest = whole - given if whole and given is not None else None
+    return [_with(x.shape, at, rest if size == -1 else size) for size in parts]
 
 
 @_rule("GatherV2")

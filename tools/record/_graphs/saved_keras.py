@@ -57,6 +57,12 @@ def recurrent(keras, x):
     return layers.Dense(2)(x)
 
 
+@case(STEPS, versions=(2,))
+def cells(keras, x):
+    cells = [keras.layers.LSTMCell(3), keras.layers.GRUCell(3)]
+    return keras.layers.GRU(2, "relu")(keras.layers.RNN(cells, return_sequences=True)(x))
+
+
 @case(IDS)
 def masked(keras, x):
     layers = keras.layers

@@ -137,6 +137,22 @@ class Lists(tf.Module):
         )
 
 
+@case(("x", ["B", "T", 4]))
+class Reuse(tf.Module):
+    """Lists are values: a write leaves the list that it was given as it was."""
+
+    def __call__(self, x):
+        start = tf.TensorArray(tf.float32, 4).unstack(tf.transpose(x[:, 0]))
+        total, rows = x[:, 0], tf.zeros([4, 4])
+        for t in tf.range(tf.shape(x)[1]):
+            total += tf.transpose(start.write(t % 4, x[:, t, 0]).stack())
+            fresh = tf.TensorArray(tf.float32, 4, element_shape=[4])
+            for row in tf.range(t % 3, 4):
+                fresh = fresh.write(row, x[0, t])
+            rows += fresh.stack()
+        return total, rows
+
+
 @case(("x", ["B", 4]))
 class Stateful(tf.Module):
     def __init__(self):

@@ -51,6 +51,9 @@ def stack_list(op: Op, items: Value) -> Code:
         new, going = parts.initial[items.index], parts.condition
         if new.kind == "ListNew" and uniform(new.op.inputs[0]) != 0:
             is_filled = going.kind == "Less" and same(going.op.inputs[1], new.op.inputs[0])
+            starts = dict(zip(parts.current, map(uniform, parts.initial), strict=True))
+            is_filled = is_filled and starts.get(going.op.inputs[0]) == 0
+            is_filled = is_filled and parts.next[items.index].kind == "ListSet"
             return call("torch.stack" if is_filled else "ops.stack_written", items)
     is_full = items.kind in ("While", "ListUnstack", "ListSplit") or _is_written(items)
     return call("torch.stack" if is_full else "ops.stack_written", items)

@@ -67,13 +67,27 @@ class OrderedImporter(Importer):
         if node.op in _DRAWS and (seeds := _variables(inputs[1:3])) and seeds <= state.keys():
             self._shared.seeds |= seeds  # they change at each draw, as torch's generator does
             node, inputs = node._replace(op=_DRAWS[node.op]), inputs[:1]
-        results = super()._operation(node, inputs)
+        results = super()._operation(node, self._with_own_lists(node, inputs, name))
         is_drawn = (
             results and results[0].kind == "Dropout" and results[0].op.inputs[0] not in inputs
         )
         if is_drawn and node.op in ("Mul", "SelectV2"):  # it was traced with training=True
             return [like(results[0].op, *results[0].op.inputs, always=True)]
         return results
+
+    def _with_own_lists(self, node: Node, inputs: list[Value], name: str) -> list[Value]:
+        """The inputs. A list from outside a loop that the node changes is copied in each turn."""
+        if (loop := self._loop) is None:
+            return inputs
+        changed = {0} if node.op in ("TensorListSetItem", "TensorListPushBack") else set()
+        if node.op.endswith("While"):
+            changed = {*range(len(inputs))} - self._unchanged(node.attrs["body"].name)
+        return [
+            make("ListCopy", [x], {}, name, [(x.dtype, x.shape)], (loop,)).outputs[0]
+            if index in changed and x.dtype == "list" and loop.op not in ordered([x.op])
+            else x
+            for index, x in enumerate(inputs)
+        ]
 
     def _read(self, variable: Value, name: str) -> Value:
         """No gradient flows from a read back through a write."""

@@ -6,6 +6,7 @@ is the one that is read, since it follows the writes.
 
 import numpy as np
 
+from torchport.translation.inference import make
 from torchport.translation.ir import Op, Value, constant, same, uniform
 from torchport.translation.normalize.builder import build, simplifies
 
@@ -73,7 +74,7 @@ def _old_stack(op: Op, _: Value, items: Value) -> Value:
 
 @simplifies("TensorListReserve")
 def _reserve(op: Op, _: Value, size: Value) -> Value:
-    return build("ListNew", size, name=op.name, dtype="list")
+    return make("ListNew", [size], {}, op.name, [("list", None)], op.after).outputs[0]
 
 
 @simplifies("TensorListSetItem")
@@ -88,8 +89,8 @@ def _list_length(op: Op, items: Value) -> Value:
 
 
 @simplifies("EmptyTensorList")
-def _empty(op: Op, *_: Value) -> Value:
-    return build("ListNew", 0, name=op.name, dtype="list")
+def _empty(op: Op, element: Value, _: Value) -> Value:
+    return _reserve(op, element, constant(0))
 
 
 @simplifies("TensorListPushBack")

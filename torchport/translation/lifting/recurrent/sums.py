@@ -102,6 +102,9 @@ def column_part(value: Value) -> tuple[Value, int] | None:
     op = value.op
     if op.kind == "Split" and is_last_axis(op.inputs[0], value) and (size := width(value)):
         return op.inputs[1], value.index * size
+    if op.kind == "SplitV" and is_last_axis(op.inputs[2], value):
+        before = [width(part) or 0 for part in op.outputs[: value.index]]
+        return (op.inputs[0], sum(before)) if all(before) else None
     if op.kind == "Reshape" and value.rank == op.inputs[0].rank == 1:
         return op.inputs[0], 0
     if op.kind == "Slice" and all(bound.const is not None for bound in op.inputs[1:]):
