@@ -48,6 +48,7 @@ def with_training_mode(flat: Graph, whole: Graph, objects: Objects) -> Graph:
     traced = _trace_training(whole, objects)
     active = {path: x for path, x in objects.layers.items() if path and traced.draws_in(path)}
     nodes, handled = _with_dropouts(flat, active)
+    handled |= {path for path, x in active.items() if x.config.get("rate") == 0}
     recurrent = dict(_recurrent_dropouts(flat, active, handled))
     handled |= {_owner(name, objects.layers, "units", "go_backwards") for name in recurrent}
     # A layer without ops leaves no trace, so only the whole model's noise can be told.
