@@ -23,6 +23,8 @@ Tensors = dict[str, Tensor]
 # A size at which forward changes course is tried only if the input stays under this many values.
 _MAX_PROBE_VALUES = 2**22
 _ON_EXAMPLES = "on the example inputs"
+_LAST_BITS = 1e-5  # what a sum of a few hundred float32 numbers may lose
+_MOST_AMPLIFIED = 100  # times the tolerance
 
 
 class Checker:
@@ -125,7 +127,7 @@ class Checker:
                 if name not in self._random and exact.is_floating_point():
                     self.clipping = max(self.clipping, _difference(exact, actual[name]))
         for name, pair in zip(expected, pairs, strict=True):
-            self._compare_output(name, *pair, where)
+            self._compare_output(name, *pair, where, inputs)
             if name not in self._random:
                 found = _difference(expected[name], actual[name].reshape(expected[name].shape))
                 self.difference = max(self.difference, found)
@@ -136,7 +138,9 @@ class Checker:
                 f"{list(actual[wrong[0]].shape)} {where}."
             )
 
-    def _compare_output(self, name: str, expected: Tensor, actual: Tensor, where: str) -> None:
+    def _compare_output(
+        self, name: str, expected: Tensor, actual: Tensor, where: str, inputs: Tensors
+    ) -> None:
         # squeeze() drops a dynamic axis of size 1 in torch, and keeps it in ONNX.
         squeezed = expected.dim() < actual.dim() and expected.shape == actual.squeeze().shape
         if (expected.shape != actual.shape and not squeezed) or expected.dtype != actual.dtype:
@@ -150,11 +154,33 @@ class Checker:
         limit = self._tolerance
         if expected.is_floating_point():
             limit = max(limit, 8 * torch.finfo(expected.dtype).eps * (expected.element_size() < 4))
-        if difference > limit:
+        is_near = limit < difference <= _MOST_AMPLIFIED * limit and expected.is_floating_point()
+        is_near = is_near and self._tolerance >= _LAST_BITS and not self._grids
+        if is_near and difference <= (noise := self._rounding(name, expected, inputs)):
+            warnings.warn(
+                f"The output {name!r} differs between ONNX Runtime and torch by {difference:.2g} "
+                f"{where}. That passes as rounding, since it moves by {noise:.2g} in torch "
+                f"when the inputs change by {_LAST_BITS:.0e} of their values.",
+                TorchportWarning,
+                stacklevel=2,
+            )
+        elif difference > limit:
             raise ExportError(
                 f"The output {name!r} differs between ONNX Runtime and torch by {difference:.3g} "
                 f"{where}; the tolerance is {limit:.3g}. {self._advice(where)}"
             )
+
+    def _rounding(self, name: str, expected: Tensor, inputs: Tensors) -> float:
+        """How far an output moves when the inputs' last bits do. A spectrum's log moves far."""
+        random = torch.Generator().manual_seed(0)
+
+        def rounded(x: Tensor) -> Tensor:
+            noise = torch.randn(x.shape, generator=random).to(x.device)
+            return x * (1 + _LAST_BITS * noise) if x.dtype == torch.float32 else x
+
+        runs = (self._run_module({key: rounded(x) for key, x in inputs.items()}) for _ in range(4))
+        moved = (run[name] for run in runs if run[name].shape == expected.shape)
+        return max((_difference(expected, output) for output in moved), default=0.0)
 
     def _advice(self, where: str) -> str:
         pools = [
