@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import yaml
 
 import torchport
 from torchport.translation.ir import FORWARD, Request
@@ -76,6 +77,17 @@ def assert_translates(source, folder):
     linted = subprocess.run([*ruff, Path(__file__).parents[2] / "pyproject.toml", "--ignore=I"])
     assert linted.returncode == 0
     return report
+
+
+def assert_map_loads(folder, path):
+    """The map fills all but the graph's constants, which no checkpoint holds."""
+    net, written = (imported(folder / "model.py").load() for _ in range(2))
+    kept = yaml.safe_load((folder / "map.yaml").read_text()).get("keep") or ()
+    for key, tensor in net.state_dict().items():
+        if key not in kept and not key.endswith("num_batches_tracked"):
+            tensor.fill_(7)
+    torchport.load_tf_checkpoint(net, path, name_map=folder / "map.yaml")
+    torch.testing.assert_close(net.state_dict(), written.state_dict(), rtol=0, atol=0)
 
 
 def assert_recorded_outputs(net, source, report):

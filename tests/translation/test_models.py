@@ -13,6 +13,7 @@ import torchport
 from tests.helpers.archives import folders_in, unpacked
 from tests.helpers.translations import (
     MODELS,
+    assert_map_loads,
     assert_recorded_outputs,
     assert_translates,
     compare_export,
@@ -46,11 +47,7 @@ def test_a_public_model_gives_tensorflows_outputs_in_little_source(name, shared,
 def test_a_public_saved_model_translates_loads_and_exports(name, shared, tmp_path):
     source, folder = shared / "graphs" / name, tmp_path / "port"
     assert_translates(source, folder)
-    net, written = (imported(folder / "model.py").load() for _ in range(2))
-    for parameter in (x for x in net.parameters() if x.requires_grad):
-        torch.nn.init.zeros_(parameter)
-    torchport.load_tf_checkpoint(net, source / "model", name_map=folder / "map.yaml")
-    torch.testing.assert_close(net.state_dict(), written.state_dict(), rtol=0, atol=0)
+    assert_map_loads(folder, source / "model")
     compare_export(source, tmp_path / "export")
 
 

@@ -10,6 +10,7 @@ import torch
 import torchport
 from tests.helpers.archives import folders_in, unpacked
 from tests.helpers.translations import (
+    assert_map_loads,
     assert_recorded_outputs,
     assert_translates,
     compare_export,
@@ -59,12 +60,7 @@ def test_a_saved_model_gives_tensorflows_outputs_and_its_map_loads(saved, name, 
         assert "unbind" not in text
         assert text.count("\n") < 70
     if report.weights:
-        net = imported(tmp_path / "model.py").Net().eval()
-        written = imported(tmp_path / "model.py").load()
-        if name == "module-nested":  # a constant is in no checkpoint
-            net.const.load_state_dict(written.const.state_dict())
-        torchport.load_tf_checkpoint(net, saved / name / "model", name_map=tmp_path / "map.yaml")
-        torch.testing.assert_close(net.state_dict(), written.state_dict(), rtol=0, atol=0)
+        assert_map_loads(tmp_path, saved / name / "model")
 
 
 @pytest.mark.slow

@@ -156,7 +156,8 @@ class Checker:
             limit = max(limit, 8 * torch.finfo(expected.dtype).eps * (expected.element_size() < 4))
         is_near = limit < difference <= _MOST_AMPLIFIED * limit and expected.is_floating_point()
         is_near = is_near and self._tolerance >= _LAST_BITS and not self._grids
-        if is_near and difference <= (noise := self._rounding(name, expected, inputs)):
+        # A few trials give only the order of magnitude.
+        if is_near and difference <= 4 * (noise := self._rounding(name, expected, inputs)):
             warnings.warn(
                 f"The output {name!r} differs between ONNX Runtime and torch by {difference:.2g} "
                 f"{where}. That passes as rounding, since it moves by {noise:.2g} in torch "
