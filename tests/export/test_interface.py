@@ -291,3 +291,9 @@ def test_complex_tensors_are_exported_only_inside_the_model(tmp_path):
     export(Function(shifted), tmp_path, x).assert_matches(Function(shifted), x)
     with pytest.raises(ExportError, match="'output' is complex"):
         export(Function(torch.fft.rfft), tmp_path, x)
+
+
+def test_a_clamp_with_one_bound_keeps_infinities(tmp_path):
+    net = Function(lambda x: (x.clamp(min=1), torch.clamp(x, max=0.5)))
+    x = torch.tensor([[-torch.inf, 0, 2, torch.inf]] * 2)
+    export(net, tmp_path, x).assert_matches(net, x)

@@ -56,7 +56,11 @@ class UNet(torch.nn.Module):
 
     def forward(self, x):
         small = self.down(x)
-        return self.up(small, output_size=x.shape) + x, nn.resize(small, x.shape[2:]), small
+        return (
+            self.up(small, output_size=x.shape) + x,
+            nn.resize(small, x.shape[2:], memory_format=torch.channels_last),
+            small,
+        )
 
 
 def test_sizes_taken_from_another_tensor_stay_dynamic(tmp_path):

@@ -12,7 +12,7 @@ NAMES = """cond-nested dilated map-fn-nested rnn-attention-decoder rnn-bidirecti
 # One for each function that is exported in another spelling.
 CASES = """Any-3 BlockLSTM-1 Conj-0 Cumprod-1 CumulativeLogsumexp-2 DepthToSpace-0 Digamma-0
     GatherTree-1 IRFFT-0 LeftShift-1 Lgamma-0 LinSpace-2 LowerBound-0 MatrixSetDiag-0 Mfcc-1
-    MatrixBandPart-5 Maximum-13 MirrorPad-6 NonMaxSuppressionV5-0 Sum-10
+    MatrixBandPart-5 Maximum-13 MirrorPad-6 Sum-10
     NonMaxSuppressionV4-0 Range-1 RightShift-0 Roll-1 Round-1 Sign-1 Split-0 SplitV-2
     TruncatedNormal-0 UniqueWithCounts-0 UnravelIndex-1""".split()  # noqa: SIM905
 

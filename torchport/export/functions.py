@@ -68,7 +68,7 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     bounds = [bound for bound in (min, max) if bound is not None]
     if input.is_floating_point() and len(bounds) == 1 and isinstance(bounds[0], int | float):
         # ONNX takes a missing bound to be the largest finite number.
-        min, max = -math.inf if min is None else min, math.inf if max is None else max
+        min, max = (-math.inf, float(max)) if min is None else (float(min), math.inf)
     return input.clamp(min, max)
 
 
