@@ -1,9 +1,12 @@
-"""Write docs/ops.md from the op table: python tools/list_ops.py."""
+"""Write docs/ops.md from the tables of ops and of Keras layers: python tools/list_ops.py."""
 
 import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+from torchport.translation.keras.layers.activations import ACTIVATIONS
+from torchport.translation.keras.layers.operations import FUNCTIONS
+from torchport.translation.keras.table import LAYERS
 from torchport.translation.lowering.table import FAMILIES
 from torchport.translation.normalize import builder, importer
 from torchport_compat.graph.registry import stock_op_names
@@ -28,10 +31,25 @@ TITLES = {
     "flow": "Branches, loops and calls",
     "other": "Rewritten as other ops, or passed over",
 }
-TEXT = """# Translated ops
+KERAS_TITLES = {
+    **dict.fromkeys(["tracing", "wrappers", "operations"], "Models and wrappers"),
+    **dict.fromkeys(["core", "activations"], "Core layers and activations"),
+    **dict.fromkeys(["convolutions", "pooling"], "Convolutions and pooling"),
+    **dict.fromkeys(["normalizations", "noise"], "Normalization, dropout and noise"),
+    **dict.fromkeys(["recurrent", "attention"], "Recurrent layers and attention"),
+    **dict.fromkeys(["merging", "reshaping"], "Merging and reshaping"),
+    "preprocessing": "Preprocessing",
+}
+KERAS_TEXT = """
+## Keras layers
 
-`torchport translate` knows the {count} ops below. `tools/list_ops.py` writes this page from
-its table.
+[Keras models](keras.md) says how these are tested, and which of their settings are refused. The
+functions on tensors stand for those of `tf` and `keras.ops`, and are spelled without underscores.
+"""
+TEXT = """# Translated ops and layers
+
+`torchport translate` knows the {count} ops and the [Keras layers](#keras-layers) below.
+`tools/list_ops.py` writes this page from its tables.
 
 The tests hold each op on tensors of numbers to outputs and gradients recorded from TensorFlow
 1.15 or 2, and the lists, branches and loops to whole recorded models. The exceptions are `TopK` and
@@ -62,12 +80,29 @@ def families() -> dict[str, list[str]]:
     return found
 
 
+def keras_families() -> dict[str, list[str]]:
+    """What a Keras model may hold, by the file that holds its entry."""
+    found = defaultdict(list)
+    for kind, entry in sorted(LAYERS.items()):
+        is_inner = kind.endswith("Cell") and kind.startswith(("Conv", "CuDNN"))
+        if kind != "ops" and not is_inner:
+            found[KERAS_TITLES[entry.function.__module__.rpartition(".")[2]]].append(kind)
+    names = {"Activations by name": ACTIVATIONS, "Functions on tensors": sorted(FUNCTIONS)}
+    return {title: found[title] for title in dict.fromkeys(KERAS_TITLES.values())} | names
+
+
+def _names(names: list[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in names), 110)
+
+
 def page() -> str:
     found = families()
     text = TEXT.format(count=sum(map(len, found.values())))
     for family in sorted(found, key=list(TITLES).index):
-        names = textwrap.fill(", ".join(f"`{op}`" for op in found[family]), 110)
-        text += f"\n## {TITLES[family]}\n\n{names}\n"
+        text += f"\n## {TITLES[family]}\n\n{_names(found[family])}\n"
+    text += KERAS_TEXT
+    for title, names in keras_families().items():
+        text += f"\n### {title}\n\n{_names(names)}\n"
     return text
 
 

@@ -66,7 +66,8 @@ def translate(
     only `estimator.py`, which makes torchport's class of that name.
 
     Args:
-        path: A model directory, a checkpoint with its `.meta`, a SavedModel or a frozen graph.
+        path: A model directory, a checkpoint with its `.meta`, a SavedModel, a frozen graph, or
+            a Keras model in an `.h5` or `.keras` file.
         output: The folder to write.
         inputs: The tensors that are given, or a signature's keys. Any tensor can be one.
         outputs: The tensors that `forward` returns. What is not named is chosen from the graph.

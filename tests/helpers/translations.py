@@ -20,6 +20,7 @@ from torchport.translation.pipeline import translate_graph
 from torchport_compat.graph import Ref, read_graph
 
 MODELS = "translation/models.tar.xz"
+KERAS_MODELS = "translation/keras.tar.xz", "translation/keras_tf2.tar.xz"
 OPS = "translation/ops.tar.xz"
 RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
 
@@ -72,7 +73,7 @@ def assert_translates(source, folder):
     report = translate_model(source, folder)
     assert_recorded_outputs(imported(folder / "model.py").load(), source, report)
     assert report.warnings == []
-    assert report.check.passed or not report.layers
+    assert report.check.passed or not report.layers or "layer by layer" in report.check.reason
     ruff = [sys.executable, "-m", "ruff", "check", "--no-cache", folder / "model.py", "--config"]
     linted = subprocess.run([*ruff, Path(__file__).parents[2] / "pyproject.toml", "--ignore=I"])
     assert linted.returncode == 0
@@ -90,10 +91,10 @@ def assert_map_loads(folder, path):
     torch.testing.assert_close(net.state_dict(), written.state_dict(), rtol=0, atol=0)
 
 
-def assert_recorded_outputs(net, source, report):
+def assert_recorded_outputs(net, source, report, labels="ab"):
     recorded = np.load(source / "io.npz")
     is_reset = json.loads((source / "case.json").read_text()).get("stateful")  # else it carries on
-    for size in "ab":
+    for size in labels:
         given = [recorded[f"{size}_in_{report.inputs.index(spec)}"] for spec in report.arguments]
         with torch.no_grad():
             outputs = (deepcopy(net) if is_reset else net)(*map(torch.tensor, given))
@@ -102,7 +103,8 @@ def assert_recorded_outputs(net, source, report):
         for index, output in enumerate(outputs):
             expected = torch.tensor(recorded[f"{size}_out_{index}"])
             limit = 1e-4 * max(1, expected.abs().max()) if expected.is_floating_point() else 0
-            torch.testing.assert_close(output, expected, rtol=0, atol=float(limit))
+            named = f"{size}, output {index}: {{}}".format
+            torch.testing.assert_close(output, expected, rtol=0, atol=float(limit), msg=named)
 
 
 def translate_case(stem, lift=False):

@@ -24,7 +24,8 @@ from tests.helpers.translations import (
 PUBLIC = """bert-tiny cartpole-dqn dcscn-x2 deeplab-mobilenet espcn-x2 fsrcnn-x3 gan-mnist
     gan-mnist-frozen kws-ds-cnn kws-lstm-peephole lyrics-static-rnn mnist-ema phasenet-unet
     ptrnet-tsptw serving-deep-image stock-keras-bilstm stock-rnn tf2onnx-autoencoder tf2onnx-gru
-    tf2onnx-regression thai-bigru""".split()  # noqa: SIM905
+    tf2onnx-regression thai-bigru chemvae-encoder emg-rnn mini-xception retail-transformer
+    tiny-resnet""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", folders_in(MODELS))

@@ -64,6 +64,16 @@ def _where(*operands: Any, **options: Any) -> Any:
     return (condition & one) | (~condition & other)
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    if query.dim() != 3 or args:
+        return F.scaled_dot_product_attention(query, key, value, *args, **options)
+    # The stock exporter needs an axis for the heads.
+    if (mask := options.get("attn_mask")) is not None and mask.dim() == 3:
+        options["attn_mask"] = mask.unsqueeze(1)
+    headed = (x.unsqueeze(1) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*headed, **options).squeeze(1)
+
+
 def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     bounds = [bound for bound in (min, max) if bound is not None]
     if input.is_floating_point() and len(bounds) == 1 and isinstance(bounds[0], int | float):
@@ -258,6 +268,7 @@ FUNCTIONS: Replacements = {
     torch.searchsorted: _search_sorted,
     torch.unravel_index: _unravel_index,
     F.prelu: _prelu,
+    F.scaled_dot_product_attention: _attention,
     torch.where: _where,
     F.one_hot: _one_hot,
 }

@@ -148,6 +148,7 @@ class LSTMCell(Cell):
         straight_through: Let the gradient pass `cell_clip` unchanged, as `LSTMBlockCell` does.
         proj_size: Project `h` to this size, by the matrix `projection`.
         proj_clip: Hold the projected `h` within this distance of 0.
+        recurrent_bias: Give `bias` a second row, for the state's product, as `CuDNNLSTM` has.
 
     Example:
         >>> output, (h, c) = LSTMCell(3, 8)(torch.zeros(2, 3), [torch.zeros(2, 8)] * 2)
@@ -156,7 +157,7 @@ class LSTMCell(Cell):
     """
 
     gates = 4
-    peepholes = straight_through = False
+    peepholes = straight_through = recurrent_bias = False
     cell_clip: float | None = None
     proj_size: int | None = None
     proj_clip: float | None = None
@@ -175,6 +176,7 @@ class LSTMCell(Cell):
         straight_through: bool = False,
         proj_size: int | None = None,
         proj_clip: float | None = None,
+        recurrent_bias: bool = False,
         **options: Any,
     ) -> None:
         limits = {"cell_clip": cell_clip, "proj_size": proj_size, "proj_clip": proj_clip}
@@ -184,7 +186,7 @@ class LSTMCell(Cell):
             raise ConfigError("proj_clip clips a projection. Give a proj_size too.")
         self.peepholes, self.straight_through = peepholes, straight_through
         self.cell_clip, self.proj_size, self.proj_clip = cell_clip, proj_size, proj_clip
-        self.forget_bias = forget_bias
+        self.forget_bias, self.recurrent_bias = forget_bias, recurrent_bias
         self.unit_forget_bias = not forget_bias if unit_forget_bias is None else unit_forget_bias
         super().__init__(input_size, units, bias, **options)
         self.recurrent_activation = find_activation(recurrent_activation)
@@ -213,10 +215,11 @@ class LSTMCell(Cell):
         super().reset_parameters()
         self._reset_extras()
         if self.unit_forget_bias and self.bias is not None:
-            initialize(self.bias[self.units : 2 * self.units], "ones")
+            initialize(self.bias.view(-1)[self.units : 2 * self.units], "ones")
 
     def biases(self) -> tuple[Tensor, Tensor]:
         bias, zeros = super().biases()
+        bias = bias.sum(dim=0) if bias.dim() == 2 else bias
         if self.forget_bias:
             forget = zeros.new_full((self.units,), self.forget_bias)
             bias = bias + nn.functional.pad(forget, (self.units, 2 * self.units))
@@ -248,6 +251,9 @@ class LSTMCell(Cell):
         if self.proj_clip:
             hidden = clip(hidden, -self.proj_clip, self.proj_clip)
         return hidden, [hidden, memory]
+
+    def _empty_bias(self) -> Tensor:
+        return torch.empty(2, 4 * self.units) if self.recurrent_bias else super()._empty_bias()
 
     def _reset_extras(self) -> None:
         for name, parameter in self.named_parameters(recurse=False):

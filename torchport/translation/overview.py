@@ -51,7 +51,7 @@ def _sections(graph: Graph, is_shown: Callable[[str], bool]) -> Iterator[str]:
     if modes:
         roles = {Ref(name): _ROLES.get(role, f"true in {role}") for name, role in modes.items()}
         yield f"Switches, which follow train() and eval():\n{describe(graph, roles, roles)}"
-    rows = [row for row in _layers(graph) if is_shown(row[0])]
+    rows = [row for row in (_keras_layers if graph.keras else _layers)(graph) if is_shown(row[0])]
     if rows:
         lines = first_lines(table(rows).splitlines(), _MOST_LAYERS, "... and {} more; use --filter")
         yield "Layers:\n" + indent("\n".join(lines), "  ")
@@ -69,6 +69,20 @@ def _sections(graph: Graph, is_shown: Callable[[str], bool]) -> Iterator[str]:
 def _by_key(specs: Mapping[str, TensorSpec]) -> str:
     rows = [[key, spec.dtype or "", shape_text(spec.shape)] for key, spec in specs.items()]
     return indent(table(rows), "  ") if rows else "  nothing"
+
+
+def _keras_layers(graph: Graph) -> list[list[str]]:
+    """Each call of a layer, by the name that --input and --output take, with its weights."""
+    weights = defaultdict(list)
+    for name, variable in graph.variables.items():
+        weights[name.rpartition("/")[0]].append(
+            f"{name.rpartition('/')[2]} {shape_text(variable.shape)}"
+        )
+    named = (x for x in graph.nodes.values() if x.op == "Identity" or "label" in x.attrs)
+    return [
+        [node.name, shape_text(graph.spec(Ref(node.name)).shape), ", ".join(weights[node.name])]
+        for node in named
+    ]
 
 
 def _layers(graph: Graph) -> list[list[str]]:

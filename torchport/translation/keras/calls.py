@@ -1,7 +1,7 @@
 """What a layer's translation works with: its settings and weights, and making operations."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from torchport.translation.normalize.sizes import dim
 from torchport_compat.graph import Shape
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Tensor:
     """A value, with what Keras attaches to it.
 
@@ -42,7 +42,6 @@ class Model:
         scopes: What each layer is called in the graph.
         run: Calls a layer on arguments, as a wrapper calls the one that it holds.
         modules: The submodules so far, so that a layer that is called again uses the same.
-        guessed_ranks: For results of layers that have no translation, the rank of their input.
     """
 
     version: Version
@@ -50,7 +49,6 @@ class Model:
     scopes: Mapping[KerasLayer, str]
     run: Callable[..., Any]
     modules: dict[Any, Layer] = field(default_factory=dict)
-    guessed_ranks: dict[Value, int] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
 
 
@@ -60,11 +58,13 @@ class Call:
 
     Attributes:
         training: The mode that the model's code fixes for it, or None if it follows the module's.
+        is_given_mask: Whether the model's code passes it a mask by name.
     """
 
     model: Model
     layer: KerasLayer
     training: bool | None = None
+    is_given_mask: bool = False
 
     @property
     def settings(self) -> Settings:
@@ -88,7 +88,7 @@ class Call:
 
     def part(self, layer: KerasLayer) -> "Call":
         """The same call, as one of the layers that this one holds sees it."""
-        return Call(self.model, layer, self.training)
+        return replace(self, layer=layer)
 
     def op(
         self, kind: str, *inputs: Any, dtype: str = "", shape: Shape = None, **attrs: Any
@@ -147,12 +147,20 @@ class Call:
         return dim(x, axis, f"{self.scope}/Shape")
 
     def rank(self, x: Value, needed: int | None = None) -> int:
-        """A tensor's number of axes. After a layer with no translation, the next one decides."""
+        """A tensor's number of axes.
+
+        Older files do not say what a layer with no translation gives. The layer that needs to
+        know then decides, or takes it to give as many axes as it was given.
+        """
         if x.shape is None:
-            guess = needed or self.model.guessed_ranks.get(x)
-            if guess is None:
+            known = x
+            while known.shape is None and known.op.inputs:
+                known = known.op.inputs[0]
+            if not (guess := needed or known.rank):
                 raise Unsupported("the number of its input's axes is not known")
             x.shape = (None,) * guess
+            if x.kind == "Identity":
+                self.rank(x.op.inputs[0], guess)
         if needed not in (None, len(x.shape)):
             raise Unsupported(f"it takes {needed} axes, but is given {len(x.shape)}")
         return len(x.shape)

@@ -13,7 +13,9 @@ from torchport.translation.keras.version import Version
 MODELS = frozenset({"Sequential", "Functional", "Model"})
 
 _STOCK_PACKAGES = frozenset({"keras", "tf_keras", "tensorflow"})
-_WITH_OWN_CELL = frozenset({"SimpleRNN", "LSTM", "GRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"})
+_WITH_OWN_CELL = frozenset(
+    {"SimpleRNN", "LSTM", "GRU", "CuDNNLSTM", "CuDNNGRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"}
+)
 # Settings that say how a layer was made or is trained, and not what it computes.
 _HARMLESS = frozenset(
     """autocast batch_input_shape batch_shape dtype dynamic name seed trainable""".split()  # noqa: SIM905
@@ -135,7 +137,7 @@ class _Parser:
         config = entry["config"]
         values = {"layers": config} if isinstance(config, list) else dict(config)  # before 2.2.3
         kind = self._kind(entry, values)
-        inner = {key: values.pop(key, None) for key in _inner_keys(kind)}
+        inner: dict[str, Any] = {key: values.pop(key, None) for key in _inner_keys(kind)}
         name = str(entry.get("name") or values.get("name") or kind.lower())
         layer = KerasLayer(kind, name, Settings(_decoded(values)))
         layer.input_shape = _decoded((entry.get("build_config") or {}).get("input_shape"))
@@ -157,12 +159,13 @@ class _Parser:
         return layer
 
     def _kind(self, entry: Mapping[str, Any], values: Mapping[str, Any]) -> str:
-        title = str(entry["class_name"])
+        title = _title(entry)
         if {"layers", "input_layers", "output_layers"} <= values.keys():
             return title if title in MODELS else "Functional"  # or a subclass that only builds one
         if str(entry.get("module", "keras")).partition(".")[0] not in _STOCK_PACKAGES:
             return f"custom.{title}"
-        is_layer = "trainable" in values or title in ("InputLayer", *MODELS)
+        is_layer = "trainable" in values or title.startswith(("InputLayer", "SpatialDropout"))
+        is_layer = is_layer or title in MODELS or entry.get("module") == "keras.layers"
         return title if is_layer or not self._version.since(3) else f"ops.{title}"
 
     def _numbered(self, group: str, entries: Any, depth: int) -> dict[str, KerasLayer]:
@@ -170,7 +173,7 @@ class _Parser:
         parts, counts = {}, Counter[str]()
         for entry in entries:
             layer = self.layer(entry, depth)
-            title = str(entry["class_name"]).rpartition(">")[2]
+            title = _title(entry).rpartition(">")[2]
             title = layer.kind if layer.kind.startswith("ops.") else title
             parts[f"{group}/{title}_{counts[title] or ''}"] = layer
             counts[title] += 1
@@ -205,6 +208,10 @@ class _Parser:
         for calls in model.calls.values():
             calls[:] = [Arguments(*moved([*call], offsets[0])) for call in calls]
         model.outputs = moved(model.outputs, offsets[-1])
+
+
+def _title(entry: Mapping[str, Any]) -> str:
+    return str(entry["class_name"]).replace("GroupQueryAttention", "GroupedQueryAttention")
 
 
 def _inner_keys(kind: str) -> tuple[str, ...]:
@@ -275,9 +282,12 @@ def _decoded(item: Any) -> Any:
     if kind == "__tuple__":
         return _decoded(config["value"] if config else item["items"])
     if kind == "__keras_tensor__" and config:
-        return Link(*config["keras_history"], tuple(config["shape"]), config["dtype"])
+        layer, call, output = config["keras_history"]
+        return Link(layer, call, output, tuple(config["shape"]), config["dtype"])
     if kind in ("__numpy__", "__tensor__") and config:
         return np.array(config["value"], config["dtype"])
+    if item.get("type") == "ndarray":  # before 2.1
+        return item["value"]
     if kind == "TensorShape":
         return item["items"]
     if kind == "__ellipsis__":

@@ -23,7 +23,7 @@ def find_scopes(model: KerasLayer) -> dict[KerasLayer, str]:
             if owner.kind not in MODELS:
                 name = attribute.replace("/", "_").lower().rstrip("_") * (len(owner.parts) > 1)
             elif (found := _BLOCK.fullmatch(name)) and blocks[found[1]] > 2:
-                name = f"{found[1]}/{found[2]}"
+                name = found[1] + "/" + re.sub(r"^(\d+)_(.*)", r"\2\1", found[2])
             scope = "/".join(filter(None, [scopes[owner], name]))
             while name and scope in taken:
                 scope += "_"

@@ -21,10 +21,16 @@ from torchport.translation.lowering.table import Unsupported
 from torchport_compat.graph.limits import MAX_NODES
 from torchport_compat.printing import listed
 
+Place = tuple[str, int]  # a layer's name, and which of its calls
+
 _MOST_CALLS = MAX_NODES // 10
 _LAMBDA = "a Lambda holds Python code, which is never loaded"
 _CUSTOM = "it is no layer of Keras's that torchport knows"
 _UNUSUAL = "its weights are not those of Keras's own layer of that name"
+_LASTING_MODE = (
+    "Keras 3.16 kept one call's training={} for all the layers after it, and so does the port. If "
+    "those should drop out and update their statistics in training, edit model.py."
+)
 
 
 class TooManyCalls(Exception):
@@ -51,6 +57,7 @@ class Tracer:
         self.losses: list[Value] = []
         self._unusual = unusual
         self._count = 0
+        self._lasting_mode: bool | None = None
 
     def run(
         self,
@@ -64,11 +71,8 @@ class Tracer:
         if self._count > _MOST_CALLS:
             raise TooManyCalls(f"it unfolds to more than {_MOST_CALLS:,} calls of layers")
         kwargs = {key: x for key, x in arguments.kwargs.items() if x is not None}
-        fixed = kwargs.pop("training", None)
-        # Until 3.16, the mode of a model in Keras 3 overrode that of each call in it.
-        if isinstance(fixed, int) and not (3, 0) <= self.model.version.number < (3, 16):
-            training = bool(fixed)
-        call = Call(self.model, layer, training)
+        training = self._mode(layer, kwargs.pop("training", None), training)
+        call = Call(self.model, layer, training, any(flatten(kwargs.get("mask"))))
         if layer in self._unusual:
             reason = _UNUSUAL if entry_for(layer.kind) else _CUSTOM
             outputs = _hole(call, Arguments(arguments.args, kwargs), links, reason)
@@ -88,6 +92,20 @@ class Tracer:
                 ] = None
         return outputs
 
+    def _mode(self, layer: KerasLayer, own: Any, outer: bool | None) -> bool | None:
+        """A call's `training`, from its own argument and that of the model around it."""
+        number = self.model.version.number
+        if (3, 0) <= number < (3, 16):  # the whole model's mode overrode that of each call
+            return outer
+        if isinstance(own, int):
+            self._lasting_mode = bool(own) if number == (3, 16) else None
+            return bool(own)
+        if self._lasting_mode in (None, outer):
+            return outer
+        if "Dropout" in layer.kind or "BatchNorm" in layer.kind:
+            self.model.warnings[_LASTING_MODE.format(self._lasting_mode)] = None
+        return self._lasting_mode
+
     def _layer(self, call: Call, arguments: Arguments, links: list[Link] | None) -> list[Tensor]:
         layer, (args, kwargs) = call.layer, arguments
         if (entry := entry_for(layer.kind)) is None:
@@ -100,12 +118,13 @@ class Tracer:
             own = [layer] if layer.kind == "TimeDistributed" else layer.walk()
             if unread := [key for part in own for key in part.settings.unread()]:
                 raise Unsupported(f"its setting {listed(list(dict.fromkeys(unread)))} is not known")
+            outputs = [x if isinstance(x, Tensor) else Tensor(x) for x in results]
+            _check_shapes(outputs, links or [])
         except Unsupported as error:
             return _hole(call, arguments, links, str(error))
         except MALFORMED as error:
             reason = f"its settings or inputs are not those of Keras's own layer ({error!r:.120})"
             return _hole(call, arguments, links, reason)
-        outputs = [x if isinstance(x, Tensor) else Tensor(x) for x in results]
         first = next((x for x in flatten(args) if isinstance(x, Tensor)), None)
         if first and entry.keeps_mask(call.version):
             outputs = [replace(x, mask=first.mask) for x in outputs]
@@ -128,14 +147,15 @@ class Tracer:
             for index, arguments in enumerate(some)
         }
         read = {place: _links(list(arguments)) for place, arguments in calls.items()}
-        references: dict[tuple[str, int], list[Link]] = {place: [] for place in (*calls, *starts)}
+        references: dict[Place, list[Link]] = {place: [] for place in (*calls, *starts)}
         for link in (*(x for links in read.values() for x in links), *flatten(model.outputs)):
             references[link.layer, link.call].append(link)
 
         def tensor(link: Link) -> Tensor:
             return done[link.layer, link.call][link.output]
 
-        for place in ordered(calls, lambda x: [link[:2] for link in read.get(x, ())]):
+        needs = {place: [link[:2] for link in links] for place, links in read.items()}
+        for place in _deepest_first([link[:2] for link in flatten(model.outputs)], needs):
             if place not in done:
                 given = Arguments(*map_links(list(calls[place]), tensor))
                 done[place] = self.run(layers[place[0]], given, call.training, references[place])
@@ -150,8 +170,30 @@ def _same(call: Call, x: Tensor) -> Tensor:
     return x
 
 
+def _deepest_first(ends: list[Place], needs: Mapping[Place, list[Place]]) -> list[Place]:
+    """The order in which Keras runs the calls. It matters where one affects those after it."""
+    depths: dict[Place, int] = {}
+    of_layers: dict[str, int] = {}
+    for place in reversed(ordered([*ends, *needs], lambda x: needs.get(x, ()))):
+        depth = max(depths.get(place, 0), of_layers.get(place[0], 0))
+        depths[place] = of_layers[place[0]] = depth
+        for needed in needs.get(place, ()):
+            depths[needed] = max(depth + 1, depths.get(needed, 0))
+    return sorted(depths, key=lambda place: -depths[place])
+
+
 def _links(item: Any) -> list[Link]:
     return [x for x in flatten(item) if isinstance(x, Link)]
+
+
+def _check_shapes(outputs: list[Tensor], links: list[Link]) -> None:
+    """Keras 3 notes each tensor's shape, which shows up a setting that it forgot to save."""
+    for link in links:
+        ours, theirs = outputs[link.output].value.shape, link.shape
+        if ours is not None and theirs is not None:
+            pairs = zip(ours[1:], theirs[1:], strict=False)
+            if len(ours) != len(theirs) or any(a and b and a != b for a, b in pairs):
+                raise Unsupported(f"its settings give {list(ours)}, but it gave {list(theirs)}")
 
 
 def _with_masks(given: Any, masks: Any) -> Any:
@@ -164,8 +206,6 @@ def _with_masks(given: Any, masks: Any) -> Any:
 
 def _named(value: Value, name: str) -> Value:
     """A node under the layer's name, by which a user can choose it as an input or an output."""
-    if value.shape is None:  # the next layer may yet settle its rank
-        return value
     return make("Identity", [value], {}, name, [(value.dtype, value.shape)]).outputs[0]
 
 
@@ -194,6 +234,4 @@ def _hole(call: Call, arguments: Arguments, links: list[Link] | None, reason: st
     kind = f"Keras layer {call.layer.kind.removeprefix('custom.')}"
     inputs = [*(x.value for x in given), *masks, *weights]
     outputs = make(kind, inputs, attrs, call.scope, types).outputs
-    if given and (rank := given[0].value.rank or call.model.guessed_ranks.get(given[0].value)):
-        call.model.guessed_ranks.update(dict.fromkeys(outputs, rank))
     return [Tensor(value) for value in outputs]

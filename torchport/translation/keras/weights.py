@@ -60,7 +60,7 @@ class _Finder:
         if self.keys.get(layer):
             return
         inside = {x: keys for x, keys in groups.items() if f"{x}/".startswith(path)}
-        found = {}
+        found: dict[str, str] = {}
         for group, names in _by_group(_names(layer) or ()).items():
             keys = inside.pop(f"{path}{_plain(group)}".rstrip("/"), [])
             found.update(zip(names, keys, strict=False))

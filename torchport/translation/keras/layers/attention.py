@@ -85,7 +85,11 @@ def multi_head(
     if len(space) > 1 or len(kernel) > 3:
         shaped = code("{}.reshape(*{}.shape[:-1], *{})", y, query.value, kernel[2:])
         y = call.expression(shaped, y, (batch, *space, *kernel[2:]))
-    return [Tensor(y, own.get("query")), *[Tensor(weights)] * return_attention_scores]
+    output = Tensor(y, query.mask if call.version.since(3, 8) else own.get("query", query.mask))
+    if call.version.since(3, 8) and call.layer.kind == "MultiHeadAttention":
+        for x in inputs.values():  # it takes their masks from all the layers that read them later
+            x.mask = None
+    return [output, *[Tensor(weights)] * return_attention_scores]
 
 
 def _heads(call: Call, name: str, x: Value) -> Value:

@@ -33,10 +33,7 @@ def project(call: Call, x: Value, group: str = "", inputs: int = 1, name: str = 
         weights["bias"] = Source(bias, reshape(sizes_of(bias), (made,)))
     options = {} if bias else {"bias": False}
     module = call.module(written("nn.Dense", given, made, **options), weights, name)
-    y = call.apply(module, call.floats(x), x.shape and (*x.shape[:-1], made))
-    if x in call.model.guessed_ranks:
-        call.model.guessed_ranks[y] = call.model.guessed_ranks[x]
-    return y
+    return call.apply(module, call.floats(x), x.shape and (*x.shape[:-1], made))
 
 
 @translates("EinsumDense", weights=lambda s: ["kernel", "bias" * bool(s["bias_axes"])])
@@ -88,7 +85,8 @@ def masking(call: Call, x: Tensor) -> Tensor:
     return Tensor(call.masked(y, mask), mask)
 
 
-@translates("Identity", "Layer", "ActivityRegularization", keeps_mask=True)
+@translates("Identity", "Layer", keeps_mask=lambda version: version.since(3))
+@translates("ActivityRegularization", keeps_mask=True)
 def identity(call: Call, x: Tensor) -> Value:
     call.settings.ignore("l1", "l2")
     return x.value

@@ -45,7 +45,7 @@ def concatenate(call: Call, inputs: Sequence[Tensor] | Tensor) -> Tensor:
         for value in values:
             call.rank(value, rank)
     y, masks = call.op("ConcatV2", *values, axis), [x.mask for x in inputs]
-    if not any(masks):
+    if not any(masks) or (3, 0) <= call.version.number < (3, 4):
         return Tensor(y)
     if axis % call.rank(y) == call.rank(y) - 1:
         return Tensor(y, _merged_mask(call, masks))
@@ -80,10 +80,13 @@ def _in_one_type(call: Call, inputs: Sequence[Tensor]) -> list[Value]:
 
 
 def _merged_mask(call: Call, masks: Sequence[Value | None]) -> Value | None:
-    """A step counts if it does in all inputs. Since Keras 3.4, if it does in any."""
+    """A step counts if it does in all inputs. Since Keras 3.4, if it does in any.
+
+    Keras 3.0 to 3.3 lost the masks here.
+    """
     present = list(dict.fromkeys(mask for mask in masks if mask))
     is_any = call.version.since(3, 4)
-    if not present or (is_any and not all(masks)):
+    if not present or (call.version.since(3) and not is_any) or (is_any and not all(masks)):
         return None
     return reduce(partial(call.op, "LogicalOr" if is_any else "LogicalAnd"), present)
 

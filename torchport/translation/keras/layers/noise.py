@@ -7,6 +7,8 @@ from torchport.translation.code import call as written
 from torchport.translation.ir import Value, constant
 from torchport.translation.keras.calls import Call, Tensor
 from torchport.translation.keras.table import translates
+from torchport.translation.lifting.layout import channels_last
+from torchport.translation.lowering.operands import number
 from torchport.translation.lowering.table import Unsupported
 from torchport.translation.normalize.sizes import pack
 
@@ -22,12 +24,22 @@ def drop_out(
     """Dropout in the call's mode. A None in the mask's shape is the input's size."""
     if not 0 < rate < 1 or call.training is False:
         return x
+    if mask_shape == [None, 1, 1, 1] and not call.training:
+        return _drop_examples(call, x, rate)
     sizes = [
         call.size(x, axis) if size is None else constant(int(size))
         for axis, size in enumerate(mask_shape or ())
     ]
     shape = [pack(sizes, call.scope)] if sizes else []
     return call.op("Dropout", x, float(rate), *shape, always=bool(call.training))
+
+
+def _drop_examples(call: Call, x: Value, rate: float) -> Value:
+    """Stochastic depth. As a layer, it lets blocks of one class have different rates."""
+    module, batch = call.module(written("torch.nn.Dropout", rate)), number(call.size(x, 0))
+    kept = code("{}(torch.ones({}, 1, 1, 1, device=device))", module, batch)
+    factor = call.expression(kept, x, (call.shape(x, 4)[0], 1, 1, 1))
+    return call.op("Mul", x, channels_last(factor, 4))
 
 
 @translates(*(f"SpatialDropout{axes}D" for axes in (1, 2, 3)), keeps_mask=True)

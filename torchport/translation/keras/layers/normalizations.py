@@ -34,7 +34,8 @@ def batch_norm(call: Call, x: Tensor) -> Value:
         raise Unsupported("it keeps statistics along several axes, or its input has over five")
     training, momentum = call.training, settings["momentum"]
     if not call.layer.trainable and (version.is_standalone or version.is_tensorflow_1):
-        momentum = 1.0  # frozen, it still used the batch's statistics, and only stopped updating
+        # Frozen, it still used the batch's statistics. From 2.1 it stopped updating its own.
+        momentum = 1.0 if version.since(2, 1) else momentum
     elif not call.layer.trainable:
         training = False
     is_bundled = not (version.is_standalone or version.since(3))

@@ -249,7 +249,9 @@ def _reshape(call: Call, x: Value, shape: Any = None, newshape: Any = None) -> V
 
 
 @_computes("transpose")
-def _transpose(call: Call, x: Value, perm: Any = None, axes: Any = None) -> Value:
+def _transpose(
+    call: Call, x: Value, perm: Any = None, axes: Any = None, conjugate: bool = False
+) -> Value:
     order = perm or axes or list(reversed(range(call.rank(x))))
     return call.op("Transpose", x, [axis % len(order) for axis in order])
 

@@ -21,9 +21,12 @@ from torchport.translation.lifting.context import expression
 from torchport.translation.lifting.convolutions import per_axis
 from torchport.translation.lowering.arguments import only_set
 from torchport.translation.lowering.table import Unsupported
+from torchport_compat.mapping.transforms import TRANSPOSE, permute
 
 _CELLS = {"SimpleRNNCell": "nn.RNNCell", "LSTMCell": "nn.LSTMCell", "GRUCell": "nn.GRUCell"}
+_CUDNN_CELLS = {"CuDNNLSTMCell": "nn.LSTMCell", "CuDNNGRUCell": "nn.GRUCell"}
 _CONVOLUTIONAL = [f"ConvLSTM{axes}D" for axes in (1, 2, 3)]
+_LAYERS = ["SimpleRNN", "LSTM", "GRU", "CuDNNLSTM", "CuDNNGRU", "RNN", *_CONVOLUTIONAL]
 _ACTIVATIONS = {
     **{name: name for name in ("tanh", "sigmoid", "relu", "linear", "hard_sigmoid")},
     **{name: code(f"F.{name}") for name in ("elu", "gelu", "silu", "softplus", "softsign", "mish")},
@@ -31,6 +34,7 @@ _ACTIVATIONS = {
     "selu": code("ops.selu"),
     "swish": code("F.silu"),
 }
+_LAST_STEP = (slice(None), -1)
 _FLAGS = ("return_sequences", "return_state", "go_backwards", "stateful")
 
 
@@ -48,35 +52,38 @@ class _Module(NamedTuple):
     *(f"{kind}Cell" for kind in _CONVOLUTIONAL),
     weights=with_bias("kernel", "recurrent_kernel"),
 )
+@translates(*_CUDNN_CELLS, weights=lambda _: ["kernel", "recurrent_kernel", "bias"])
 @translates("StackedRNNCells")
 def lone_cell(call: Call, *_: Any, **__: Any) -> None:
     raise Unsupported("a cell is translated only inside an RNN")
 
 
-@translates("SimpleRNN", "LSTM", "GRU", "RNN", *_CONVOLUTIONAL)
+@translates(*_LAYERS)
 def recurrent(call: Call, inputs: Any, initial_state: Any = None) -> list[Tensor]:
     x, *states = flatten([inputs, initial_state or []])
-    y, mask = _sequences(call, call, x), _mask(call, x)
+    y, mask = _sequences(call, call, x), _mask(call, x, states)
     module = _layer(call, y)
     steps = call.shape(y)[1:2] if call.settings["return_sequences"] else ()
     shapes = [(*steps, *module.output), *module.states * call.settings.get("return_state", False)]
     output, *final = _run(call, call, module, y, states, mask, shapes)
+    if mask and states and call.version.is_standalone:  # until a step counts, it gives the state
+        order = mask if not call.settings["go_backwards"] else call.op("ReverseV2", mask, [1])
+        begun = call.expression(code("{}.cumsum(dim=1) > 0", order), order)
+        first = call.op("ExpandDims", states[0].value, 1) if steps else states[0].value
+        output = call.masked(output, begun if steps else sliced(call, begun, _LAST_STEP), first)
     if mask and call.settings.get("zero_output_for_mask"):
         order = mask if not call.settings["go_backwards"] else call.op("ReverseV2", mask, [1])
-        output = call.masked(output, order if steps else sliced(call, order, [slice(None), -1]))
-    return [Tensor(output, mask if steps else None), *map(Tensor, final)]
+        output = call.masked(output, order if steps else sliced(call, order, _LAST_STEP))
+    return [Tensor(output, x.mask if steps else None), *map(Tensor, final)]
 
 
 @translates("Bidirectional")
 def bidirectional(call: Call, inputs: Any, initial_state: Any = None) -> list[Tensor]:
     x, *states = flatten([inputs, initial_state or []])
     parts = [call.part(layer) for layer in call.layer.parts.values()]
-    if any(
-        part.layer.kind not in ("SimpleRNN", "LSTM", "GRU", "RNN", *_CONVOLUTIONAL)
-        for part in parts
-    ):
+    if any(part.layer.kind not in _LAYERS for part in parts):
         raise Unsupported(f"it wraps a {parts[0].layer.kind}")
-    y, mask = _sequences(call, parts[0], x), _mask(call, x)
+    y, mask = _sequences(call, parts[0], x), _mask(call, x, states)
     forward, backward = (_layer(part, y) for part in parts)
     mode, settings = call.settings["merge_mode"], parts[0].settings
     options: dict[str, Any] = {} if mode == "concat" else {"merge_mode": mode}
@@ -87,27 +94,30 @@ def bidirectional(call: Call, inputs: Any, initial_state: Any = None) -> list[Te
         for side, part in (("forward", forward), ("backward", backward))
         for key, source in part.weights.items()
     }
-    constructor = written("nn.Bidirectional", forward.constructor, **options)
     steps = call.shape(y)[1:2] if settings["return_sequences"] else ()
     shapes = [(*steps, *forward.output), (*steps, *backward.output)]
-    is_convolutional = len(forward.output) > 1
-    if mode == "concat" and is_convolutional:
-        raise Unsupported("it joins the outputs of convolutional cells")
+    # With the channels first, the module would join convolutional outputs along their width.
+    joins_here = mode == "concat" and _is_moved(parts[0])
+    if joins_here:
+        mode, options["merge_mode"] = None, None
     if mode == "concat":
-        shapes[0] = (*steps, (forward.output[0] or 0) + (backward.output[0] or 0))
+        shapes[0] = (*shapes[0][:-1], (forward.output[-1] or 0) + (backward.output[-1] or 0))
+    constructor = written("nn.Bidirectional", forward.constructor, **options)
     count = 1 if mode else 2
     shapes = shapes[:count] + (forward.states + backward.states) * settings.get(
         "return_state", False
     )
     results = _run(call, parts[0], _Module(constructor, weights, (), []), y, states, mask, shapes)
-    outputs = results[:count]
+    outputs = [call.op("ConcatV2", *results[:2], -1)] if joins_here else results[:count]
     if mask and steps and not call.version.is_standalone:
         outputs = [call.masked(output, mask) for output in outputs]
-    return [*(Tensor(y, mask if steps else None) for y in outputs), *map(Tensor, results[count:])]
+    passed = x.mask if steps and not call.version.since(3, 16) else None
+    return [*(Tensor(y, passed) for y in outputs), *map(Tensor, results[count:])]
 
 
-def _mask(call: Call, x: Tensor) -> Value | None:
-    if x.mask is None:
+def _mask(call: Call, x: Tensor, states: Sequence[Tensor]) -> Value | None:
+    # Keras 3 finds a layer's mask by itself only if the layer is given just one tensor.
+    if x.mask is None or (states and call.version.since(3) and not call.is_given_mask):
         return None
     if call.rank(x.mask) != 2:
         raise Unsupported("its mask is not [batch, time]")
@@ -190,9 +200,11 @@ def _cell(call: Call, x: Value) -> _Module:
         states = [state for cell in cells for state in cell.states]
         constructor = written("nn.StackedRNNCells", [cell.constructor for cell in cells])
         return _Module(constructor, weights, cells[-1].output, states)
+    if kind in _CUDNN_CELLS:
+        return _cudnn_cell(call)
     if kind not in _CELLS and kind.removesuffix("Cell") not in _CONVOLUTIONAL:
         raise Unsupported(f"its cell is a {kind.removeprefix('custom.')}")
-    settings.ignore("units", "filters", "kernel_size", "unit_forget_bias")
+    settings.ignore("units", "filters", "kernel_size", "data_format", "unit_forget_bias")
     options = {} if "bias" in call.weights else {"bias": False}
     options |= _activation(call, "activation", "tanh")
     if kind != "SimpleRNNCell":
@@ -207,6 +219,26 @@ def _cell(call: Call, x: Value) -> _Module:
         (units,),
         [(units,)] * (2 if kind == "LSTMCell" else 1),
     )
+
+
+def _cudnn_cell(call: Call) -> _Module:
+    """cuDNN has two biases, and takes the memory of each gate's kernel as `[units, in]`."""
+    call.settings.ignore("units", "unit_forget_bias")
+    given, units = (sizes_of(call.weights[key])[0] for key in ("kernel", "recurrent_kernel"))
+    is_lstm = call.layer.kind == "CuDNNLSTMCell"
+    gates = 4 if is_lstm else 3
+    weights = {"bias": Source(call.weights["bias"], ({"reshape": [2, gates * units]},))}
+    for key, rows in (("kernel", given), ("recurrent_kernel", units)):
+        steps = (
+            {"reshape": [rows, gates, units]},
+            *permute([1, 0, 2]),
+            {"reshape": [gates * units, rows]},
+            TRANSPOSE,
+        )
+        weights[key] = Source(call.weights[key], steps)
+    options = {"recurrent_bias" if is_lstm else "reset_after": True}
+    constructor = written(_CUDNN_CELLS[call.layer.kind], given, units, **options)
+    return _Module(constructor, weights, (units,), [(units,)] * (2 if is_lstm else 1))
 
 
 def _convolutional_cell(call: Call, x: Value, options: dict[str, Any]) -> _Module:

@@ -10,6 +10,7 @@ from torchport.translation.ir import Value, constant
 from torchport.translation.keras.calls import Call, Tensor
 from torchport.translation.keras.layers.convolutions import axis_setting
 from torchport.translation.keras.table import translates
+from torchport.translation.lifting.layout import channels_last
 from torchport.translation.lowering.operands import number
 from torchport.translation.lowering.table import Unsupported
 from torchport.translation.normalize.sizes import pack
@@ -27,7 +28,14 @@ def flatten(call: Call, x: Tensor) -> Value:
 
 @translates("Reshape")
 def reshape(call: Call, x: Tensor) -> Value:
-    return _reshaped(call, x.value, call.settings["target_shape"])
+    *ones, width = sizes = call.settings["target_shape"]
+    if ones[1:] and set(ones) == {1} and x.value.shape and x.value.shape[1:] == (width,):
+        # A map of one pixel, as in a squeeze-and-excitation block, is the same in either layout.
+        pixel = code("{}[{}]", x.value, (..., *[None] * len(ones)))
+        return channels_last(
+            call.expression(pixel, x.value, (*x.value.shape, *ones)), len(sizes) + 1
+        )
+    return _reshaped(call, x.value, sizes)
 
 
 def _reshaped(call: Call, x: Value, sizes: Sequence[int]) -> Value:
@@ -109,7 +117,7 @@ def upsampling(call: Call, x: Tensor) -> Value:
         scale = factors[0] if len(set(factors)) == 1 else factors
         if mode == "nearest":
             return call.expression(written("F.interpolate", x, scale_factor=scale), x, shape)
-        if not (call.version.is_standalone or call.version.is_tensorflow_1):
+        if not call.version.is_standalone:
             made = written("F.interpolate", x, scale_factor=scale, mode="bilinear")
             return call.expression(made, x, shape)
         wanted = tuple(number(call.op("Mul", call.size(x, a), b)) for a, b in enumerate(factors, 2))
