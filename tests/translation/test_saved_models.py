@@ -19,7 +19,9 @@ from tests.helpers.translations import (
 )
 from torchport import nn
 from torchport.cli import main
+from torchport.translation.saved_model import flatten
 from torchport_compat.errors import CheckpointError, ConfigError, TorchportError, TorchportWarning
+from torchport_compat.graph import read_graph
 
 SAVED = "translation/saved_models.tar.xz"
 APART = ("keras2-dropouts", "module-rounding", "module-sampling")
@@ -175,6 +177,14 @@ def test_damaged_metadata_is_a_clear_error(saved, tmp_path):
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(CheckpointError, match=r"keras_metadata\.pb"):
         network(source)
+
+
+def test_a_malformed_function_is_a_clear_error(saved):
+    graph = read_graph(saved / "keras2-video/model")
+    for nodes in (function.nodes for function in graph.functions.values()):
+        nodes |= {name: x._replace(op="AssignSub") for name, x in nodes.items() if "Read" in x.op}
+    with graph.checkpoint, pytest.raises(CheckpointError, match="functions is malformed"):
+        flatten(graph)
 
 
 def test_inspect_lists_signatures_and_layers(saved, capsys):

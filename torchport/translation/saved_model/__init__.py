@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 from torchport.translation.choosing import choose_signature
+from torchport.translation.ir import MALFORMED
 from torchport.translation.saved_model.calls import open_signature, open_trace
 from torchport.translation.saved_model.keras_3 import keras_3_names
 from torchport.translation.saved_model.scopes import Scopes
 from torchport.translation.saved_model.training_mode import with_training_mode
-from torchport_compat.errors import ConfigError, printable, suggest
+from torchport_compat.errors import CheckpointError, ConfigError, TorchportError, printable, suggest
 from torchport_compat.graph import Graph
 from torchport_compat.graph.structure import Objects, Trace
 from torchport_compat.printing import listed
@@ -24,9 +25,22 @@ def flatten(graph: Graph, key: str | None = None) -> Graph:
 
     Raises:
         ConfigError: If it has none called `key`, or none is named and the choice is not evident.
+        CheckpointError: If its functions are malformed, or past a limit.
     """
-    if (objects := graph.objects) is None:
-        return graph
+    try:
+        return graph if graph.objects is None else _flatten(graph, graph.objects, key)
+    except TorchportError:
+        raise
+    except MALFORMED as error:
+        raise CheckpointError(
+            printable(
+                f"Cannot translate {graph.path}: one of its functions is malformed "
+                f"({type(error).__name__}: {str(error)[:160]}). Export it again."
+            )
+        ) from error
+
+
+def _flatten(graph: Graph, objects: Objects, key: str | None) -> Graph:
     functions = saved_functions(objects)
     opened: Callable[[Scopes], Graph]
     if key in graph.signatures or (key is None and graph.signatures):
