@@ -18,7 +18,6 @@ from torchport.translated import import_training
 
 QUICK = ["2.2.4-regularized", "legacy-sgd", "2-keras-smoothed", "3-keras-adam", "3-keras-two_heads"]
 CARRIED = [run for run in RUNS if not run.endswith(("-custom", "-ftrl", "-accumulated"))]
-CARRIED.remove("3-keras-tagger")
 # Before 2.3, and in TensorFlow 1, Keras did not report a metric by the name that it was given.
 _RENAMED = {
     "acc": "accuracy",

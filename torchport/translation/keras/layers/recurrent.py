@@ -74,7 +74,8 @@ def recurrent(call: Call, inputs: Any, initial_state: Any = None) -> list[Tensor
     if mask and call.settings.get("zero_output_for_mask"):
         order = mask if not call.settings["go_backwards"] else call.op("ReverseV2", mask, [1])
         output = call.masked(output, order if steps else sliced(call, order, _LAST_STEP))
-    return [Tensor(output, x.mask if steps else None), *map(Tensor, final)]
+    is_passed_on = steps and not call.version.since(3, 16)  # whose RNNs drop their mask
+    return [Tensor(output, x.mask if is_passed_on else None), *map(Tensor, final)]
 
 
 @translates("Bidirectional")
