@@ -297,3 +297,13 @@ def test_a_clamp_with_one_bound_keeps_infinities(tmp_path):
     net = Function(lambda x: (x.clamp(min=1), torch.clamp(x, max=0.5)))
     x = torch.tensor([[-torch.inf, 0, 2, torch.inf]] * 2)
     export(net, tmp_path, x).assert_matches(net, x)
+
+
+def test_amplified_rounding_is_refused_and_explained(tmp_path):
+    class Spectrum(torch.nn.Module):
+        def forward(self, x):
+            return torch.fft.rfft(x).abs().log()
+
+    tone = torch.arange(256.0).mul(torch.pi / 8).sin()[None]  # all other bins are rounding
+    with pytest.raises(ExportError, match="The model amplifies rounding"):
+        export_onnx(Spectrum(), tmp_path / "x.onnx", tone)

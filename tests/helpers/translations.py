@@ -37,7 +37,7 @@ def imported(file):
     return SimpleNamespace(**runpy.run_path(str(file)))
 
 
-def compare_export(source, folder):
+def compare_export(source, folder, **options):
     """Export a model's translation at its first recorded size, and run the ONNX file at both."""
     import onnxruntime
 
@@ -48,7 +48,7 @@ def compare_export(source, folder):
     a, b = ({name: recorded[f"{size}_in_{n}"] for name, n in places.items()} for size in "ab")
     free = {key: np.flatnonzero(np.not_equal(a[key].shape, b[key].shape)).tolist() for key in a}
     path = torchport.export_onnx(
-        net, folder / "model.onnx", tuple(a.values()), free, dynamic_batch=False
+        net, folder / "model.onnx", tuple(a.values()), free, dynamic_batch=False, **options
     ).path
     session = onnxruntime.InferenceSession(path)
     # States are further inputs and outputs. They start as they were saved.

@@ -24,7 +24,6 @@ Tensors = dict[str, Tensor]
 _MAX_PROBE_VALUES = 2**22
 _ON_EXAMPLES = "on the example inputs"
 _LAST_BITS = 1e-5  # what a sum of a few hundred float32 numbers may lose
-_MOST_AMPLIFIED = 100  # times the tolerance
 
 
 class Checker:
@@ -154,21 +153,17 @@ class Checker:
         limit = self._tolerance
         if expected.is_floating_point():
             limit = max(limit, 8 * torch.finfo(expected.dtype).eps * (expected.element_size() < 4))
-        is_near = limit < difference <= _MOST_AMPLIFIED * limit and expected.is_floating_point()
-        is_near = is_near and self._tolerance >= _LAST_BITS and not self._grids
-        # A few trials give only the order of magnitude.
-        if is_near and difference <= 4 * (noise := self._rounding(name, expected, inputs)):
-            warnings.warn(
-                f"The output {name!r} differs between ONNX Runtime and torch by {difference:.2g} "
-                f"{where}. That passes as rounding, since it moves by {noise:.2g} in torch "
-                f"when the inputs change by {_LAST_BITS:.0e} of their values.",
-                TorchportWarning,
-                stacklevel=2,
-            )
-        elif difference > limit:
+        if difference > limit:
+            advice = self._advice(where)
+            moved = self._rounding(name, expected, inputs) if expected.is_floating_point() else 0
+            if moved > limit:
+                advice += (
+                    f" The model amplifies rounding: in torch alone, this output moves by "
+                    f"{moved:.2g} when the inputs change by {_LAST_BITS:.0e} of their values."
+                )
             raise ExportError(
                 f"The output {name!r} differs between ONNX Runtime and torch by {difference:.3g} "
-                f"{where}; the tolerance is {limit:.3g}. {self._advice(where)}"
+                f"{where}; the tolerance is {limit:.3g}. {advice}"
             )
 
     def _rounding(self, name: str, expected: Tensor, inputs: Tensors) -> float:
