@@ -70,8 +70,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
     # The stock exporter needs an axis for the heads.
     if (mask := options.get("attn_mask")) is not None and mask.dim() == 3:
         options["attn_mask"] = mask.unsqueeze(1)
-    headed = (x.unsqueeze(1) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*headed, **options).squeeze(1)
+    query, key, value = (x.unsqueeze(1) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, **options).squeeze(1)
 
 
 def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:

@@ -36,7 +36,7 @@ def choose_compiled(graph: Graph, choice: Choice, *, allow_missing: bool, must_t
         if is_whole and absent <= set(mode_placeholders(graph)):
             choice.compiled = plan
             return
-        why = "Only the whole model gets a training.py. Name no inputs or outputs to train on."
+        why = "Only the whole model gets a training.py. To get one, name no inputs or outputs."
     if must_train:
         raise ConfigError(f"A recipe needs training. {why}")
     choice.notes.append(why)

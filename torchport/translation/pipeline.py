@@ -272,7 +272,7 @@ def _lost_in_training(graph: Graph, context: Context) -> list[str]:
     lost = [name for name in graph.training_mode.dropouts if name not in held]
     warning = (
         f"In training, the cell of {listed(lost)} drops out, and its loop in model.py does not. "
-        "Add that to train on."
+        "Add that before you train."
     )
     return [*graph.training_mode.warnings, *[warning] * bool(lost)]
 

@@ -47,7 +47,7 @@ class Model:
     version: Version
     weights: Mapping[KerasLayer, Mapping[str, Value]]
     scopes: Mapping[KerasLayer, str]
-    run: Callable[..., Any]
+    run: Callable[..., list[Tensor]]
     modules: dict[Any, Layer] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
 

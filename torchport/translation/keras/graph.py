@@ -87,13 +87,11 @@ def _build(model: KerasLayer, version: Version, checkpoint: Checkpoint) -> Graph
     def specs(tensors: Mapping[str, Value]) -> dict[str, TensorSpec]:
         return {key: TensorSpec(ref(x), x.dtype, x.shape) for key, x in tensors.items()}
 
+    def described(name: str, y: Tensor) -> KerasOutput:
+        activation, logits = (y.logits[0], ref(y.logits[1])) if y.logits else (None, None)
+        return KerasOutput(name, ref(y.value), ref(y.mask) if y.mask else None, activation, logits)
+
     named = dict(zip(_output_names(model, len(outputs)), outputs, strict=True))
-    described = [
-        KerasOutput(name, ref(y.value), y.mask and ref(y.mask))._replace(
-            **({"activation": y.logits[0], "logits": ref(y.logits[1])} if y.logits else {})
-        )
-        for name, y in named.items()
-    ]
     dtypes = {name: tuple(value.dtype for value in op.outputs) for op, name in names.items()}
     return Graph(
         checkpoint.path,
@@ -111,7 +109,7 @@ def _build(model: KerasLayer, version: Version, checkpoint: Checkpoint) -> Graph
             version.number,
             checkpoint.keras_compile_config(),
             tuple(_weight(slot, variables[slot]) for slot in dict.fromkeys([*trained, *others])),
-            tuple(described),
+            tuple(described(name, y) for name, y in named.items()),
             tuple((ref(value), penalty) for value, penalty in tracer.activities),
             tuple(map(ref, tracer.losses)),
             (*tracer.model.warnings, *_about_precision(model)),

@@ -157,8 +157,8 @@ class Tracer:
         needs = {place: [link[:2] for link in links] for place, links in read.items()}
         for place in _deepest_first([link[:2] for link in flatten(model.outputs)], needs):
             if place not in done:
-                given = Arguments(*map_links(list(calls[place]), tensor))
-                done[place] = self.run(layers[place[0]], given, call.training, references[place])
+                layer, arguments = layers[place[0]], Arguments(*map_links([*calls[place]], tensor))
+                done[place] = self.run(layer, arguments, call.training, references[place])
         return [tensor(link) for link in flatten(model.outputs)]
 
 

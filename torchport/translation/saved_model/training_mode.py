@@ -23,7 +23,7 @@ _DROPOUTS = {"Dropout": 0, "SpatialDropout1D": 1, "SpatialDropout2D": 2, "Spatia
 _RATES = ("dropout", "recurrent_dropout")
 _KERAS_3 = (
     "Keras 3 exports only inference, so model.py has no dropout, and its batch norms have the "
-    "default momentum. To train on, translate the .keras file."
+    "default momentum. To train it, translate the .keras file."
 )
 
 
@@ -64,7 +64,7 @@ def with_training_mode(flat: Graph, whole: Graph, objects: Objects) -> Graph:
     lost = [x for x in dict.fromkeys(lost) if is_whole and not any(_is_in(y, x) for y in kept)]
     warning = (
         f"In training, the model also draws random numbers in {listed(lost)}. The translation "
-        "does there what inference did, so add that dropout or noise to model.py to train on."
+        "does there what inference did, so add that dropout or noise to model.py before you train."
     )
     mode = TrainingMode(
         dict(_momenta(flat, objects, traced)),

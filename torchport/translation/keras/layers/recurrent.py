@@ -206,7 +206,7 @@ def _cell(call: Call, x: Value) -> _Module:
     if kind not in _CELLS and kind.removesuffix("Cell") not in _CONVOLUTIONAL:
         raise Unsupported(f"its cell is a {kind.removeprefix('custom.')}")
     settings.ignore("units", "filters", "kernel_size", "data_format", "unit_forget_bias")
-    options = {} if "bias" in call.weights else {"bias": False}
+    options: dict[str, Any] = {} if "bias" in call.weights else {"bias": False}
     options |= _activation(call, "activation", "tanh")
     if kind != "SimpleRNNCell":
         options |= _activation(call, "recurrent_activation", "sigmoid")
@@ -270,4 +270,4 @@ def _activation(call: Call, key: str, default: str) -> dict[str, str | Code]:
         return {key: code("F.hardsigmoid")}
     if not isinstance(name, str) or name not in _ACTIVATIONS:
         raise Unsupported(f"its {key} is {name!r:.60}")
-    return {} if name == default else {key: _ACTIVATIONS[name]}  # type: ignore[dict-item]
+    return {} if name == default else {key: _ACTIVATIONS[name]}

@@ -40,7 +40,7 @@ def reshape(call: Call, x: Tensor) -> Value:
 
 def _reshaped(call: Call, x: Value, sizes: Sequence[int]) -> Value:
     batch, *old = x.shape or (None, None)
-    count: Any = None if None in old else math.prod(old)  # type: ignore[arg-type]
+    count: Any = None if None in old else math.prod(old)
     shape = [size if size != -1 else count and count // -math.prod(sizes) for size in sizes]
     wanted = pack([call.size(x, 0), *(constant(int(size)) for size in sizes)], call.scope)
     return call.op("Reshape", x, wanted, shape=(batch, *shape))
