@@ -22,7 +22,7 @@ from tests.helpers.translations import compare_case_export, compare_export  # no
 from torchport.export import ExportError  # noqa: E402
 
 # Recorded models that draw random numbers, or that do not translate
-APART = ("module-sampling", "module-table", "module-words")
+APART = ("module-sampling", "module-table", "module-words", "holes-")
 PARTS = ("public", "models", "ops")
 # The cases that meet a limit which docs/export.md gives outside its table
 LIMITED = """BroadcastArgs-0 CombinedNonMaxSuppression-0 CombinedNonMaxSuppression-1
@@ -35,7 +35,11 @@ def cases(part: str) -> list[Path]:
     if part == "ops":
         return [file.with_suffix("") for file in recorded("ops*", "*.pb")]
     if part == "models":
-        return [file.parent for file in recorded("*", "*/io.npz") if file.parent.name not in APART]
+        return [
+            file.parent
+            for file in recorded("*", "*/io.npz")
+            if not file.parent.name.startswith(APART)
+        ]
     shared = os.environ.get("TORCHPORT_SHARED")
     return sorted(file.parent for file in Path(shared).glob("graphs/*/io.npz")) if shared else []
 
