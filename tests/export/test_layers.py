@@ -151,3 +151,9 @@ def test_an_adaptive_pool_over_a_dynamic_axis_is_named(tmp_path):
     example, axes = (torch.randn(1, 2, 14, 14),), {"input": [2, 3]}
     with pytest.raises(ExportError, match=r"AdaptiveAvgPool2d\(3\)"):
         export_onnx(net, tmp_path / "net.onnx", example, dynamic_axes=axes)
+
+
+def test_a_max_pool_over_one_axis_takes_any_length(tmp_path):
+    net = Branches(nn.MaxPool1d(2), torch.nn.MaxPool1d(3, 2, 1))
+    model = export(net, tmp_path, torch.randn(2, 3, 7), {"x": [2]})
+    model.assert_matches(net, torch.randn(1, 3, 12))

@@ -14,6 +14,7 @@ from torchport.export.complex_numbers import on_each_part
 from torchport.export.control_flow.markers import Spec, as_tensor, operator
 from torchport.export.scans import scan
 from torchport.nn.cells import Step
+from torchport.nn.padding import per_axis
 from torchport.nn.replacing import Replacements
 
 _MOST_HALVINGS = 32  # of a binary search along a dynamic axis
@@ -86,6 +87,15 @@ def _sum(input: Tensor, *args: Any, **options: Any) -> Any:
     if options.get("dtype") not in (torch.uint8, torch.int8, torch.int16):
         return input.sum(*args, **options)
     return input.long().sum(*args, **options | {"dtype": None}).to(options["dtype"])
+
+
+def _max_pool1d(
+    input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, **options: Any
+) -> Any:
+    # The stock form fixes the length, and that of two axes does not.
+    settings = [(kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1)]
+    pairs = [[first, *per_axis(value, 1)] for value, first in settings]
+    return F.max_pool2d(input.unsqueeze(-2), *pairs, **options).squeeze(-2)
 
 
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
@@ -270,5 +280,6 @@ FUNCTIONS: Replacements = {
     F.prelu: _prelu,
     F.scaled_dot_product_attention: _attention,
     torch.where: _where,
+    F.max_pool1d: _max_pool1d,
     F.one_hot: _one_hot,
 }
