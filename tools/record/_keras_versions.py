@@ -21,11 +21,9 @@ def run_under(version, script, *arguments):
     subprocess.run([sys.executable, str(script), *map(str, arguments)], env=environment, check=True)
 
 
-def record_models(archive, runs):
+def record_models(archive, runs, script="_keras_recording.py"):
     """Each run is a version to install, a package, a label, and the formats to save in."""
     with tempfile.TemporaryDirectory() as folder:
         for version, package, *rest in runs:
-            run_under(
-                version, Path(__file__).with_name("_keras_recording.py"), package, folder, *rest
-            )
+            run_under(version, Path(__file__).with_name(script), package, folder, *rest)
         pack(Path(folder), f"../translation/{archive}")

@@ -92,6 +92,10 @@ class Checkpoint(Mapping[str, "NDArray[Any]"]):
         """The version of Keras that wrote the file, where it says."""
         return None
 
+    def keras_backend(self) -> str | None:
+        """The library on which Keras ran, such as "tensorflow" or "theano", where the file says."""
+        return None
+
     def keras_layers(self) -> dict[str, list[str]]:
         """A Keras file's layers that have weights, each with its tensors' names.
 

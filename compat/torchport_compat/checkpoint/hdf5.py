@@ -37,6 +37,7 @@ _KERAS_ATTRIBUTES = (
     "model_config",
     "training_config",
     "keras_version",
+    "backend",
     "name",
     "dtype",
 )

@@ -69,6 +69,9 @@ class KerasCheckpoint(Checkpoint):
             listed or str((self._archived(archive.METADATA) or {}).get("keras_version", "")) or None
         )
 
+    def keras_backend(self) -> str | None:
+        return "".join(self._attribute("", "backend")) or None
+
     def keras_layers(self) -> dict[str, list[str]]:
         return {layer: list(names) for layer, names in self._layers.items() if names}
 

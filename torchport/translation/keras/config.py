@@ -102,6 +102,33 @@ class KerasLayer:
         for part in self.parts.values():
             yield from part.walk()
 
+    def join_copies(self, is_one: Callable[["KerasLayer", "KerasLayer"], bool]) -> list[str]:
+        """Put the first in place of each later layer that is described alike and `is_one` with it.
+
+        Returns:
+            The names of those layers.
+        """
+        met: dict[str, list[KerasLayer]] = {}
+        joined: dict[str, None] = {}
+
+        def visit(model: KerasLayer) -> None:
+            for path, layer in model.parts.items() if model.kind in MODELS else ():
+                earlier = met.setdefault(layer.name, [])
+                if layer in earlier:
+                    continue
+                alike = (x for x in earlier if x._description() == layer._description())
+                if first := next((x for x in alike if is_one(x, layer)), None):
+                    model.parts[path], joined[layer.name] = first, None
+                else:
+                    earlier.append(layer)
+                    visit(layer)
+
+        visit(self)
+        return list(joined)
+
+    def _description(self) -> str:
+        return repr([(x.kind, x.name, x.settings.values, x.calls, x.outputs) for x in self.walk()])
+
 
 def parse_model(config: Any, version: Version) -> KerasLayer:
     """The tree of a model's layers. It raises one of `MALFORMED` on what Keras never writes."""
@@ -293,4 +320,4 @@ def _decoded(item: Any) -> Any:
     if kind == "__ellipsis__":
         return ...
     values = config if kind == "__slice__" else item
-    return {key: _decoded(part) for key, part in (values or {}).items()}
+    return {key: _decoded(x) for key, x in (values or {}).items() if key != "shared_object_id"}

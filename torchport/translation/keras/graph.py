@@ -16,6 +16,7 @@ from torchport.translation.keras.config import (
 )
 from torchport.translation.keras.scopes import find_scopes
 from torchport.translation.keras.tracing import TooManyCalls, Tracer
+from torchport.translation.keras.unsaved import freeze_untrained, join_shared
 from torchport.translation.keras.version import Version, find_version
 from torchport.translation.keras.weights import Keys, Slot, find_weights, in_order
 from torchport_compat.checkpoint import Checkpoint
@@ -49,6 +50,11 @@ def keras_graph(checkpoint: Checkpoint) -> Graph:
                 f"its model is a subclass, {config['class_name']!r:.80}, whose code no file holds. "
                 f"Export it as a SavedModel and translate that, or {_BY_HAND}"
             )
+        if checkpoint.keras_backend() == "theano" and any(map(_has_windows, model.walk())):
+            raise refusal(
+                "Theano trained it, which flips a convolution's kernel and pads in its own way. "
+                "Load it and save it again with Keras 2.2 on TensorFlow, which converts it."
+            )
         return _build(model, version, checkpoint)
     except TooManyCalls as error:
         raise refusal(f"{error}.") from error
@@ -60,8 +66,15 @@ def keras_graph(checkpoint: Checkpoint) -> Graph:
         ) from error
 
 
+def _has_windows(layer: KerasLayer) -> bool:
+    return "Conv" in layer.kind or layer.settings.values.get("padding") == "same"
+
+
 def _build(model: KerasLayer, version: Version, checkpoint: Checkpoint) -> Graph:
     keys, unusual = find_weights(model, checkpoint)
+    warnings = join_shared(model, keys, checkpoint)
+    if version.is_standalone or version.is_tensorflow_1:
+        freeze_untrained(model, keys, checkpoint)
     scopes = find_scopes(model)
     trained, others = in_order(model, keys)
     variables = {
@@ -69,9 +82,10 @@ def _build(model: KerasLayer, version: Version, checkpoint: Checkpoint) -> Graph
         for is_trained, slots in ((False, others), (True, trained))
         for slot in slots
     }
-    values: dict[KerasLayer, dict[str, Value]] = {layer: {} for layer in model.walk()}
-    for layer, own in keys.items():
-        values[layer] = {name: _leaf(variables[Slot(layer, name)]) for name in own}
+    values = {
+        layer: {name: _leaf(variables[Slot(layer, name)]) for name in keys.get(layer, ())}
+        for layer in model.walk()
+    }
     tracer = Tracer(version, values, scopes, unusual)
     inputs = _inputs(model)
     outputs = tracer.run(model, Arguments([[Tensor(x) for x in inputs.values()]], {}))
@@ -112,7 +126,7 @@ def _build(model: KerasLayer, version: Version, checkpoint: Checkpoint) -> Graph
             tuple(described(name, y) for name, y in named.items()),
             tuple((ref(value), penalty) for value, penalty in tracer.activities),
             tuple(map(ref, tracer.losses)),
-            (*tracer.model.warnings, *_about_precision(model)),
+            (*warnings, *tracer.model.warnings, *_about_precision(model)),
         ),
     )
 

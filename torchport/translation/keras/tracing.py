@@ -70,16 +70,16 @@ class Tracer:
         self._count += 1
         if self._count > _MOST_CALLS:
             raise TooManyCalls(f"it unfolds to more than {_MOST_CALLS:,} calls of layers")
-        kwargs = {key: x for key, x in arguments.kwargs.items() if x is not None}
+        args, kwargs = _inputs_first(arguments)
         training = self._mode(layer, kwargs.pop("training", None), training)
         call = Call(self.model, layer, training, any(flatten(kwargs.get("mask"))))
         if layer in self._unusual:
             reason = _UNUSUAL if entry_for(layer.kind) else _CUSTOM
-            outputs = _hole(call, Arguments(arguments.args, kwargs), links, reason)
+            outputs = _hole(call, Arguments(args, kwargs), links, reason)
         elif layer.kind in MODELS:
-            outputs = self._model(call, flatten(arguments.args))
+            outputs = self._model(call, _model_inputs(call, args[0], kwargs.get("mask")))
         else:
-            outputs = self._layer(call, Arguments(arguments.args, kwargs), links)
+            outputs = self._layer(call, Arguments(args, kwargs), links)
         if layer.kind == "AddLoss":
             self.losses.append(outputs[0].value)
         if penalty := _activity_regularizer(layer):
@@ -168,6 +168,26 @@ def _same(call: Call, x: Tensor) -> Tensor:
         call.warn(f"The metric {call.settings.get('metric_name')!r} of add_metric is left out.")
     call.settings.ignore("unconditional", "aggregation")
     return x
+
+
+def _inputs_first(arguments: Arguments) -> Arguments:
+    """Keras 3 saves a call as its author wrote it, so the inputs too can be given by name."""
+    args, kwargs = list(arguments.args), dict(arguments.kwargs)
+    if not args and (key := next(filter(kwargs.__contains__, ("inputs", "sequences")), None)):
+        args = [kwargs.pop(key)]
+    return Arguments(args, {key: x for key, x in kwargs.items() if x is not None})
+
+
+def _model_inputs(call: Call, given: Any, masks: Any) -> list[Tensor]:
+    """What an inner model is given, in the order of its inputs."""
+    model, ignores_names = call.layer, (3, 4) <= call.version.number < (3, 7)
+    if isinstance(given, dict) and model.inputs is not None and not ignores_names:
+        is_keyed = isinstance(model.inputs, dict)
+        names = sorted(model.inputs) if is_keyed else [x.layer for x in flatten(model.inputs)]
+        if given.keys() >= set(names):
+            given = [given[name] for name in names]
+            masks = [masks.get(name) for name in names] if isinstance(masks, dict) else masks
+    return list(_with_masks(flatten(given), masks))
 
 
 def _deepest_first(ends: list[Place], needs: Mapping[Place, list[Place]]) -> list[Place]:

@@ -30,7 +30,9 @@ def find_version(text: str | None, config: Any) -> Version:
         return Version((3, 0) if is_third else (2, 4))
     number, is_bundled = (int(found[1]), int(found[2])), "-tf" in (text or "")
     # TensorFlow 1.15 and 2.0 both write "2.2.4-tf".
-    is_first = is_bundled and (number < (2, 2) or _has_typed_initializers(config))
+    is_first = is_bundled and (
+        number < (2, 2) or (number == (2, 2) and _has_typed_initializers(config))
+    )
     return Version(number, number < (2, 4) and not is_bundled, is_first)
 
 
@@ -40,7 +42,8 @@ def _has_typed_initializers(config: Any) -> bool:
         item = pending.pop()
         if isinstance(item, dict):
             for key, part in item.items():
-                if key.endswith("_initializer") and "dtype" in (part or {}).get("config", ()):
+                is_initializer = key.endswith("_initializer") and isinstance(part, dict)
+                if is_initializer and "dtype" in part.get("config", ()):
                     return True
         if isinstance(item, dict | list):
             pending += item.values() if isinstance(item, dict) else item

@@ -25,14 +25,27 @@ class Slot(NamedTuple):
 
 
 def find_weights(model: KerasLayer, checkpoint: Checkpoint) -> tuple[Keys, set[KerasLayer]]:
-    """Where the weights are, and the layers whose weights are not those of their class."""
+    """Where the weights are, and the layers whose weights are not those of their class.
+
+    Where the file shows that layers of `model` are copies of one, it joins them.
+    """
     groups = checkpoint.keras_layers()
+    is_numbered = any(NUMBERED_VARIABLE.fullmatch(names[0]) for names in groups.values())
     finder = _Finder()
-    if any(NUMBERED_VARIABLE.fullmatch(names[0]) for names in groups.values()):
-        finder.numbered(model, "", {_plain(path): names for path, names in groups.items()})
-    else:
+    if not is_numbered:
         for layer in model.parts.values():
             finder.listed(layer, groups.get(layer.name, []))
+        return finder.keys, finder.unusual
+
+    def is_stored(layer: KerasLayer) -> bool:
+        return any(map(finder.keys.get, layer.walk()))
+
+    groups = {_plain(path): names for path, names in groups.items()}
+    finder.numbered(model, "", groups)
+    # A layer that inner models share is described in each, but its weights are stored once.
+    if model.join_copies(lambda first, second: is_stored(first) != is_stored(second)):
+        finder = _Finder()
+        finder.numbered(model, "", groups)
     return finder.keys, finder.unusual
 
 
@@ -59,6 +72,7 @@ class _Finder:
         """A `.keras` file has a group for each object, and a shared one where it is first met."""
         if self.keys.get(layer):
             return
+        self.unusual.discard(layer)
         inside = {x: keys for x, keys in groups.items() if f"{x}/".startswith(path)}
         found: dict[str, str] = {}
         for group, names in _by_group(_names(layer) or ()).items():
@@ -82,6 +96,9 @@ class _Finder:
             own = [key for key in rest if custom.name in key.split("/")[2:-1]]
             self.keys.setdefault(custom, _named(own))
             rest = [key for key in rest if key not in own]
+        if sum(map(len, in_order(layer, names))) > len(rest):  # it lists a shared layer once
+            layer.join_copies(lambda first, second: True)
+            names = {x: names[x] for x in layer.walk()}
         slots = [slot for some in in_order(layer, names) for slot in some]
         if len(slots) != len(rest) or not all(map(_may_be, slots, rest)):
             self.unusual.add(layer)

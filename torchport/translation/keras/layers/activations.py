@@ -35,20 +35,31 @@ _EXPRESSIONS = {
     "soft_shrink": "F.softshrink({})",
     "tanh_shrink": "F.tanhshrink({})",
 }
+# Before Keras had these, authors wrote their own in several ways. A file has only the name.
+_LATE = {
+    "gelu": ((2, 4), "the exact form, not the one with tanh"),
+    "leaky_relu": ((2, 6), "a slope of 0.2"),
+    "hard_silu": ((3, 0), "x * relu6(x + 3) / 6"),
+    "hard_swish": ((3, 0), "x * relu6(x + 3) / 6"),
+}
 
 
 def _hard_sigmoid(call: Call, x: Value) -> Value:
     if call.version.since(3):
-        return call.op("RealDiv", call.op("Relu6", call.op("Add", x, 3.0)), 6.0)
+        return _sixths(call, x)
     return call.op("ClipByValue", call.op("Add", call.op("Mul", x, 0.2), 0.5), 0.0, 1.0)
+
+
+def _sixths(call: Call, x: Value) -> Value:
+    return call.op("RealDiv", call.op("Relu6", call.op("Add", x, 3.0)), 6.0)
 
 
 _FORMULAS: dict[str, Callable[[Call, Value], Value]] = {
     "linear": lambda call, x: x,
     "leaky_relu": lambda call, x: call.op("LeakyRelu", x, alpha=0.2),
     "hard_sigmoid": _hard_sigmoid,
-    "hard_silu": lambda call, x: call.op("Mul", x, _hard_sigmoid(call, x)),
-    "hard_swish": lambda call, x: call.op("Mul", x, _hard_sigmoid(call, x)),
+    "hard_silu": lambda call, x: call.op("Mul", x, _sixths(call, x)),
+    "hard_swish": lambda call, x: call.op("Mul", x, _sixths(call, x)),
     "hard_tanh": lambda call, x: call.op("ClipByValue", x, -1.0, 1.0),
     "mish": lambda call, x: call.op("Mul", x, call.op("Tanh", call.op("Softplus", x))),
 }
@@ -61,6 +72,11 @@ def activation_name(call: Call, key: str = "activation") -> Any:
     if isinstance(found, dict) and found.get("class_name") == "function":
         is_stock = str(found.get("module")).partition(".")[0] in ("keras", "tensorflow", "tf_keras")
         found = found["config"] if is_stock else f"{found['config']} (the model's own)"
+    if isinstance(found, str) and found in _LATE and not call.version.since(*_LATE[found][0]):
+        call.warn(
+            f"The activation {found!r} was the model's own function, whose code no file holds. "
+            f"The port uses {_LATE[found][1]}. If yours was different, edit model.py."
+        )
     return found.removesuffix("_v2") if isinstance(found, str) else found
 
 

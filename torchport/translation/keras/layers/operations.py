@@ -30,6 +30,8 @@ Function = Callable[..., Any]
 
 # By TensorFlow's name without its package, and by Keras 3's, both without case or underscores.
 FUNCTIONS: dict[str, Function] = {}
+# Others use the same names for other things, as `tf.image.transpose` does.
+_PACKAGES = frozenset({"", "__operators__", "linalg", "math", "nn", "ops"})
 
 _UNARY = """Abs Ceil Cos Erf Exp Expm1 Floor Log Log1p LogicalNot Neg OnesLike Reciprocal Round
     Rsqrt Sign Sin Sqrt Square StopGradient Tan ZerosLike""".split()  # noqa: SIM905
@@ -68,7 +70,8 @@ def _computes(*names: str) -> Callable[[Function], Function]:
 def operation(call: Call, *args: Any, **kwargs: Any) -> Any:
     is_class = call.layer.kind.startswith("ops.")
     name = call.layer.kind if is_class else call.settings["function"]
-    if _key(name) not in FUNCTIONS or (not is_class and "experimental" in name):
+    package = name.removeprefix("compat.v1.").rpartition(".")[0]
+    if _key(name) not in FUNCTIONS or package not in _PACKAGES:
         raise Unsupported(f"the function {name!r:.80} is not known")
     if is_class:
         values = call.settings.values

@@ -1,0 +1,14 @@
+"""Record the models of `_keras_tutorials` with tf_keras and Keras 3."""
+
+from _keras_versions import record_models
+
+if __name__ == "__main__":
+    record_models(
+        "keras_tutorials_tf2.tar.xz",
+        [
+            (None, "tf_keras", "tf2", ".h5"),
+            (None, "keras", "3.16", ".keras"),
+            ("3.6.0", "keras", "3.6.0", ".keras", "called_by_names", "shared_layer"),
+        ],
+        "_keras_tutorials.py",
+    )
