@@ -58,7 +58,8 @@ def test_a_model_gives_kerass_outputs_and_goes_on_along_its_curve(name, tmp_path
     assert trained_numbers(net) == recorded["trained"]
     assert has_lambda or not report.warnings
 
-    batch = tuple(torch.tensor(recorded[x]) for x in recorded if x.startswith(("a_in", "target")))
+    keys = sorted(key for key in recorded if key.startswith(("a_in", "target")))
+    batch = tuple(torch.tensor(recorded[key]) for key in keys)
     losses = fit(module.train(), [batch] * 3)
     # Keras 2.2's Adam reads its count of updates before or after raising it, as it happens.
     steps = 1 if "2.2.4" in name else 3
@@ -67,9 +68,9 @@ def test_a_model_gives_kerass_outputs_and_goes_on_along_its_curve(name, tmp_path
 
 def test_copies_with_different_weights_stay_apart(tmp_path):
     with opened_copy("shared_layer-tf2.h5", tmp_path) as file:
-        file["model_weights/shared/shared/bias:0"][0] += 1
+        file["model_weights/model/shared/bias:0"][0] += 1
     net = torchport.load_tf_model(tmp_path / "model.h5", check=False)
-    assert trained_numbers(net) == 4 * (3 * 3 + 3)  # the two in the inner models are still one
+    assert trained_numbers(net) == 4 * (3 * 3 + 3)  # the other two copies are still one
 
 
 def test_joining_copies_that_no_optimizer_trained_is_announced(tmp_path):
