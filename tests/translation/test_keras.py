@@ -63,11 +63,7 @@ def settings_of(config, kind):
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_model_gives_kerass_outputs(name, tmp_path):
     source = source_of(name)
-    if name.startswith("nested_train-3.16"):
-        with pytest.warns(TorchportWarning, match="kept one call's training=False"):
-            report = translate_model(source, tmp_path)
-    else:
-        report = assert_translates(source, tmp_path)
+    report = assert_translates(source, tmp_path)
     net, recorded = imported(tmp_path / "model.py").load(), np.load(source / "io.npz")
     assert_recorded_outputs(net, source, report)
     for label in ("train", "after"):  # the second shows what the first did to moving statistics

@@ -44,6 +44,7 @@ def trained_numbers(net):
     return sum(x.numel() for x in net.parameters() if x.requires_grad)
 
 
+@pytest.mark.filterwarnings("error:.*statistics will drift")  # a frozen norm's do not
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in ARCHIVES]
 )
@@ -56,7 +57,10 @@ def test_a_model_gives_kerass_outputs_and_goes_on_along_its_curve(name, tmp_path
     net.forward.__globals__.update(LAMBDAS)
     assert_recorded_outputs(net.eval(), source, report)
     assert trained_numbers(net) == recorded["trained"]
-    assert has_lambda or not report.warnings
+    if name == "base_in_evaluation-3.16.keras":
+        assert ["kept one call's training=False" in text for text in report.warnings] == [True]
+    else:
+        assert has_lambda or not report.warnings
 
     keys = sorted(key for key in recorded if key.startswith(("a_in", "target")))
     batch = tuple(torch.tensor(recorded[key]) for key in keys)

@@ -70,6 +70,13 @@ def fine_tuning(k, L):
 
 
 @case
+def base_in_evaluation(k, L):
+    base, x = base_model(k, L), L.Input((6, 6, 3))
+    features = L.GlobalAveragePooling2D()(base(x, training=False))
+    return k.Model(x, L.Dense(2)(L.BatchNormalization()(features)))
+
+
+@case
 def text(k, L):
     ids = L.Input((7,), name="ids", dtype="int32")
     steps = L.Bidirectional(L.LSTM(2, return_sequences=True))(L.Embedding(5, 3)(ids))

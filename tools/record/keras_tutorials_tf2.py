@@ -8,7 +8,7 @@ if __name__ == "__main__":
         [
             (None, "tf_keras", "tf2", ".h5"),
             (None, "keras", "3.16", ".keras"),
-            ("3.6.0", "keras", "3.6.0", ".keras", "called_by_names", "shared_layer"),
+            ("3.6.0", "keras", "3.6.0", ".keras", "called_by_names", "base_in_evaluation"),
         ],
         "_keras_tutorials.py",
     )

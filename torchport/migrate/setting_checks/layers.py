@@ -107,6 +107,9 @@ def _norm_problems(layer: nn.Module, settings: Mapping[str, Any]) -> Iterator[st
     ours = float(layer.eps)  # type: ignore[arg-type]
     if isinstance(epsilon, float) and not math.isclose(epsilon, ours, rel_tol=2e-3):
         yield f"epsilon is {ours:g}, but TensorFlow's was {epsilon:.6g}. The outputs will differ."
+    is_trained = any(parameter.requires_grad for parameter in layer.parameters())
+    if getattr(layer, "momentum", None) == 0 and not is_trained:  # frozen on purpose
+        return
     ours = getattr(layer, "momentum", None) or 0.0
     if isinstance(momentum, float) and not math.isclose(1 - momentum, ours, rel_tol=2e-3):
         yield (
