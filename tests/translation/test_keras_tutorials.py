@@ -70,6 +70,15 @@ def test_a_model_gives_kerass_outputs_and_goes_on_along_its_curve(name, tmp_path
     np.testing.assert_allclose(losses[:steps], recorded["losses"][:steps], rtol=1e-4)
 
 
+def test_the_name_of_a_wrapper_or_an_inner_model_stands_for_its_whole_output():
+    def shape(name, layer, *sizes):
+        net = torchport.load_tf_model(source_of(name) / "model.h5", outputs=[layer], check=False)
+        return net(torch.ones(sizes)).shape
+
+    assert shape("video-tf2.h5", "time_distributed", 5, 3, 6, 6, 1) == (5, 3, 8)
+    assert shape("transfer-tf2.h5", "base", 5, 6, 6, 3) == (5, 2, 2, 2)
+
+
 def test_copies_with_different_weights_stay_apart(tmp_path):
     with opened_copy("shared_layer-tf2.h5", tmp_path) as file:
         file["model_weights/model/shared/bias:0"][0] += 1

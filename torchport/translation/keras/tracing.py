@@ -56,6 +56,7 @@ class Tracer:
         self.activities: list[tuple[Value, Any]] = []
         self.losses: list[Value] = []
         self._unusual = unusual
+        self._wrapped = {x.parts["layer"] for x in scopes if x.kind == "TimeDistributed"}
         self._count = 0
         self._lasting_mode: bool | None = None
 
@@ -77,7 +78,8 @@ class Tracer:
             reason = _UNUSUAL if entry_for(layer.kind) else _CUSTOM
             outputs = _hole(call, Arguments(args, kwargs), links, reason)
         elif layer.kind in MODELS:
-            outputs = self._model(call, _model_inputs(call, args[0], kwargs.get("mask")))
+            inputs = _model_inputs(call, args[0], kwargs.get("mask"))
+            outputs = self._named(call, self._model(call, inputs))
         else:
             outputs = self._layer(call, Arguments(args, kwargs), links)
         if layer.kind == "AddLoss":
@@ -128,7 +130,17 @@ class Tracer:
         first = next((x for x in flatten(args) if isinstance(x, Tensor)), None)
         if first and entry.keeps_mask(call.version):
             outputs = [replace(x, mask=first.mask) for x in outputs]
-        return [replace(x, value=_named(x.value, call.scope)) for x in outputs]
+        return self._named(call, outputs)
+
+    def _named(self, call: Call, outputs: list[Tensor]) -> list[Tensor]:
+        """Nodes under the layer's name, by which a user can choose it as an input or an output."""
+        if not call.scope or call.layer in self._wrapped:  # the name is the wrapper's
+            return outputs
+
+        def named(x: Value) -> Value:
+            return make("Identity", [x], {}, call.scope, [(x.dtype, x.shape)]).outputs[0]
+
+        return [replace(x, value=named(x.value)) for x in outputs]
 
     def _model(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         model = call.layer
@@ -222,11 +234,6 @@ def _with_masks(given: Any, masks: Any) -> Any:
         return replace(given, mask=flatten(masks)[0].value) if flatten(masks)[0] else given
     pairs = zip(given, [*flatten(masks), *[None] * len(given)], strict=False)
     return [replace(x, mask=mask.value) if mask else x for x, mask in pairs]
-
-
-def _named(value: Value, name: str) -> Value:
-    """A node under the layer's name, by which a user can choose it as an input or an output."""
-    return make("Identity", [value], {}, name, [(value.dtype, value.shape)]).outputs[0]
 
 
 def _activity_regularizer(layer: KerasLayer) -> Any:
