@@ -11,6 +11,7 @@ import torchport
 from tests.helpers.archives import folders_in, unpacked
 from tests.helpers.translations import assert_recorded_outputs
 from tests.translation.keras_training.running import fit
+from torchport.cli import main
 from torchport.translated import import_training
 from torchport.translation.keras.version import find_version
 from torchport_compat.errors import CheckpointError, TorchportError, TorchportWarning
@@ -77,6 +78,14 @@ def test_the_name_of_a_wrapper_or_an_inner_model_stands_for_its_whole_output():
 
     assert shape("video-tf2.h5", "time_distributed", 5, 3, 6, 6, 1) == (5, 3, 8)
     assert shape("transfer-tf2.h5", "base", 5, 6, 6, 3) == (5, 2, 2, 2)
+
+
+def test_the_suggested_recording_names_no_tensors_since_keras_names_its_own(tmp_path, capsys):
+    command = ["translate", str(source_of("text-tf2.h5") / "model.h5"), "-o"]
+    main([*command, str(tmp_path / "whole")])
+    assert "model.h5 --no-layers --data your_batch.npz" in capsys.readouterr().out
+    main([*command, str(tmp_path / "part"), "--output", "bidirectional", "--no-training"])
+    assert "record_outputs.py" not in capsys.readouterr().out
 
 
 def test_copies_with_different_weights_stay_apart(tmp_path):

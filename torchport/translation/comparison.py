@@ -30,8 +30,14 @@ def comparison_commands(translation: Translation, folder: Path) -> list[list[Any
             return []
         inputs, outputs = ([names[ref] for ref in refs] for refs in (inputs, outputs))
         record += ["--signature", key] if key != "serving_default" else []
-    record += ["--inputs", *inputs] if inputs else []
-    record += ["--outputs", *outputs]
+    if translation.graph.keras:  # Keras names its tensors anew, so only a whole model is recorded
+        (whole,) = translation.graph.signatures.values()
+        ends = [[spec.ref for spec in side.values()] for side in (whole.inputs, whole.outputs)]
+        if ends != [inputs, outputs]:
+            return []
+    else:
+        record += ["--inputs", *inputs] if inputs else []
+        record += ["--outputs", *outputs]
     if feeds := dict(_feeds(translation)):
         record += ["--feed", *(f"{name}={json.dumps(value)}" for name, value in feeds.items())]
     specs = [translation.specs[ref] for ref in arguments]
