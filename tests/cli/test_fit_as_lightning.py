@@ -304,3 +304,12 @@ def test_what_it_cannot_honour_is_refused_by_name(fit, cli, flag, message):
     status, _, err = cli("fit", "-c", "run.yaml", flag)
     assert status == 1
     assert message in err
+
+
+def test_no_optimizer_of_ours_makes_one_of_torchs_names_ambiguous():
+    pending = [torchport.optim.TFOptimizer]
+    for optimizer in pending:
+        pending += optimizer.__subclasses__()
+    ours = {x.__name__ for x in pending if x.__module__.startswith("torchport.")}
+    assert "KerasAdam" in ours
+    assert ours.isdisjoint(torch.optim.__all__)

@@ -187,7 +187,10 @@ def differs_in_export(x):
         (lambda x: x * 2 if x.shape[0] % 32 else x, r"'output' differs .* 'x' is 32"),
         (lambda x: x.reshape(4, 3), r"axis 0 \('batch'\).*dynamic_batch=False"),
         (lambda x: x if x.sum() > 0 else -x, r"cannot be traced at test_interface\.py, line"),
-        (lambda x: torch.linalg.eigvalsh(x[:, :, None] * x[:, None]), "no ONNX form.*eigh"),
+        (
+            lambda x: torch.linalg.eigvalsh(x[:, :, None] * x[:, None]),
+            "linalg_eigh, for which ONNX has no operator",
+        ),
         (lambda x: x @ x, r"fails on the example inputs, of the shapes \[\[4, 3\]\]"),
         (lambda x: {"count": 3}, "'output.count' is of type int"),
     ],

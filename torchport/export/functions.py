@@ -94,7 +94,7 @@ def _max_pool1d(
 ) -> Any:
     # The stock form fixes the length, and that of two axes does not.
     settings = [(kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1)]
-    pairs = [[first, *per_axis(value, 1)] for value, first in settings]
+    pairs: list[Any] = [[first, *per_axis(value, 1)] for value, first in settings]
     return F.max_pool2d(input.unsqueeze(-2), *pairs, **options).squeeze(-2)
 
 

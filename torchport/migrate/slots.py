@@ -59,7 +59,9 @@ def slot_layout(optimizer: Optimizer, group: Group) -> SlotLayout:
             c for c in type(optimizer).__mro__ if c.__module__.startswith("torchport.optim")
         )
         if isinstance(optimizer, KerasOptimizer):
-            return SlotLayout(keras_family(ours.__name__), optimizer.slot_names)
+            return SlotLayout(
+                keras_family(ours.__name__.removeprefix("Keras")), optimizer.slot_names
+            )
         return SlotLayout(ours.__name__.removesuffix("Optimizer"), optimizer.slot_names)
     if isinstance(optimizer, torch.optim.SGD) and not group["dampening"]:
         if not group["momentum"]:

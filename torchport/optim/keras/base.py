@@ -32,7 +32,7 @@ class KerasOptimizer(TFOptimizer):
         **settings: Any,
     ) -> None:
         self._lookup_norms: dict[Tensor, Tensor] = {}
-        name = type(self).__name__
+        name = type(self).__name__.removeprefix("Keras")
         super().__init__(params, learning_rate, name, weight_decay=weight_decay or 0.0, **settings)
 
     def count_lookups(self, lookups: LookupGradients) -> None:

@@ -15,7 +15,7 @@ from torchport.optim.keras.base import KerasOptimizer, divisors
 _NEGLIGIBLE = 1e-12
 
 
-class Adam(KerasOptimizer):
+class KerasAdam(KerasOptimizer):
     """Keras's Adam. The rule is that of `AdamOptimizer`.
 
     With `amsgrad`, it divides by the slot `vhat`, the largest `v` so far.
@@ -31,7 +31,7 @@ class Adam(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.zeros(1))
         >>> weight.grad = torch.tensor([-3.0])
-        >>> Adam([weight], learning_rate=0.5).step()
+        >>> torchport.optim.keras.Adam([weight], learning_rate=0.5).step()
         >>> round(weight.item(), 4)
         0.5
     """
@@ -59,7 +59,7 @@ class Adam(KerasOptimizer):
         adam_step(bucket, group, group["beta_1"], group["beta_2"], sizes)
 
 
-class AdamW(Adam):
+class KerasAdamW(KerasAdam):
     """Keras's AdamW: its Adam, with a weight decay by default.
 
     Args:
@@ -73,7 +73,7 @@ class AdamW(Adam):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> AdamW([weight], 0.1, weight_decay=0.5).step()
+        >>> torchport.optim.keras.AdamW([weight], 0.1, weight_decay=0.5).step()
         >>> weight.data
         tensor([0.8500])
     """
@@ -91,7 +91,7 @@ class AdamW(Adam):
         super().__init__(params, learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay)
 
 
-class Adamax(KerasOptimizer):
+class KerasAdamax(KerasOptimizer):
     """Keras's Adamax. At update `t`::
 
         m = beta_1 * m + (1 - beta_1) * g
@@ -110,7 +110,7 @@ class Adamax(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> Adamax([weight], 0.1).step()
+        >>> torchport.optim.keras.Adamax([weight], 0.1).step()
         >>> weight.data
         tensor([0.9000])
     """
@@ -139,7 +139,7 @@ class Adamax(KerasOptimizer):
         add_ratio(bucket.params, means, torch._foreach_add(largest, group["epsilon"]), rate)
 
 
-class Nadam(KerasOptimizer):
+class KerasNadam(KerasOptimizer):
     """Keras's Nadam. At update `t`, with Adam's `m` and `v`::
 
         u(t) = beta_1 * (1 - 0.5 * 0.96**(schedule_decay * t))
@@ -160,7 +160,7 @@ class Nadam(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> Nadam([weight], 0.1, beta_1=0.0).step()
+        >>> torchport.optim.keras.Nadam([weight], 0.1, beta_1=0.0).step()
         >>> weight.data
         tensor([0.9000])
     """

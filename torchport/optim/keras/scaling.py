@@ -11,7 +11,7 @@ from torchport.optim.clock import LearningRate
 from torchport.optim.keras.base import KerasOptimizer, divisors
 
 
-class SGD(KerasOptimizer):
+class KerasSGD(KerasOptimizer):
     """Keras's SGD. With `a` for the slot `momentum`::
 
         a = momentum * a - rate * g
@@ -30,7 +30,7 @@ class SGD(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> SGD([weight], 0.1, momentum=0.9, nesterov=True).step()
+        >>> torchport.optim.keras.SGD([weight], 0.1, momentum=0.9, nesterov=True).step()
         >>> weight.data
         tensor([0.8100])
     """
@@ -61,7 +61,7 @@ class SGD(KerasOptimizer):
             add_scaled(bucket.params, bucket.grads, rate)
 
 
-class RMSprop(KerasOptimizer):
+class KerasRMSprop(KerasOptimizer):
     """Keras's RMSprop. With `a` for the slot `momentum`::
 
         rms = rho * rms + (1 - rho) * g**2
@@ -84,7 +84,7 @@ class RMSprop(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> RMSprop([weight], 0.1, rho=0.75).step()
+        >>> torchport.optim.keras.RMSprop([weight], 0.1, rho=0.75).step()
         >>> weight.data
         tensor([0.8000])
     """
@@ -130,7 +130,7 @@ class RMSprop(KerasOptimizer):
         torch._foreach_sub_(bucket.params, moves)
 
 
-class Adagrad(KerasOptimizer):
+class KerasAdagrad(KerasOptimizer):
     """Keras's Adagrad::
 
         accumulator += g**2
@@ -149,7 +149,7 @@ class Adagrad(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> Adagrad([weight], 0.1).step()
+        >>> torchport.optim.keras.Adagrad([weight], 0.1).step()
         >>> weight.data
         tensor([0.9047])
     """
@@ -178,7 +178,7 @@ class Adagrad(KerasOptimizer):
         add_ratio(bucket.params, bucket.grads, roots, bucket.varying(-group["lr"]))
 
 
-class Adadelta(KerasOptimizer):
+class KerasAdadelta(KerasOptimizer):
     """Keras's Adadelta. The rule is that of `AdadeltaOptimizer`.
 
     Args:
@@ -191,7 +191,7 @@ class Adadelta(KerasOptimizer):
     Example:
         >>> weight = nn.Parameter(torch.ones(1))
         >>> weight.grad = torch.ones(1)
-        >>> Adadelta([weight], 1.0, epsilon=0.05).step()
+        >>> torchport.optim.keras.Adadelta([weight], 1.0, epsilon=0.05).step()
         >>> weight.data
         tensor([0.2929])
     """
