@@ -87,7 +87,11 @@ class TranslationReport:
         for key, specs in (("inputs", self.inputs), ("outputs", self.outputs)):
             reason = f" ({self.reasons[key]})" if key in self.reasons else ""
             rows = [self._row(spec, is_input=key == "inputs") for spec in specs]
-            lines += ["", printable(f"{key.capitalize()}{reason}:"), indent(table(rows), "  ")]
+            lines += [
+                "",
+                printable(f"{key.capitalize()}{reason}:"),
+                indent(table(rows) or "none", "  "),
+            ]
         if self.layers:
             share = sum(layer.weights for layer in self.layers) / max(self.weights, 1)
             rows = [[x.path, x.constructor, f"{x.weights:,}"] for x in self.layers]
