@@ -50,7 +50,7 @@ def main() -> int:
         folder.mkdir(exist_ok=True)
         files = [folder / f"{name}{suffix}" for name in args.names for suffix in (".keras", ".h5")]
         if absent := [file for file in files if not Path(f"{file}.npz").exists()]:
-            subprocess.run([TF2_PYTHON, PEERS / "keras_applications.py", *absent], check=True)
+            subprocess.run([TF2_PYTHON, PEERS / "save_applications.py", *absent], check=True)
         return int(sum(not check(file) for file in files) > 0)
 
 

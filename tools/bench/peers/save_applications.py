@@ -1,6 +1,6 @@
 """Save models of `keras.applications` with random weights, each beside an input and its logits.
 
-python keras_applications.py ResNet50.keras ResNet50.h5 ...
+python save_applications.py ResNet50.keras ResNet50.h5 ...
 
 Keras 3 writes a `.keras` file, and tf_keras an `.h5` file.
 """
