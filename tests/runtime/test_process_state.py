@@ -64,7 +64,7 @@ def test_the_allocator_is_tuned_only_on_request(asked, monkeypatch):
 
 
 HEAP_SCRIPT = """
-import resource, torch
+import resource, statistics, torch
 from tests.runtime.toy import Toy, data
 from torchport.runtime import Engine, array_input_fn
 
@@ -78,8 +78,9 @@ class Large(Toy):
         faults.append(faults_of_a_step())
 
 faults = []
-Engine(Large()).train(array_input_fn(*data(), 4), steps=8)
-print(faults[0], faults[-1], min(faults_of_a_step() for _ in range(3)))
+Engine(Large()).train(array_input_fn(*data(), 4), steps=32)
+# Now and then the tensor moves to a part of the reserve that no step has touched yet.
+print(faults[0], statistics.median_high(faults[8:]), min(faults_of_a_step() for _ in range(3)))
 """
 
 
@@ -87,7 +88,7 @@ print(faults[0], faults[-1], min(faults_of_a_step() for _ in range(3)))
 @pytest.mark.slow
 def test_steps_reuse_their_pages_until_the_call_ends():
     done = subprocess.run([sys.executable, "-c", HEAP_SCRIPT], capture_output=True, check=True)
-    first, last, afterwards = map(int, done.stdout.split())
+    first, usual, afterwards = map(int, done.stdout.split())
     if first < 1000:
         pytest.skip("this system gives huge pages, which are few to fault in")
-    assert last < first / 10 < afterwards
+    assert usual < first / 10 < afterwards
