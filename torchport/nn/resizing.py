@@ -48,7 +48,8 @@ def resize(
         )
     if mode == "bilinear" and not images.is_floating_point():
         images = images.float()
-    if mode == "bilinear" and images.dtype == torch.float32:
+    # XLA has no gradient of its own for torch's kernel, and would compute it on the CPU.
+    if mode == "bilinear" and images.dtype == torch.float32 and images.device.type != "xla":
         images = interpolate(images, sizes, align_corners, half_pixel_centers)
     else:
         for axis in (3, 2):
