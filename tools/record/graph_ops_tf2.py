@@ -1,12 +1,8 @@
 """Record the single ops that TensorFlow 2 added, as graph_ops.py records those of 1.15."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import tensorflow as tf
-from _archive import pack
-from _graphs.ops import CASES, built, case, f32, i32, noise, record
+from _graphs.ops import built, case, f32, i32, noise, record_all
 
 for op in ("Erfinv", "Ndtri"):
     case(op, f32(0.125, 0.5, 0.875))
@@ -60,14 +56,5 @@ for given, total, options in [
     case("CombinedNonMaxSuppression", given, scores, **counts, **limits, **options)
 
 
-def main():
-    with tempfile.TemporaryDirectory() as root:
-        for op, cases in CASES.items():
-            for number, (build, inputs, gradients) in enumerate(cases):
-                graph = record(build, inputs, Path(root, f"{op}-{number}"), gradients)
-                assert any(node.op == op for node in graph.node), op
-        pack(Path(root), "../translation/ops_tf2.tar.xz")
-
-
 if __name__ == "__main__":
-    main()
+    record_all("../translation/ops_tf2.tar.xz")

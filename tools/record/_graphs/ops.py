@@ -1,10 +1,13 @@
 """How a case of a single op is declared and recorded."""
 
+import tempfile
 import zlib
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+from _archive import pack
 
 from _graphs.layouts import channels_last
 
@@ -103,3 +106,13 @@ def _plain():
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     return config
+
+
+def record_all(archive):
+    """Record every case so far, and pack them."""
+    with tempfile.TemporaryDirectory() as root:
+        for op, cases in CASES.items():
+            for number, (build, inputs, gradients) in enumerate(cases):
+                graph = record(build, inputs, Path(root, f"{op}-{number}"), gradients)
+                assert any(node.op == op for node in graph.node), op
+        pack(Path(root), archive)

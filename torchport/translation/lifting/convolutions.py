@@ -14,6 +14,7 @@ from torchport.translation.ir import Op, Value, constant, same, uniform
 from torchport.translation.layers import Source
 from torchport.translation.lifting.context import Context, source_of, vector_source
 from torchport.translation.lifting.layout import on_channels
+from torchport.translation.lowering.arguments import without_defaults
 from torchport.translation.lowering.operands import number
 from torchport.translation.normalize.sizes import elements, is_size_of
 from torchport.translation.patterns import P, match
@@ -193,7 +194,7 @@ def _replace(found: _Convolution, bias: Source | None, result: Value, context: C
         "groups": (groups, 1),
         "bias": (bias is not None, True),
     }
-    options = {key: value for key, (value, default) in settings.items() if value != default}
+    options = without_defaults(settings)
     title = f"nn.Conv{'Transpose' * (kind in _TRANSPOSED)}{axes}d"
     layer = context.layer(call(title, *counts, per_axis(found.window), **options), weights)
     if layer is None:

@@ -12,6 +12,7 @@ from torchport.translation.layers import Source
 from torchport.translation.lifting.context import Context, expression, source_of, vector_source
 from torchport.translation.lifting.layout import on_channels
 from torchport.translation.lifting.moments import Update, moment_axes, moving_updates, unshaped
+from torchport.translation.lowering.arguments import without_defaults
 from torchport.translation.lowering.operands import number
 from torchport.translation.normalize.builder import like, simplified
 from torchport.translation.patterns import AnyOf, P, match
@@ -190,7 +191,7 @@ def _batch_norm(
         "scale": ("weight" in weights, True),
         "fused": (is_fused, rank == 4),
     }
-    options = {key: value for key, (value, default) in settings.items() if value != default}
+    options = without_defaults(settings)
     mode = None if flag else bool(on_batch)
     layer = context.layer(
         call(f"nn.BatchNorm{max(rank - 2, 1)}d", size, **options),

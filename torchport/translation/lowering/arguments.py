@@ -1,6 +1,6 @@
 """An op's inputs and settings as the arguments that a person would write."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,11 @@ def pairs(value: Value) -> Any:
 def only_set(**settings: Any) -> dict[str, Any]:
     """The keywords that are not False, None or 0."""
     return {name: value for name, value in settings.items() if value}
+
+
+def without_defaults(settings: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
+    """Of settings given as a value and a default, those in which the two differ."""
+    return {key: value for key, (value, default) in settings.items() if value != default}
 
 
 def placed(dtype: str, implied: str = "float32") -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torchport.nn.padding import window_spans
 from torchport.translation.code import call as written
 from torchport.translation.code import code
 from torchport.translation.ir import Value
@@ -12,6 +13,7 @@ from torchport.translation.keras.layers.core import einsum
 from torchport.translation.keras.table import translates, with_bias
 from torchport.translation.layers import Source
 from torchport.translation.lifting.convolutions import per_axis
+from torchport.translation.lowering.arguments import without_defaults
 from torchport.translation.lowering.operands import number
 from torchport.translation.lowering.table import Unsupported
 from torchport_compat.mapping.transforms import permute, reshape
@@ -90,7 +92,7 @@ def _convolve(call: Call, x: Value, kernel: Value, groups: int | None, part: str
     padding = call.settings["padding"].lower()
     if part == "pointwise":
         stride = dilation = (1,) * len(window)
-    spans = [(size - 1) * rate + 1 for size, rate in zip(window, dilation, strict=True)]
+    spans = window_spans(window, dilation)
     if set(window) == {1}:
         padding = "valid"
     elif padding == "causal":
@@ -105,7 +107,7 @@ def _convolve(call: Call, x: Value, kernel: Value, groups: int | None, part: str
         "groups": (groups, 1),
         "bias": ("bias" in weights, True),
     }
-    options = {key: value for key, (value, default) in settings.items() if value != default}
+    options = without_defaults(settings)
     constructor = written(
         f"nn.Conv{len(window)}d", given * groups, made, per_axis(window), **options
     )
@@ -127,12 +129,12 @@ def transposed(call: Call, x: Tensor) -> Tensor:
         "dilation": (per_axis(dilation), 1),
         "bias": (bias is not None, True),
     }
-    options = {key: value for key, (value, default) in settings.items() if value != default}
+    options = without_defaults(settings)
     module = call.module(
         written(f"nn.ConvTranspose{len(window)}d", given, made, per_axis(window), **options),
         {"weight": kernel_source(kernel), **({"bias": bias} if bias else {})},
     )
-    spans = [(size - 1) * rate + 1 for size, rate in zip(window, dilation, strict=True)]
+    spans = window_spans(window, dilation)
     # Each output has `size * stride + extra` positions.
     usual = [max(a - b, 0) * (padding == "valid") for a, b in zip(spans, stride, strict=True)]
     extras = usual

@@ -10,6 +10,7 @@ from torchport.translation.keras.calls import Call, Tensor, sizes_of
 from torchport.translation.keras.config import Settings
 from torchport.translation.keras.table import translates
 from torchport.translation.lifting.layout import channels_first, channels_last
+from torchport.translation.lowering.arguments import without_defaults
 from torchport.translation.lowering.table import Unsupported
 
 
@@ -48,7 +49,7 @@ def batch_norm(call: Call, x: Tensor) -> Value:
         "scale": ("gamma" in call.weights, True),
         "fused": (is_fused, rank == 4),
     }
-    options = {key: value for key, (value, default) in found.items() if value != default}
+    options = without_defaults(found)
     names = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean"}
     module = call.module(
         written(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torchport.nn.padding import window_spans
 from torchport.translation.code import Code, code
 from torchport.translation.code import call as written
 from torchport.translation.ir import Value
@@ -74,8 +75,7 @@ def recurrent(call: Call, inputs: Any, initial_state: Any = None) -> list[Tensor
     if mask and call.settings.get("zero_output_for_mask"):
         order = mask if not call.settings["go_backwards"] else call.op("ReverseV2", mask, [1])
         output = call.masked(output, order if steps else sliced(call, order, _LAST_STEP))
-    is_passed_on = steps and not call.version.since(3, 16)  # whose RNNs drop their mask
-    return [Tensor(output, x.mask if is_passed_on else None), *map(Tensor, final)]
+    return [Tensor(output, _output_mask(call, x) if steps else None), *map(Tensor, final)]
 
 
 @translates("Bidirectional")
@@ -112,7 +112,7 @@ def bidirectional(call: Call, inputs: Any, initial_state: Any = None) -> list[Te
     outputs = [call.op("ConcatV2", *results[:2], -1)] if joins_here else results[:count]
     if mask and steps and not call.version.is_standalone:
         outputs = [call.masked(output, mask) for output in outputs]
-    passed = x.mask if steps and not call.version.since(3, 16) else None
+    passed = _output_mask(call, x) if steps else None
     return [*(Tensor(y, passed) for y in outputs), *map(Tensor, results[count:])]
 
 
@@ -123,6 +123,11 @@ def _mask(call: Call, x: Tensor, states: Sequence[Tensor]) -> Value | None:
     if call.rank(x.mask) != 2:
         raise Unsupported("its mask is not [batch, time]")
     return call.cast(x.mask, "bool")
+
+
+def _output_mask(call: Call, x: Tensor) -> Value | None:
+    """The mask of a sequence of outputs. From Keras 3.16, recurrent layers drop it."""
+    return None if call.version.since(3, 16) else x.mask
 
 
 def _sequences(call: Call, inner: Call, x: Tensor) -> Value:
@@ -245,7 +250,7 @@ def _cudnn_cell(call: Call) -> _Module:
 def _convolutional_cell(call: Call, x: Value, options: dict[str, Any]) -> _Module:
     *window, given, gates = sizes_of(call.weights["kernel"])
     stride, dilation = (axis_setting(call, k, len(window)) for k in ("strides", "dilation_rate"))
-    spans = [(size - 1) * rate + 1 for size, rate in zip(window, dilation, strict=True)]
+    spans = window_spans(window, dilation)
     padding = call.settings["padding"].lower()
     sizes = tuple(window_counts(call.shape(x)[3:], spans, stride, padding))
     if None in sizes:
