@@ -1,10 +1,10 @@
 """TensorFlow's graph files as plain data: `.meta`, SavedModel, and GraphDef in binary or text."""
 
+from torchport_compat.graph.graph import Graph
 from torchport_compat.graph.reader import read_graph
 from torchport_compat.graph.structure import (
     Function,
     FunctionRef,
-    Graph,
     Node,
     Partition,
     Ref,

@@ -8,8 +8,10 @@ from typing import Any
 
 from torchport_compat.checkpoint.keras_json import parse_config, saved_model_objects
 from torchport_compat.graph.attributes import decode_dtype, decode_shape
+from torchport_compat.graph.graph import Graph
 from torchport_compat.graph.messages import GraphDamage
-from torchport_compat.graph.structure import Graph, Objects, Ref, SavedLayer, TensorSpec, Trace
+from torchport_compat.graph.object_info import Objects, SavedLayer, Trace
+from torchport_compat.graph.structure import Ref, TensorSpec
 
 # These reach the same objects as the attributes do, but by paths that name no layer.
 _LISTS = re.compile(

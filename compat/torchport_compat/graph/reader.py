@@ -12,12 +12,13 @@ from torchport_compat.checkpoint.damage import Unsupported, reading
 from torchport_compat.files import StrPath
 from torchport_compat.graph import limits
 from torchport_compat.graph.attributes import decode_dtype, decode_shape
+from torchport_compat.graph.graph import Graph
 from torchport_compat.graph.locate import checkpoint_beside, locate_graph
 from torchport_compat.graph.messages import read_meta_graph
 from torchport_compat.graph.nodes import read_functions, read_nodes
 from torchport_compat.graph.objects import with_objects
 from torchport_compat.graph.registry import Registry
-from torchport_compat.graph.structure import Graph, Node, Ref, Signature, TensorSpec
+from torchport_compat.graph.structure import Node, Ref, Signature, TensorSpec
 from torchport_compat.graph.variables import VARIABLE_OPS, find_variables
 
 

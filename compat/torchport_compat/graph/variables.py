@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.checkpoint.tensor_info import tensor_name
 from torchport_compat.errors import CheckpointError, printable
+from torchport_compat.graph.graph import Graph
 from torchport_compat.graph.messages import GraphDamage
-from torchport_compat.graph.structure import Function, Graph, Node, Partition, Ref, Variable
+from torchport_compat.graph.structure import Function, Node, Partition, Ref, Variable
 
 VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 

@@ -22,7 +22,7 @@ from torchport.translation.keras.weights import Keys, Slot, find_weights, in_ord
 from torchport_compat.checkpoint import Checkpoint
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.graph import Graph, Node, Ref, Signature, TensorSpec, Variable
-from torchport_compat.graph.structure import KerasInfo, KerasOutput, KerasWeight
+from torchport_compat.graph.keras_info import KerasInfo, KerasOutput, KerasWeight
 from torchport_compat.printing import listed
 
 _BY_HAND = "write the module by hand and load the weights with `load_tf_checkpoint`."

@@ -26,7 +26,7 @@ from torchport.translation.keras_training.formulas import (
 )
 from torchport_compat import checks
 from torchport_compat.graph import Graph
-from torchport_compat.graph.structure import KerasOutput
+from torchport_compat.graph.keras_info import KerasOutput
 from torchport_compat.mapping.checkpoint_metadata import layer_configs
 
 _REDUCTIONS = {

@@ -11,7 +11,7 @@ from torchport.translation.saved_model.scopes import Scopes
 from torchport.translation.saved_model.training_mode import with_training_mode
 from torchport_compat.errors import CheckpointError, ConfigError, TorchportError, printable, suggest
 from torchport_compat.graph import Graph
-from torchport_compat.graph.structure import Objects, Trace
+from torchport_compat.graph.object_info import Objects, Trace
 from torchport_compat.printing import listed
 
 __all__ = ["flatten", "saved_functions"]

@@ -9,7 +9,7 @@ from torchport.translation.saved_model.scopes import Scopes, unused
 from torchport_compat.errors import CheckpointError, printable
 from torchport_compat.graph import Graph, Node, Ref, Signature, TensorSpec, Variable
 from torchport_compat.graph.limits import MAX_NODES
-from torchport_compat.graph.structure import Trace
+from torchport_compat.graph.object_info import Trace
 
 
 def open_signature(graph: Graph, scopes: Scopes, key: str) -> Graph:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from torchport.translation.identifiers import shared_start
 from torchport.translation.saved_model.keras_3 import Rescope
-from torchport_compat.graph.structure import Objects
+from torchport_compat.graph.object_info import Objects
 
 _STATE = re.compile(r"([^/]+)/(?:rnn_)?state(?=(_\d+)?$)")  # "state_1" alone would not say whose
 

@@ -15,7 +15,7 @@ from torchport.translation.normalize.writes import Writes, nodes_within
 from torchport.translation.saved_model.calls import open_trace
 from torchport.translation.saved_model.scopes import Scopes, unused
 from torchport_compat.graph import Graph, Node, Ref
-from torchport_compat.graph.structure import Objects, SavedLayer, TrainingMode
+from torchport_compat.graph.object_info import Objects, SavedLayer, TrainingMode
 from torchport_compat.printing import listed
 
 _RANDOM = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
