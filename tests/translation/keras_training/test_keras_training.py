@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import torchport
+from tests.helpers.fitting import assert_resumes_exactly, evaluate, fit
 from tests.helpers.keras_runs import RUNS, batches_of, file_of, losses_of, results_of
 from tests.helpers.weights import assert_same_weights, weights
-from tests.translation.keras_training.running import evaluate, fit, translated
+from tests.translation.keras_training.running import translated
 from torchport.runtime import XLAAccelerator
 from torchport.runtime.distributed.fork_launcher import forked_ranks
 from torchport.translated import import_training
@@ -76,12 +77,7 @@ def test_two_processes_and_accumulated_halves_train_as_one_batch(run, tmp_path):
 @pytest.mark.parametrize("run", ["3-keras-nadam", "3-keras-ema", "3-keras-warm_up"])
 def test_resuming_is_exact(run, tmp_path):
     training, batches = translated(run, tmp_path / "port"), batches_of(run)
-    unbroken = training.load()
-    fit(unbroken, batches)
-    for steps in (3, 7):
-        resumed = torchport.Estimator(training.load(), tmp_path / "run")
-        resumed.train(lambda: batches, steps=steps)
-    assert_same_weights(resumed.module, unbroken)
+    assert_resumes_exactly(training.load, batches, tmp_path / "run")
 
 
 @pytest.mark.xla

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import torchport
+from tests.helpers.fitting import evaluate, fit
 from tests.helpers.keras_runs import batches_of, file_of, losses_of, results_of
-from tests.translation.keras_training.running import edited, evaluate, fit, translated
+from tests.translation.keras_training.running import edited, translated
 from torchport.translated import import_training
 from torchport_compat.errors import ConfigError, TorchportWarning
 

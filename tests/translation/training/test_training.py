@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import torchport
-from tests.helpers.callbacks import Losses
-from tests.helpers.trainers import make_trainer
+from tests.helpers.fitting import assert_resumes_exactly, fit
 from tests.helpers.weights import assert_same_weights
 from tests.translation.training.cases import CARRIED, batches_of, case_of, folder_of, translated
 from torchport.runtime import XLAAccelerator
@@ -21,13 +20,6 @@ PUBLIC = [
     *("bert-tiny", "cartpole-dqn", "dcscn-x2", "fsrcnn-x3", "lyrics-static-rnn", "mnist-ema"),
     *("phasenet-unet", "stock-rnn", "tf2onnx-regression", "thai-bigru"),
 ]
-
-
-def fit(module, batches, **options):
-    losses = Losses()
-    loader = torch.utils.data.DataLoader(batches, batch_size=None)
-    make_trainer(losses, max_epochs=1, **options).fit(module, loader)
-    return losses.values
 
 
 @pytest.mark.parametrize("name", CARRIED)
@@ -92,12 +84,7 @@ def test_two_processes_give_the_weights_and_the_losses_of_one(name, tmp_path):
 )
 def test_resuming_is_exact(name, tmp_path):
     training, batches = run_of(name, tmp_path)
-    unbroken = training.load()
-    fit(unbroken, batches)
-    for steps in (3, 5):
-        resumed = torchport.Estimator(training.load(), tmp_path / "run")
-        resumed.train(lambda: batches, steps=steps)
-    assert_same_weights(resumed.module, unbroken)
+    assert_resumes_exactly(training.load, batches, tmp_path / "run")
 
 
 @pytest.mark.parametrize(
