@@ -50,21 +50,13 @@ def kernel_source(kernel: Value, shape: Sequence[int] | None = None) -> Source:
     )
 
 
-@translates(*_kinds("Conv{}D"), weights=with_bias("kernel"))
+@translates(*_kinds("Conv{}D"), *_kinds("DepthwiseConv{}D", 2), weights=with_bias("kernel"))
 def convolution(call: Call, x: Tensor) -> Tensor:
     kernel, groups = call.weights["kernel"], call.settings.get("groups", 1)
+    if call.layer.kind.startswith("Depthwise"):
+        groups = None
     y = call.on_channels(
         call.floats(x.value), kernel.rank or 0, lambda x: _convolve(call, x, kernel, groups)
-    )
-    return activate(call, y)
-
-
-@translates(*_kinds("DepthwiseConv{}D", 2), weights=with_bias("kernel"))
-def depthwise(call: Call, x: Tensor) -> Tensor:
-    kernel = call.weights["kernel"]
-    call.settings.ignore("groups")
-    y = call.on_channels(
-        call.floats(x.value), kernel.rank or 0, lambda x: _convolve(call, x, kernel, None)
     )
     return activate(call, y)
 
