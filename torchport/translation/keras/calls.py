@@ -41,14 +41,15 @@ class Model:
         weights: Each layer's own variables, by name.
         scopes: What each layer is called in the graph.
         run: Calls a layer on arguments, as a wrapper calls the one that it holds.
-        modules: The submodules so far, so that a layer that is called again uses the same.
+        modules: The submodules so far, by layer and part and then by constructor, so that a layer
+            that is called again uses the same.
     """
 
     version: Version
     weights: Mapping[KerasLayer, Mapping[str, Value]]
     scopes: Mapping[KerasLayer, str]
     run: Callable[..., list[Tensor]]
-    modules: dict[Any, Layer] = field(default_factory=dict)
+    modules: dict[tuple[KerasLayer, str], dict[str, Layer]] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
 
 
@@ -112,17 +113,17 @@ class Call:
         self, constructor: Code, weights: Mapping[str, Source | Value] | None = None, name: str = ""
     ) -> Layer:
         """The layer's submodule, or one of several, which `name` tells apart."""
-        key = (self.layer, name, repr(constructor))
-        if key not in self.model.modules:
-            if weights and any(other[:2] == key[:2] for other in self.model.modules):
+        made, text = self.model.modules.setdefault((self.layer, name), {}), repr(constructor)
+        if text not in made:
+            if weights and made:
                 raise Unsupported("its calls need different modules, which cannot share weights")
             parts = {
                 key: (x if isinstance(x, Source) else Source(x),)
                 for key, x in (weights or {}).items()
             }
             scope = f"{self.scope}/{name}" if name else self.scope
-            self.model.modules[key] = Layer(scope, constructor, parts)
-        return self.model.modules[key]
+            made[text] = Layer(scope, constructor, parts)
+        return made[text]
 
     def apply(self, module: Layer, x: Value, shape: Any = ...) -> Value:
         """`module(x)`."""

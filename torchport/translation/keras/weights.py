@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from torchport.translation.ir import MALFORMED
@@ -15,6 +16,7 @@ _STATISTICS = frozenset({"moving_mean", "moving_variance", "mean", "variance", "
 _TELLING_NAMES = ("kernel", "bias", "gamma", "beta", "mean", "variance", "embeddings")
 
 Keys = dict[KerasLayer, dict[str, str]]  # each layer's own weights, and their keys in the file
+Groups = Mapping[str, list[str]]  # the keys in each of a file's groups
 
 
 class Slot(NamedTuple):
@@ -40,12 +42,12 @@ def find_weights(model: KerasLayer, checkpoint: Checkpoint) -> tuple[Keys, set[K
     def is_stored(layer: KerasLayer) -> bool:
         return any(map(finder.keys.get, layer.walk()))
 
-    groups = {_plain(path): names for path, names in groups.items()}
-    finder.numbered(model, "", groups)
+    under = _by_ancestor({_plain(path): names for path, names in groups.items()})
+    finder.numbered(model, "", under)
     # A layer that inner models share is described in each, but its weights are stored once.
     if model.join_copies(lambda first, second: is_stored(first) != is_stored(second)):
         finder = _Finder()
-        finder.numbered(model, "", groups)
+        finder.numbered(model, "", under)
     return finder.keys, finder.unusual
 
 
@@ -68,12 +70,13 @@ class _Finder:
         self.keys: Keys = {}
         self.unusual: set[KerasLayer] = set()
 
-    def numbered(self, layer: KerasLayer, path: str, groups: Mapping[str, list[str]]) -> None:
+    def numbered(self, layer: KerasLayer, path: str, under: Mapping[str, Groups]) -> None:
         """A `.keras` file has a group for each object, and a shared one where it is first met."""
         if self.keys.get(layer):
             return
         self.unusual.discard(layer)
-        inside = {x: keys for x, keys in groups.items() if f"{x}/".startswith(path)}
+        groups = under.get(path, {})
+        inside = dict(groups)
         found: dict[str, str] = {}
         for group, names in _by_group(_names(layer) or ()).items():
             keys = inside.pop(f"{path}{_plain(group)}".rstrip("/"), [])
@@ -81,9 +84,9 @@ class _Finder:
             if len(keys) != len(names):
                 self.unusual.add(layer)
         for attribute, part in layer.parts.items():
-            self.numbered(part, f"{path}{_plain(attribute)}/", inside)
+            self.numbered(part, f"{path}{_plain(attribute)}/", under)
         if _names(layer) is None or layer in self.unusual or (inside and not layer.parts):
-            rest = (x for name, keys in groups.items() if f"{name}/".startswith(path) for x in keys)
+            rest = (key for keys in groups.values() for key in keys)
             found = {f"weight{number}": key for number, key in enumerate(rest, 1)}
             self.unusual.update([layer] if found else [])
         self.keys[layer] = found
@@ -123,6 +126,15 @@ def _by_group(names: Sequence[str]) -> dict[str, list[str]]:
     for name in names:
         groups[name.rpartition("/")[0]].append(name)
     return groups
+
+
+def _by_ancestor(groups: Groups) -> Mapping[str, Groups]:
+    """For each path, such as "" or "layers/dense/", the groups at it and below it."""
+    under: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for path, keys in groups.items():
+        for ancestor in accumulate((f"{part}/" for part in path.split("/")), initial=""):
+            under[ancestor][path] = keys
+    return under
 
 
 def _plain(path: str) -> str:
