@@ -101,7 +101,7 @@ class PendingState:
 
 
 class SlotReader:
-    """Deals a checkpoint's slots out to optimizers, which come in TensorFlow's order."""
+    """Assigns a checkpoint's slots to optimizers, which come in TensorFlow's order."""
 
     def __init__(
         self,
