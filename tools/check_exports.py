@@ -1,6 +1,6 @@
 """Export every recorded translation to ONNX, and compare it with TensorFlow's outputs.
 
-    python tools/check_exports.py [--parts public models ops] [--only NAME...]
+    python tools/check_exports.py [--parts public models ops] [--only NAME...] [--shard 1/2]
 
 The public models are the graphs in $TORCHPORT_SHARED. The others, and the cases of single ops, are
 the tests' fixtures. An op may be refused only if docs/export.md lists it.
@@ -10,6 +10,7 @@ import argparse
 import os
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,16 +56,27 @@ def is_listed(case: Path) -> bool:
     return case.name in LIMITED or f"`{case.name.partition('-')[0]}`" in table
 
 
+def shard(text: str) -> slice:
+    index, count = map(int, text.split("/"))
+    if not 1 <= index <= count:
+        raise ValueError(text)
+    return slice(index - 1, None, count)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", nargs="+", default=[""], help="names, or their beginnings")
+    parser.add_argument("--shard", type=shard, default="1/1", help="K/N: the Kth of every N cases")
+    parser.add_argument("--slow", type=float, default=30, help="name cases of more seconds")
     options, faults = parser.parse_args(), 0
     warnings.filterwarnings("ignore", "The outputs .* are random")
     for part in options.parts:
         compare = compare_case_export if part == "ops" else compare_export
         counts = dict.fromkeys(("exported", "refused as listed", "wrong"), 0)
-        for case in (case for case in cases(part) if case.name.startswith(tuple(options.only))):
+        chosen = [case for case in cases(part) if case.name.startswith(tuple(options.only))]
+        for case in chosen[options.shard]:
+            start = time.perf_counter()
             try:
                 with tempfile.TemporaryDirectory() as scratch:
                     compare(case, Path(scratch))
@@ -74,6 +86,8 @@ def main() -> int:
                 counts["refused as listed" if is_known else "wrong"] += 1
                 if not is_known:
                     print(f"{case.name}: {' '.join(str(error).split())[:400]}", flush=True)
+            if (seconds := time.perf_counter() - start) > options.slow:
+                print(f"{case.name} took {seconds:.0f} s", flush=True)
         print(f"{part}: {', '.join(f'{n} {what}' for what, n in counts.items())}", flush=True)
         faults += counts["wrong"]
     return int(faults > 0)
