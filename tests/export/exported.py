@@ -41,6 +41,15 @@ def export(module, folder, *args, **options):
     return Exported(export_onnx(module, folder / "model.onnx", *args, **options).path)
 
 
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class Branches(torch.nn.Module):
     """Many layers on one input, because an export costs about as much for one as for all."""
 

@@ -1,15 +1,12 @@
 """From a flat model to an ONNX graph, through torch's exporter and without its chatter."""
 
 import logging
-import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
 
 from torchport.export.axes import Place, Size, resized
@@ -17,6 +14,7 @@ from torchport.export.control_flow import nest_subgraphs
 from torchport.export.errors import ExportError, untraceable, untranslatable
 from torchport.export.flat_model import FlatModel
 from torchport.export.operators import onnx_operators
+from torchport.export.optimizing import optimize
 from torchport.export.quantizers import quantizer_operators
 from torchport.export.shape_guards import ShapeGuards
 from torchport_compat.torch_utils.torch_internals import sizes_may_be_one
@@ -86,25 +84,10 @@ def translate(traced: TracedModel, opset: int) -> ir.Model:
             )
             assert program is not None
             nest_subgraphs(program.model)
-            _optimize(program.model)
+            optimize(program.model)
     except Exception as error:
         raise untranslatable(error, opset) from error
     return program.model
-
-
-def _optimize(model: ir.Model) -> None:
-    # Without limits, so that masks, zero biases and rearranged kernels of any size are folded in.
-    limits: dict[str, Any] = {"input_size_limit": sys.maxsize, "output_size_limit": sys.maxsize}
-    onnxscript.optimizer.fold_constants(
-        model, should_fold=lambda node: node.op_type == "ConstantOfShape" or None, **limits
-    )
-    onnxscript.optimizer.optimize(model, **limits)
-    # The optimizer leaves the constants that a branch or a loop no longer reads.
-    read = {value for node in model.graph.all_nodes() for value in node.inputs}
-    for graph in model.graphs():
-        for name, value in list(graph.initializers.items()):
-            if value not in read and not value.is_graph_output():
-                del graph.initializers[name]
 
 
 @contextmanager
