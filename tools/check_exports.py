@@ -28,7 +28,7 @@ PARTS = ("public", "models", "ops")
 # The cases that meet a limit which docs/export.md gives outside its table
 LIMITED = """BroadcastArgs-0 CombinedNonMaxSuppression-0 CombinedNonMaxSuppression-1
     CombinedNonMaxSuppression-2 Mean-7 Mean-10 SpaceToBatchND-1 Sum-11 Transpose-4 Unique-2
-    UniqueWithCounts-2 basic-pitch module-lists module-loops""".split()  # noqa: SIM905
+    UniqueWithCounts-2 module-lists module-loops""".split()  # noqa: SIM905
 
 
 def cases(part: str) -> list[Path]:

@@ -8,19 +8,10 @@ import torch
 from torch.nn.utils import prune
 
 import torchport
-from tests.export.exported import Exported, export
+from tests.export.exported import Exported, Function, export
 from torchport import export_onnx, nn
 from torchport.export import ExportError, checking, exporter
 from torchport_compat.errors import ConfigError, TorchportError, TorchportWarning
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @dataclasses.dataclass
@@ -310,3 +301,10 @@ def test_amplified_rounding_is_refused_and_explained(tmp_path):
     tone = torch.arange(256.0).mul(torch.pi / 8).sin()[None]  # all other bins are rounding
     with pytest.raises(ExportError, match="The model amplifies rounding"):
         export_onnx(Spectrum(), tmp_path / "x.onnx", tone)
+
+
+def test_rounding_is_not_blamed_for_a_real_difference(tmp_path):
+    net = Function(lambda x: (x * 1e3).sin() + 0.01 * torch.compiler.is_exporting())
+    with pytest.raises(ExportError, match="differs between ONNX Runtime and torch") as caught:
+        export_onnx(net, tmp_path / "x.onnx", torch.linspace(0, 1, 9))
+    assert "amplifies" not in str(caught.value)

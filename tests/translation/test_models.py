@@ -49,12 +49,7 @@ def test_a_public_saved_model_translates_loads_and_exports(name, shared, tmp_pat
     source, folder = shared / "graphs" / name, tmp_path / "port"
     assert_translates(source, folder)
     assert_map_loads(folder, source / "model")
-    if name == "basic-pitch":
-        # The logarithm of a spectrum amplifies rounding on the exporter's own random batch, so its
-        # user has to set that check's tolerance. The file is still held to TensorFlow within 1e-4.
-        compare_export(source, tmp_path / "export", tolerance=1e-2)
-    else:
-        compare_export(source, tmp_path / "export")
+    compare_export(source, tmp_path / "export")
 
 
 @pytest.mark.parametrize("name", ["file-frozen", "resnet", "transformer"])

@@ -3,6 +3,8 @@
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,12 @@ Tensors = dict[str, Tensor]
 # A size at which forward changes course is tried only if the input stays under this many values.
 _MAX_PROBE_VALUES = 2**22
 _ON_EXAMPLES = "on the example inputs"
-_LAST_BITS = 1e-5  # what a sum of a few hundred float32 numbers may lose
+_COMPARABLE = 10  # rounding is blamed for a difference of up to this many times torch's own
+_DRAWS = 4
+
+
+class _RoundingError(ExportError):
+    """A difference of about the size of torch's own rounding error."""
 
 
 class Checker:
@@ -87,6 +94,13 @@ class Checker:
 
     def _try(self, sizes: Mapping[Axis, int]) -> Exception | None:
         """Compare at these sizes, or return the error with which the module refuses them."""
+        # Made-up values may happen to amplify rounding, as a nearly silent bin of a spectrum does.
+        for _ in range(_DRAWS - 1):
+            with suppress(_RoundingError):
+                return self._try_once(sizes)
+        return self._try_once(sizes)
+
+    def _try_once(self, sizes: Mapping[Axis, int]) -> Exception | None:
         places = {place: size for axis, size in sizes.items() for place in axis.places}
         failure = None
         for vary in (True, False):
@@ -127,6 +141,7 @@ class Checker:
                     self.clipping = max(self.clipping, _difference(exact, actual[name]))
         for name, pair in zip(expected, pairs, strict=True):
             self._compare_output(name, *pair, where, inputs)
+        for name in expected:
             if name not in self._random:
                 found = _difference(expected[name], actual[name].reshape(expected[name].shape))
                 self.difference = max(self.difference, found)
@@ -153,30 +168,31 @@ class Checker:
         limit = self._tolerance
         if expected.is_floating_point():
             limit = max(limit, 8 * torch.finfo(expected.dtype).eps * (expected.element_size() < 4))
-        if difference > limit:
-            advice = self._advice(where)
-            moved = self._rounding(name, expected, inputs) if expected.is_floating_point() else 0
-            if moved > limit:
-                advice += (
-                    f" The model amplifies rounding: in torch alone, this output moves by "
-                    f"{moved:.2g} when the inputs change by {_LAST_BITS:.0e} of their values."
-                )
-            raise ExportError(
-                f"The output {name!r} differs between ONNX Runtime and torch by {difference:.3g} "
-                f"{where}; the tolerance is {limit:.3g}. {advice}"
+        if difference <= limit:
+            return
+        message = (
+            f"The output {name!r} differs between ONNX Runtime and torch by {difference:.3g} "
+            f"{where}; the tolerance is {limit:.3g}."
+        )
+        own = self._rounding(name, expected, inputs)
+        if difference <= _COMPARABLE * own < torch.inf:
+            raise _RoundingError(
+                f"{message} The model amplifies rounding: in torch alone, this output differs "
+                f"between float32 and float64 by {own:.2g}. Raise the tolerance."
             )
+        raise ExportError(f"{message} {self._advice(where)}")
 
     def _rounding(self, name: str, expected: Tensor, inputs: Tensors) -> float:
-        """How far an output moves when the inputs' last bits do. A spectrum's log moves far."""
-        random = torch.Generator().manual_seed(0)
-
-        def rounded(x: Tensor) -> Tensor:
-            noise = torch.randn(x.shape, generator=random).to(x.device)
-            return x * (1 + _LAST_BITS * noise) if x.dtype == torch.float32 else x
-
-        runs = (self._run_module({key: rounded(x) for key, x in inputs.items()}) for _ in range(4))
-        moved = (run[name] for run in runs if run[name].shape == expected.shape)
-        return max((_difference(expected, output) for output in moved), default=0.0)
+        """How far torch's own output is from that in float64, or 0 if that cannot be told."""
+        if expected.dtype != torch.float32 or self._grids:
+            return 0.0
+        given = [x.double() if x.is_floating_point() else x.clone() for x in inputs.values()]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                outputs = deepcopy(self._model).double()(*given)
+        except Exception:  # the module takes only float32, or cannot be copied
+            return 0.0
+        return _difference(outputs[self._model.output_names.index(name)], expected)
 
     def _advice(self, where: str) -> str:
         pools = [
