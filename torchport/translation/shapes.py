@@ -40,6 +40,13 @@ def merged(first: Sequence[Size] | None, second: Shape) -> Shape:
     return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
 
 
+def common(first: Shape, second: Shape) -> Shape:
+    """What is known of a tensor that has one of two shapes."""
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
 def hint(value: Value) -> Size:
     """What a number is for the declared inputs, if that is known."""
     if value.kind == "Dim":
@@ -95,14 +102,20 @@ def _broadcast(*shapes: Any) -> Shape:
     return tuple(reversed(sizes))
 
 
+def _in_every_turn(loop: Op, values: Sequence[Value]) -> list[Shape]:
+    """The shapes of a loop's variables, without the sizes that change from turn to turn."""
+    invariants = loop.attrs.get("invariants", {})
+    return [common(x.shape, invariants.get(n, x.shape)) for n, x in enumerate(values)]
+
+
 _rule(*UNARY, *_LIKE_FIRST)(lambda op, x, *_: x.shape)
 _rule(*BROADCASTING)(lambda op, *xs: _broadcast(*(x.shape for x in xs)))
 _rule("Dim", "Size", "Rank", "ListLength", "L2Loss", "Training", "Setting")(lambda *_: ())
 _rule("Shape")(lambda op, x: (x.rank,))
 _rule("Select")(lambda op, _, a, b: merged(a.shape, b.shape))
-_rule("If")(lambda op, _, a, b: merged(a.shape, b.shape) if a.rank == b.rank else None)
-_rule("Loop")(lambda op, *initial: [x.shape for x in initial])
-_rule("While")(lambda op, _, *xs: [x.shape for x in xs[len(op.outputs) :]])
+_rule("If")(lambda op, _, a, b: common(a.shape, b.shape))
+_rule("Loop")(lambda op, *initial: _in_every_turn(op, initial))
+_rule("While")(lambda op, _, *xs: _in_every_turn(xs[0].op, xs[len(op.outputs) :]))
 _rule("Fill", "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")(
     lambda op, shape, *_: tuple(hints(shape))
 )

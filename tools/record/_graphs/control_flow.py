@@ -57,6 +57,30 @@ def while_growing(x):
     return tf.while_loop(lambda index, y: index < tf.shape(x)[0], append, [0, x], shapes)[1]
 
 
+def rows_of_pixels(sequences):
+    """With one step, this would be a `Flatten`, so it shows whether a length was assumed."""
+    return tf.reshape(layers.conv2d(sequences[:, :, None], 2, 1), [-1, 2])
+
+
+@model(SEQUENCES)
+def cond_of_two_shapes(x):
+    return rows_of_pixels(
+        tf.cond(is_small_batch(x), lambda: tf.reduce_mean(x, 1, keepdims=True), lambda: x)
+    )
+
+
+@model(SEQUENCES)
+def while_growing_from_one_step(x):
+    def append(index, y, total):
+        total += tf.reduce_sum(tf.reduce_max(rows_of_pixels(y), 1))
+        return index + 1, tf.concat([y, tf.sin(y[:, -1:])], 1), total
+
+    start = [0, tf.reduce_mean(x, 1, keepdims=True), 0.0]
+    shapes = [tf.TensorShape(shape) for shape in ([], [None, None, 4], [])]
+    _, y, total = tf.while_loop(lambda index, *_: index < tf.shape(x)[0], append, start, shapes)
+    return tf.reshape(layers.conv2d(y[:, :, None], 1, 1), [-1, 1]), total
+
+
 @model(VECTORS)
 def while_with_cond(x):
     def step(index, y, seen):

@@ -3,9 +3,9 @@
 Importing a file of rules enters them in the builder's table.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from torchport.translation.ir import FORWARD, Program, Request
+from torchport.translation.ir import FORWARD, Program, Request, Value
 from torchport.translation.normalize import (  # noqa: F401
     algebra,
     dropout,
@@ -41,12 +41,10 @@ def normalize(graph: Graph, request: Request) -> Program:
     """
     fixed = {ref: leaves.fixed_value(graph, ref, value) for ref, value in request.fixed.items()}
     inputs = leaves.given_inputs(graph, request, _shapes_at_the_cut(graph, request))
-    shared = Shared(graph, {name: position for position, name in enumerate(graph.nodes)})
-    shared.carried = request.carried
     wanted = {FORWARD: request.outputs, **request.extras}
     targets = [ref for refs in wanted.values() for ref in refs]
-    importer = OrderedImporter if graph.has_objects else Importer
-    values = iter(importer(shared, graph.nodes, inputs | fixed).run(targets))
+    imported, shared = _imported(graph, inputs | fixed, targets, request.carried)
+    values = iter(imported)
     results = {key: tuple(next(values) for _ in refs) for key, refs in wanted.items()}
     program = Program(inputs, results, shared.positions, _gradient_warnings(shared))
     program = merge_twins(tidy_loops(program))
@@ -61,6 +59,27 @@ def normalize(graph: Graph, request: Request) -> Program:
         )
     _refuse_huge_constants(graph, program)
     return program
+
+
+def _imported(
+    graph: Graph, given: Mapping[Ref, Value], targets: Sequence[Ref], carried: frozenset[str]
+) -> tuple[list[Value], Shared]:
+    """Import the targets, and again for as long as that finds sizes which change in a loop."""
+    importer = OrderedImporter if graph.has_objects else Importer
+    positions = {name: position for position, name in enumerate(graph.nodes)}
+    shared = Shared(graph, positions, carried=carried)
+    while True:
+        values = importer(shared, graph.nodes, given).run(targets)
+        if not shared.is_outdated:
+            return values, shared
+        # The count carries over, so that its limit also bounds the number of tries.
+        shared = Shared(
+            graph,
+            positions,
+            imported=shared.imported,
+            carried=carried,
+            invariants=shared.invariants,
+        )
 
 
 def _refuse_huge_constants(graph: Graph, program: Program) -> None:
@@ -91,7 +110,7 @@ def _shapes_at_the_cut(graph: Graph, request: Request) -> Mapping[Ref, Shape]:
         return {}
     placeholders = [Ref(node.name) for node in graph.nodes.values() if node.op == "Placeholder"]
     given = leaves.given_inputs(graph, Request(placeholders, ()), {})
-    values = Importer(Shared(graph), graph.nodes, given).run(inner)
+    values, _ = _imported(graph, given, inner, frozenset())
     return {ref: value.shape for ref, value in zip(inner, values, strict=True)}
 
 

@@ -12,8 +12,9 @@ from torchport.translation.normalize.builder import build, simplified
 from torchport.translation.normalize.frames import Frame, Frames, plain_op
 from torchport.translation.normalize.modes import PLACEHOLDERS
 from torchport.translation.normalize.writes import CALLS, Writes
+from torchport.translation.shapes import common
 from torchport_compat.errors import CheckpointError, printable
-from torchport_compat.graph import Graph, Node, Ref
+from torchport_compat.graph import Graph, Node, Ref, Shape
 from torchport_compat.graph.limits import MAX_NODES
 from torchport_compat.graph.registry import is_stateful
 
@@ -40,6 +41,9 @@ class Shared:
     carried: frozenset[str] = frozenset()
     state: dict[Value, Value] = field(default_factory=dict)  # of variables, if nodes run in order
     seeds: set[Value] = field(default_factory=set)  # the variables of random generators
+    # For each loop, by name, the shapes of those variables whose sizes change from turn to turn.
+    invariants: dict[str, dict[int, Shape]] = field(default_factory=dict)
+    is_outdated: bool = False  # a loop's body was imported with sizes that only its first turn has
 
     @cached_property
     def writes(self) -> Writes:
@@ -127,11 +131,12 @@ class Importer:
     def _frame(self, frame: Frame, is_end: bool) -> Sequence[Value]:
         name = self._prefix + frame.merges[0].rpartition("/")[0] if frame.merges else ""
         if not is_end:
-            return _start_loop([self._value(ref) for ref in frame.initial], name)
+            return _start_loop(self._shared, [self._value(ref) for ref in frame.initial], name)
         assert frame.condition is not None
         self._shared.positions[name] = self._shared.positions.get(frame.next[-1].node, 0)
         following = [self._value(ref) for ref in frame.next]
-        return _end_loop(self._value(frame.condition), self._results[frame, False], following)
+        current = self._results[frame, False]
+        return _end_loop(self._shared, self._value(frame.condition), current, following)
 
     def _name(self, node: Node) -> str:
         return str(node.attrs.get("_name", self._prefix + node.name))
@@ -247,7 +252,7 @@ class Importer:
         name, body, shared = self._prefix + node.name, node.attrs["body"].name, self._shared
         indices = shared.writes.of(node) if self._graph.has_objects else ()
         written, count = list(dict.fromkeys(inputs[index] for index in indices)), len(inputs)
-        current = _start_loop([*inputs, *(shared.state.get(x, x) for x in written)], name)
+        current = _start_loop(shared, [*inputs, *(shared.state.get(x, x) for x in written)], name)
         shared.state |= zip(written, current[count:], strict=True)
         is_kept, before = self._unchanged(body), dict(shared.state)
         seen = [a if index in is_kept else current[index] for index, a in enumerate(inputs)]
@@ -257,7 +262,8 @@ class Importer:
         following = self._call(body, node, seen, current[0])
         if len(condition) != 1 or len(following) != count:
             raise self._refusal(f"the functions of its loop {name!r} do not fit it")
-        final = _end_loop(condition[0], current, [*following, *(shared.state[x] for x in written)])
+        following += [shared.state[x] for x in written]
+        final = _end_loop(shared, condition[0], current, following)
         shared.state |= zip(written, final[count:], strict=True)
         return [a if index in is_kept else final[index] for index, a in enumerate(inputs)]
 
@@ -363,13 +369,19 @@ def _assignment(change: str, target: Value, value: Value, name: str) -> Value:
     return build("Assign", target, new, name=name) if target.kind == "Variable" else new
 
 
-def _start_loop(initial: Sequence[Value], name: str) -> Sequence[Value]:
-    return make("Loop", initial, {}, name, [(value.dtype, None) for value in initial]).outputs
+def _start_loop(shared: Shared, initial: Sequence[Value], name: str) -> Sequence[Value]:
+    attrs = {"invariants": dict(shared.invariants.get(name, {}))}
+    return make("Loop", initial, attrs, name, [(value.dtype, None) for value in initial]).outputs
 
 
 def _end_loop(
-    condition: Value, current: Sequence[Value], following: Sequence[Value]
+    shared: Shared, condition: Value, current: Sequence[Value], following: Sequence[Value]
 ) -> Sequence[Value]:
     loop: Op = current[0].op
+    for index, (old, new) in enumerate(zip(current, following, strict=True)):
+        is_known = old.dtype != "list" and new.shape is not None
+        if is_known and (shape := common(old.shape, new.shape)) != old.shape:
+            shared.invariants.setdefault(loop.name, {})[index] = shape
+            shared.is_outdated = True
     types = [(value.dtype, value.shape) for value in current]
     return make("While", (condition, *current, *following), {}, loop.name, types).outputs

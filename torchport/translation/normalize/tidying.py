@@ -37,7 +37,10 @@ def tidy_loops(program: Program) -> Program:
         counters = {place for key, place in places.items() if isinstance(key, tuple)}
         types = [(end.outputs[index].dtype, None) for index in indices]
         initial = [parts.initial[index] for index in indices]
-        current = make("Loop", initial, {"counters": counters}, loop.name, types).outputs
+        known = loop.attrs.get("invariants", {})
+        invariants = {new: known[old] for new, old in enumerate(indices) if old in known}
+        attrs = {"counters": counters, "invariants": invariants}
+        current = make("Loop", initial, attrs, loop.name, types).outputs
         inputs = [parts.condition, *current, *(parts.next[index] for index in indices)]
         final = make("While", inputs, {}, end.name, types).outputs
         for index, key in enumerate(keys):
