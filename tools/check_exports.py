@@ -25,7 +25,7 @@ from torchport.export import ExportError  # noqa: E402
 # Recorded models that draw random numbers, or that do not translate
 APART = ("module-sampling", "module-table", "module-words", "holes-")
 PARTS = ("public", "models", "ops")
-# The cases that meet a limit which docs/export.md gives outside its table
+# The cases that meet a limit which docs/export.md gives
 LIMITED = """BroadcastArgs-0 CombinedNonMaxSuppression-0 CombinedNonMaxSuppression-1
     CombinedNonMaxSuppression-2 Mean-7 Mean-10 SpaceToBatchND-1 Sum-11 Transpose-4 Unique-2
     UniqueWithCounts-2 module-lists module-loops""".split()  # noqa: SIM905
@@ -48,12 +48,6 @@ def cases(part: str) -> list[Path]:
 def recorded(archives: str, pattern: str) -> Iterator[Path]:
     for archive in sorted(FIXTURES.glob(f"translation/{archives}.tar.xz")):
         yield from sorted(unpacked(archive.relative_to(FIXTURES)).glob(pattern))
-
-
-def is_listed(case: Path) -> bool:
-    manual = (ROOT / "docs/export.md").read_text(encoding="utf-8")
-    table = "".join(x for x in manual.partition("## Limits")[2].splitlines() if x.startswith("|"))
-    return case.name in LIMITED or f"`{case.name.partition('-')[0]}`" in table
 
 
 def shard(text: str) -> slice:
@@ -82,7 +76,7 @@ def main() -> int:
                     compare(case, Path(scratch))
                 counts["exported"] += 1
             except Exception as error:
-                is_known = isinstance(error, ExportError) and is_listed(case)
+                is_known = isinstance(error, ExportError) and case.name in LIMITED
                 counts["refused as listed" if is_known else "wrong"] += 1
                 if not is_known:
                     print(f"{case.name}: {' '.join(str(error).split())[:400]}", flush=True)

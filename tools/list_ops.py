@@ -61,6 +61,10 @@ compares random graphs.
 - Random ops draw from torch's generator, so only their distributions agree.
 - `StatelessRandomUniform` and its like are translated where a generator seeds them, as in Keras 3.
   With a fixed seed they are refused, since torch cannot give TensorFlow's numbers.
+- The vectors of `Svd` and `SelfAdjointEigV2` may have the opposite sign to TensorFlow's. The
+  mathematics leaves those signs free, so a model must not depend on them.
+- `CTCLoss` is lower than TensorFlow's where a logit lies over 87 below the largest of its step.
+  TensorFlow rounds that probability to 0.
 - `Dequantize` works on stored weights only. Graphs that compute in eight bits are refused.
 - Ops on strings and the GPU-only `CudnnRNN` have no translation.
 - Arithmetic on `uint16` and `uint32` is done in `int64`. torch has hardly any for `uint64`.

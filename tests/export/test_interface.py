@@ -179,8 +179,8 @@ def differs_in_export(x):
         (lambda x: x.reshape(4, 3), r"axis 0 \('batch'\).*dynamic_batch=False"),
         (lambda x: x if x.sum() > 0 else -x, r"cannot be traced at test_interface\.py, line"),
         (
-            lambda x: torch.linalg.eigvalsh(x[:, :, None] * x[:, None]),
-            "linalg_eigh, for which ONNX has no operator",
+            lambda x: torch.linalg.matrix_exp(x[:, :, None] * x[:, None]),
+            "linalg_matrix_exp, for which ONNX has no operator",
         ),
         (lambda x: x @ x, r"fails on the example inputs, of the shapes \[\[4, 3\]\]"),
         (lambda x: {"count": 3}, "'output.count' is of type int"),

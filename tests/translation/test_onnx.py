@@ -4,7 +4,6 @@ import pytest
 
 from tests.helpers.archives import unpacked
 from tests.helpers.translations import MODELS, OPS, compare_case_export, compare_export
-from torchport.export import ExportError
 
 # One for each way to loop or branch. tools/check_exports.py takes every model.
 NAMES = """cond-nested dilated map-fn-nested rnn-attention-decoder rnn-bidirectional rnn-crf
@@ -29,13 +28,10 @@ def test_an_op_exports_with_tensorflows_outputs(name, tmp_path):
     compare_case_export(unpacked(OPS) / name, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "function"),
-    [("Cholesky-0", "linalg_cholesky"), ("CTCBeamSearchDecoder-0", "ctc_beam_decode")],
-)
-def test_an_op_that_onnx_lacks_is_named(name, function, tmp_path):
-    with pytest.raises(ExportError, match=f"uses {function}, for which ONNX has no operator"):
-        compare_case_export(unpacked(OPS) / name, tmp_path)
+@pytest.mark.parametrize("name", ["Bitcast-0", "MatrixInverse-0"])
+def test_an_op_that_onnx_lacks_exports_as_an_algorithm(name, tmp_path):
+    """tests/export/test_algorithms.py has every algorithm, and tools/check_exports.py every op."""
+    compare_case_export(unpacked("translation/ops_hard.tar.xz") / name, tmp_path)
 
 
 @pytest.mark.slow

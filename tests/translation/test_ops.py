@@ -13,8 +13,11 @@ from torchport import ops
 
 ARCHIVE = "translation/ops.tar.xz"
 NEWER = "translation/ops_tf2.tar.xz"
-NEWER_CASES = [name.removesuffix(".pb") for name in folders_in(NEWER) if name.endswith(".pb")]
-CASES = [name.removesuffix(".pb") for name in folders_in(ARCHIVE) if name.endswith(".pb")]
+HARD = "translation/ops_hard.tar.xz"
+CASES, NEWER_CASES, HARD_CASES = (
+    [name.removesuffix(".pb") for name in folders_in(archive) if name.endswith(".pb")]
+    for archive in (ARCHIVE, NEWER, HARD)
+)
 RANDOM = [name for name in CASES if name.startswith(("Random", "TruncatedNormal", "Multinomial"))]
 
 
@@ -31,6 +34,11 @@ def test_an_op_gives_tensorflows_outputs_and_gradients(cases, name):
 @pytest.mark.parametrize("name", NEWER_CASES)
 def test_a_newer_op_gives_tensorflows_outputs_and_gradients(name):
     compare_case(unpacked(NEWER) / name)
+
+
+@pytest.mark.parametrize("name", HARD_CASES)
+def test_an_op_gives_tensorflows_outputs_on_hard_inputs(name):
+    compare_case(unpacked(HARD) / name)
 
 
 @pytest.mark.parametrize("name", RANDOM)

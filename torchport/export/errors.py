@@ -9,7 +9,7 @@ import torch
 from torchport_compat.errors import TorchportError
 
 _MISSING = re.compile(r"function found for <OpOverload\(op='\w+\._*(\w+?)(?:_ex)?_*'.*real-valued")
-_PLAIN_NAMES = {"view": "a view of a tensor's bits as another type", "erf_inv": "erfinv"}
+_PLAIN_NAMES = {"view": "a view of a tensor's bits as another type"}
 
 
 class ExportError(TorchportError):

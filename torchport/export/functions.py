@@ -18,7 +18,6 @@ from torchport.nn.padding import per_axis
 from torchport.nn.replacing import Replacements
 
 _MOST_HALVINGS = 32  # of a binary search along a dynamic axis
-_GAMMA_SHIFT = 8  # from here on, a few terms of Stirling's series are exact in float32
 
 
 def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Any:
@@ -225,27 +224,6 @@ def _randperm(n: int, *, dtype: torch.dtype = torch.int64, **_: Any) -> Tensor:
     return torch.rand(n).argsort().to(dtype)
 
 
-def _lgamma(input: Tensor) -> Tensor:
-    x = input.double()
-    z = torch.where(x < 0, 1 - x, x)
-    logs, z = sum((z + n).log() for n in range(_GAMMA_SHIFT)), z + _GAMMA_SHIFT
-    series = (1 / 12 - (1 / 360 - 1 / (1260 * z * z)) / (z * z)) / z
-    y = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series - logs
-    reflected = math.log(math.pi) - (math.pi * (x - x.floor())).sin().log() - y
-    return torch.where(x < 0, reflected, y).to(input.dtype)
-
-
-def _digamma(input: Tensor) -> Tensor:
-    x = input.double()
-    z = torch.where(x < 0, 1 - x, x)
-    inverses, z = sum(1 / (z + n) for n in range(_GAMMA_SHIFT)), z + _GAMMA_SHIFT
-    series = (1 / 12 - (1 / 120 - 1 / (252 * z * z)) / (z * z)) / (z * z)
-    y = z.log() - 0.5 / z - series - inverses
-    angle = math.pi * (x - x.floor())
-    reflected = y - math.pi * (angle + math.pi / 2).sin() / angle.sin()
-    return torch.where(x < 0, reflected, y).to(input.dtype)
-
-
 def _either_way(name: str, replacement: Callable[..., Any]) -> Replacements:
     return {getattr(torch, name): replacement, getattr(Tensor, name): replacement}
 
@@ -264,8 +242,6 @@ FUNCTIONS: Replacements = {
     **_either_way("round", _round),
     **_either_way("sgn", _sign),
     **_either_way("roll", _roll),
-    **_either_way("lgamma", _lgamma),
-    **_either_way("digamma", _digamma),
     Tensor.__getitem__: _item,
     Tensor.__mod__: _remainder,
     Tensor.amax: partial(_extreme, Tensor.amax),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
+from torchport.export.algorithms import ALGORITHMS
 from torchport.export.complex_numbers import COMPLEX_FUNCTIONS
 from torchport.export.control_flow import follow_control_flow
 from torchport.export.errors import untraceable
@@ -52,6 +53,7 @@ def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
     replacements: Replacements = {
         **{kernel: partial(run_stock_kernel, kernel) for kernel in STOCK_KERNELS},
         **FUNCTIONS,
+        **ALGORITHMS,
         **COMPLEX_FUNCTIONS,
         **TRANSLATED_OPS,
         interpolate: _resize,

@@ -126,7 +126,6 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
 
 TRANSLATED_OPS: Replacements = {
     F.ctc_loss: partial(_refuse, "ctc_loss"),
-    ops.ctc_beam_decode: partial(_refuse, "ctc_beam_decode"),
     ops.depth_to_space: _depth_to_space,
     ops.gather_tree: _gather_tree,
     ops.lstm_steps: _lstm_steps,

@@ -21,6 +21,7 @@ from torchport.ops.arithmetic import (
     truncated_normal,
 )
 from torchport.ops.beam_search import ctc_beam_decode
+from torchport.ops.decompositions import eigh, svd
 from torchport.ops.images import (
     adjust_colours,
     crop_and_resize,
@@ -99,6 +100,7 @@ __all__ = [
     "depth_to_space",
     "dilate",
     "divide_no_nan",
+    "eigh",
     "extract_patches",
     "fake_quantize",
     "fill_empty_rows",
@@ -141,6 +143,7 @@ __all__ = [
     "split",
     "stack_written",
     "stitch",
+    "svd",
     "top_k",
     "truncated_normal",
     "unique",

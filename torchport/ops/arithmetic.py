@@ -63,6 +63,7 @@ def shift_bits(x: Tensor, count: Tensor, left: bool) -> Tensor:
     return x << count if left else x >> count
 
 
+@replaceable
 def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Read the same bytes as another dtype, as `tf.bitcast` does.
 
@@ -79,7 +80,7 @@ def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """
     x = x.detach().contiguous()
     if dtype.itemsize > x.element_size():
-        return x.view(dtype).squeeze(-1)
+        return x.view(dtype).reshape(x.shape[:-1])
     return x.view(dtype) if dtype.itemsize == x.element_size() else x[..., None].view(dtype)
 
 

@@ -105,6 +105,7 @@ def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return loss + (normalizer - normalizer.detach()).squeeze(-1)
 
 
+@replaceable
 def ctc_loss(logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
     """The CTC loss for sparse labels, as `tf.nn.ctc_loss` computes it.
 

@@ -33,9 +33,14 @@ def ctc_greedy_decode(
     kept = running & (labels != logits.shape[2] - 1)
     if merge_repeated:
         kept = kept & (labels != torch.cat([torch.full_like(labels[:, :1], -1), labels[:, :-1]], 1))
+    return *sparse_rows(labels, kept), -torch.where(running, best, 0).sum(1, keepdim=True)
+
+
+def sparse_rows(labels: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices, values and dense shape of each row's `kept` labels, with the gaps closed."""
     indices = torch.stack([kept.nonzero()[:, 0], kept.cumsum(1)[kept] - 1], 1)
     shape = torch.stack([labels.new_full((), labels.shape[0]), kept.sum(1).max()])
-    return indices, labels[kept], shape, -torch.where(running, best, 0).sum(1, keepdim=True)
+    return indices, labels[kept], shape
 
 
 @replaceable

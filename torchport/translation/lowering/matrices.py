@@ -102,11 +102,10 @@ def solve_triangular(op: Op, a: Value, b: Value) -> Code:
 
 
 @lowers("Svd")
-def singular_values(op: Op, x: Value) -> tuple[Code | None, ...]:
+def singular_values(op: Op, x: Value) -> Code | tuple[Code | None, ...]:
     if not op.attrs["compute_uv"]:
         return call("torch.linalg.svdvals", x), None, None
-    factors = call("torch.linalg.svd", x, full_matrices=op.attrs["full_matrices"])
-    return code("{}.S", factors), code("{}.U", factors), code("{}.Vh.mH", factors)
+    return call("ops.svd", x, **only_set(full_matrices=op.attrs["full_matrices"]))
 
 
 @lowers("Qr")
@@ -116,7 +115,7 @@ def orthogonalize(op: Op, x: Value) -> Code:
 
 @lowers("SelfAdjointEigV2")
 def eigenvalues(op: Op, x: Value) -> Code:
-    return call("torch.linalg.eigh", x)
+    return call("ops.eigh", x)
 
 
 def _real_transform(function: str, op: Op, x: Value, lengths: Value) -> Code:
