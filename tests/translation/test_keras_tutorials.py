@@ -9,8 +9,8 @@ import torch
 
 import torchport
 from tests.helpers.archives import folders_in, unpacked
+from tests.helpers.fitting import fit
 from tests.helpers.translations import assert_recorded_outputs
-from tests.translation.keras_training.running import fit
 from torchport.cli import main
 from torchport.translated import import_training
 from torchport.translation.keras.version import find_version
