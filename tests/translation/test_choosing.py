@@ -1,7 +1,10 @@
 import json
 
 import pytest
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+from tensorboard.compat.proto.types_pb2 import DT_STRING
 
+from tests.helpers.graphs import FLOAT, GraphBuilder
 from tests.translation.training.cases import case_of, folder_of
 from torchport.demo.digits import DATA
 from torchport.translation.choosing import choose
@@ -93,3 +96,13 @@ def test_public_runs_need_no_names(shared, name):
 def test_a_graph_that_decodes_files_is_offered_a_cut(shared):
     with pytest.raises(ConfigError, match="--input Mfcc:0"):
         chosen(shared / "graphs/kws-lstm-peephole/model/LSTM_S.pb")
+
+
+def test_the_cut_that_is_suggested_after_strings_lies_after_their_gathers(tmp_path):
+    graph = GraphBuilder()
+    text = AttrValue(type=DT_STRING)
+    words = graph.add("Placeholder", "words", dtype=text)
+    kept = graph.add("GatherNd", "kept", words, graph.constant("places", [[0]]), Tparams=text)
+    graph.dense("dense", graph.add("StringToNumber", "numbers", kept, out_type=FLOAT), 4, 2)
+    with pytest.raises(ConfigError, match=r"(?s)holds strings.*-o port --input numbers:0$"):
+        chosen(graph.save(tmp_path / "graph.pb"))

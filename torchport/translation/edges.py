@@ -12,7 +12,7 @@ from torchport_compat.graph import Graph, Node, Ref
 _SOURCES = ("IteratorGetNext", "QueueDequeue")
 _SIZES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _REDUCTIONS = ("Sum", "Mean", "L2Loss", "Max")
-_PRODUCTS = ("MatMul", "Conv", "Gather", "Einsum", "BlockLSTM")
+_PRODUCTS = ("MatMul", "Conv", "Einsum", "BlockLSTM")
 _DECODERS = ("Decode", "Mfcc", "AudioSpectrogram")
 _SUMS = ("Add", "AddV2")
 # What a loss does to a prediction before it meets the labels.
@@ -168,9 +168,7 @@ def first_numbers(graph: Graph, outputs: Collection[Ref]) -> list[Ref]:
     needed = graph.needed([ref.node for ref in outputs], controls=False)
     texts = [name for name in needed if is_source(graph.nodes[name])]
     data = downstream(graph, texts, _SIZES) & needed
-    products = [n for n in data if any(word in graph.nodes[n].op for word in _PRODUCTS)]
-    products = [name for name in products if not graph.nodes[name].op.startswith("TensorArray")]
-    learned = downstream(graph, products)
+    learned = downstream(graph, [name for name in data if _is_layer(graph.nodes[name], data)])
     nodes = [node for node in graph.nodes.values() if node.name in data]
     read = [ref for node in nodes if node.name in learned for ref in node.inputs]
     found = {ref: None for ref in read if ref.node in data and ref.node not in learned}
@@ -178,3 +176,10 @@ def first_numbers(graph: Graph, outputs: Collection[Ref]) -> list[Ref]:
     if not found or any(graph.nodes[ref.node].op.startswith(in_loop) for ref in found):
         return [Ref(node.name) for node in nodes if node.op.startswith(_DECODERS)][-1:]
     return list(found)
+
+
+def _is_layer(node: Node, data: Collection[str]) -> bool:
+    """A gather is one only if it looks rows up in a table. Feature columns gather from the data."""
+    if "Gather" in node.op:
+        return not node.op.startswith("TensorArray") and node.inputs[0].node not in data
+    return any(word in node.op for word in _PRODUCTS)
