@@ -1,13 +1,15 @@
 """The recorder finds a model however it is named. That part needs no TensorFlow."""
 
 import shutil
+import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.migrate.recordings import recording
-from torchport.migrate.record_outputs import as_keras_file, find_model
+from torchport.migrate.record_outputs import as_keras_file, find_model, read_keras
 
 
 @pytest.mark.parametrize("form", ["zip", "tar", "gztar", "xztar"])
@@ -49,3 +51,24 @@ def test_keras_gets_the_ending_that_it_needs(tmp_path):
     packed = as_keras_file(find_model(str(tmp_path / "open"), str(tmp_path)), str(tmp_path))
     with zipfile.ZipFile(packed) as archive:
         assert archive.read("config.json") == (tmp_path / "open/config.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("file", "has_keras_2", "reader", "warns"),
+    [
+        ("nested-2-h5/model.h5", True, 2, False),
+        ("nested-2-h5/model.h5", False, 3, True),
+        ("nested-3-keras/model.keras", True, 3, False),
+    ],
+)
+def test_a_file_is_read_by_the_keras_that_wrote_it(
+    file, has_keras_2, reader, warns, monkeypatch, capsys
+):
+    def keras(major, **more):
+        return SimpleNamespace(models=SimpleNamespace(load_model=lambda *_, **__: major), **more)
+
+    monkeypatch.setitem(sys.modules, "tf_keras", keras(2) if has_keras_2 else None)
+    folder, name = file.split("/")
+    tensorflow = SimpleNamespace(keras=keras(3, ops=None))
+    assert read_keras(tensorflow, str(recording(folder) / name)) == reader
+    assert ("Install tf-keras" in capsys.readouterr().err) == warns

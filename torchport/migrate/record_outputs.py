@@ -9,6 +9,7 @@ and changes none of the model's files.
 """
 
 import argparse
+import contextlib
 import functools
 import glob
 import json
@@ -273,20 +274,43 @@ def as_keras_file(path: str, scratch: str) -> str:
     return path if path.endswith(KERAS) else shutil.copyfile(path, copy)
 
 
+def saved_by(path: str) -> str:
+    """The version of the Keras that wrote a file, or "" if the file does not say."""
+    try:
+        if keras_suffix(path) == ".keras":
+            with zipfile.ZipFile(path) as archive:
+                version = json.loads(archive.read("metadata.json"))["keras_version"]
+        else:
+            with __import__("h5py").File(path, "r") as file:
+                version = file.attrs["keras_version"]
+    except (ImportError, KeyError, OSError, ValueError, zipfile.BadZipFile):
+        return ""
+    return version.decode() if isinstance(version, bytes) else str(version)
+
+
 def read_keras(tensorflow: Any, path: str) -> Any:
-    """Keras 3 cannot read many of Keras 2's models, so `tf_keras` has a turn if it is there."""
-    try:
-        return tensorflow.keras.models.load_model(path, compile=False)
-    except Exception as error:  # what a configuration's fault raises differs with each layer
-        reason = str(error).strip().partition("\n")[0][:300]
-    try:
-        return __import__("tf_keras").models.load_model(path, compile=False)
-    except Exception:
-        raise fail(
-            f"Keras cannot make a model of {path} ({reason}). If it holds only weights or has "
-            "custom layers, build the model with its own code and export a SavedModel. If "
-            "another Keras wrote it, use that version, or install tf-keras."
-        ) from None
+    """Keras 3 reads many of Keras 2's models, but not all as they were meant, so it comes last."""
+    version, libraries, reasons = saved_by(path), [tensorflow.keras], []
+    is_misread = version.startswith("2.") and hasattr(tensorflow.keras, "ops")
+    with contextlib.suppress(ImportError):
+        libraries.insert(0 if is_misread else 1, __import__("tf_keras"))
+    for keras in libraries:
+        try:
+            model = keras.models.load_model(path, compile=False)
+        except Exception as error:  # what a configuration's fault raises differs with each layer
+            reasons.append(str(error).strip().partition("\n")[0][:300])
+            continue
+        if is_misread and keras is tensorflow.keras:
+            warn(
+                f"Keras {version} wrote this model, and Keras 3 is running it. That changes "
+                "hard_sigmoid and some masks, so a correct port may differ. Install tf-keras."
+            )
+        return model
+    raise fail(
+        f"Keras cannot make a model of {path} ({reasons[0]}). If it holds only weights or has "
+        "custom layers, build the model with its own code and export a SavedModel. If "
+        "another Keras wrote it, use that version, or install tf-keras."
+    )
 
 
 def load_keras(tensorflow: Any, path: str) -> RestoredModel:
@@ -600,7 +624,8 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
     wanted = [*outputs.values(), *named.values()]
     needed = upstream(wanted, {*feeds, *(tensor.name for tensor in inputs.values())})
     labels = {tensor.name: name for name, tensor in [*model.inputs.items(), *inputs.items()]}
-    for tensor in needed:
+    declared = {tensor.name: place for place, tensor in enumerate(model.inputs.values())}
+    for tensor in sorted(needed, key=lambda x: declared.get(x.name, len(declared))):
         is_source = tensor.op.type in SOURCES or tensor.name in labels
         if is_source and tensor.name not in feeds:
             inputs.setdefault(labels.get(tensor.name, short(tensor.name)), tensor)
