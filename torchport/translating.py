@@ -1,6 +1,7 @@
 """Translating what TensorFlow saved: into a folder of source and weights, or into a module."""
 
 import gc
+import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -237,7 +238,8 @@ def _translate(
 
 def _write_network(translation: Translation, folder: Path) -> None:
     (folder / "model.py").write_text(translation.source(), encoding="utf-8")
-    write_state(translation.state(), folder / WEIGHTS_FILE)
+    inputs = json.dumps(translation.parameters)  # for `torchport export` and `verify`
+    write_state(translation.state(), folder / WEIGHTS_FILE, torchport_inputs=inputs)
     (folder / "map.yaml").write_text(translation.map_text(), encoding="utf-8")
 
 

@@ -27,7 +27,7 @@ def test_a_pruned_run_is_translated_moved_and_trained_to_its_end(cli, tmp_path, 
         "nn.BatchNorm2d(8",
         "momentum=0.9",
         "not been compared with TensorFlow",
-        "--model port/model.py:load --batch-statistics",
+        "torchport verify port recording.npz --batch-statistics",
     ]:
         assert text in out
     shutil.rmtree("tf_run")

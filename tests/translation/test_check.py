@@ -54,7 +54,8 @@ def test_the_report_says_what_was_chosen_made_and_checked(tmp_path):
     assert "logits nn.Dense(16, 5) 85" in lines
     assert any("agree with an op-by-op translation at two sizes" in line for line in lines)
     assert any(line.startswith("This has not been compared with TensorFlow") for line in lines)
-    assert lines[-1].startswith("torchport verify ")
+    assert lines[-3].startswith("torchport verify ")
+    assert lines[-1].startswith("torchport export ")
 
 
 def test_the_report_says_when_there_was_no_check(tmp_path):

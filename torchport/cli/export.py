@@ -4,8 +4,9 @@ import argparse
 from typing import Any
 
 from torchport.cli.examples import make_example, parse_shape, read_examples
-from torchport.cli.factory import RUN_RECORD, resolve
+from torchport.cli.factory import RUN_RECORD, build_model, resolve
 from torchport.cli.mapping import add_mapping_options, mapping_options
+from torchport.cli.translated_folder import TranslatedFolder
 from torchport_compat.errors import ConfigError, printable
 from torchport_compat.paths import as_path, model_path, with_ending
 
@@ -14,7 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "path",
-        help="a model directory, a torchport or TensorFlow checkpoint, or a .safetensors file",
+        help="a folder from `torchport translate` or `torchport fit`; or, with --model, a "
+        "checkpoint or a .safetensors file",
     )
     add("-o", "--output", required=True, help="the .onnx file to write")
     add("--force", action="store_true", help="replace the output if it exists")
@@ -31,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group(
-        "example inputs (default: example_input_array, or the shapes that `torchport fit` saw)"
+        "example inputs (default: example_input_array, or the shapes that the folder records)"
     ).add_argument
     add(
         "--input-shape",
@@ -76,7 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _check_arguments(args)
+    port = _check_arguments(args)
     options = _without_none(
         dynamic_axes=dict(map(_parse_axes, args.dynamic_axes)),
         dynamic_batch=not args.fixed_batch,
@@ -89,7 +91,12 @@ def run(args: argparse.Namespace) -> None:
     )
     mapping = mapping_options(args)
     examples = _examples(args)
-    if args.model:
+    if port:
+        args.path, factory = port.files()
+        network = build_model(factory)
+        options["dynamic_axes"] = options["dynamic_axes"] or port.free_axes(args.input_names)
+        report = _export(network, args, examples or port.example_inputs(network), mapping, options)
+    elif args.model:
         report = _export(resolve(args.model), args, examples, mapping, options)
     else:
         from torchport.cli.saved_run import SavedRun, configured_module
@@ -140,8 +147,12 @@ def _export(
     return source.export(args.output, examples, checkpoint_path=args.path, **options)
 
 
-def _check_arguments(args: argparse.Namespace) -> None:
-    """Find every fault that needs no torch, before importing it takes seconds."""
+def _check_arguments(args: argparse.Namespace) -> TranslatedFolder | None:
+    """Find every fault that needs no torch, before importing it takes seconds.
+
+    Returns:
+        The translation at the path, if nothing else says what the module is.
+    """
     output, path = as_path(args.output), model_path(args.path)
     if output.suffix != ".onnx":
         raise ConfigError(f"The output must end in .onnx, and {output} does not.")
@@ -152,13 +163,17 @@ def _check_arguments(args: argparse.Namespace) -> None:
 
         open_checkpoint(path).close()  # it knows the other forms of a prefix, and what to suggest
     is_saved_run = ((path if path.is_dir() else path.parent) / RUN_RECORD).exists()
-    if (args.model and args.config) or not (args.model or args.config or is_saved_run):
+    has_module = args.model or args.config or is_saved_run
+    port = None if has_module else TranslatedFolder.find(path)
+    if (args.model and args.config) or not (has_module or port):
         raise ConfigError(
             "A checkpoint holds weights but no code. Name the module with either "
-            "--model file.py:factory or --config, the file given to `torchport fit`."
+            "--model file.py:factory or --config, the file given to `torchport fit`. If it is "
+            "TensorFlow's, you can instead export the folder that `torchport translate` writes."
         )
     if args.inputs and args.input_shape:
         raise ConfigError("Give either --input-shape or --inputs, not both.")
+    return port
 
 
 def _examples(args: argparse.Namespace) -> Any:

@@ -11,7 +11,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "path",
-        help="a model directory, a checkpoint with its .meta, a SavedModel or a frozen graph",
+        help="a model directory, a checkpoint with its .meta, a SavedModel, a frozen graph, or a "
+        "Keras model in an .h5 or .keras file",
     )
     add("-o", dest="folder", required=True, metavar="FOLDER", help="the folder to write")
     add("--input", action="append", metavar="TENSOR", help="an input tensor; repeat it, in order")

@@ -8,10 +8,11 @@ from typing import Any
 
 from torchport.cli.factory import build_model
 from torchport.cli.mapping import add_mapping_options, mapping_options
+from torchport.cli.translated_folder import TranslatedFolder
 from torchport_compat.errors import ConfigError, TorchportError, printable
 from torchport_compat.figures import image_format
 from torchport_compat.files import write_text
-from torchport_compat.paths import as_path
+from torchport_compat.paths import as_path, model_path
 from torchport_compat.printing import listed
 
 _RECORDER = "record_outputs.py"
@@ -19,7 +20,12 @@ _RECORDER = "record_outputs.py"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", nargs="?", help="a TensorFlow checkpoint, or a converted .ckpt or .safetensors")
+    add(
+        "path",
+        nargs="?",
+        help="a folder from `torchport translate`; or, with --model, a TensorFlow checkpoint or a "
+        "converted .ckpt or .safetensors",
+    )
     add(
         "recording",
         nargs="?",
@@ -72,10 +78,12 @@ def run(args: argparse.Namespace) -> None:
     if args.recorder:
         _write_recorder(as_path(args.recorder))
         return
-    if not (args.path and args.model):
+    port = TranslatedFolder.find(model_path(args.path)) if args.path and not args.model else None
+    if not ((port and args.recording) or (args.path and args.model)):
         raise ConfigError(
-            "Run `torchport verify CHECKPOINT RECORDING.npz --model file.py:factory`. To make the "
-            "recording, get the script with `torchport verify --recorder`."
+            "Run `torchport verify FOLDER RECORDING.npz` on a translation, or `torchport verify "
+            "CHECKPOINT RECORDING.npz --model file.py:factory`. To make the recording, get the "
+            "script with `torchport verify --recorder`."
         )
     outputs = args.outputs
     if outputs and any("=" in text for text in outputs):
@@ -91,22 +99,24 @@ def run(args: argparse.Namespace) -> None:
     from torchport.runtime import StepModule
     from torchport.runtime.weights import holds_torch_weights, load_weights
 
-    module = build_model(args.model)
     if not (args.recording or holds_graph(args.path)):
         raise ConfigError(f"{args.path} has no graph to compare with. Give a RECORDING.npz too.")
     recording = args.recording or args.path
     options = mapping_options(args)
     if holds_graph(recording):  # it is translated once, and the load need not compare with it too
         recording = record_graph(recording, args.inputs, outputs and list(outputs))
-        options |= {} if holds_torch_weights(args.path) else {"compare": False}
+        options |= {} if port or holds_torch_weights(args.path) else {"compare": False}
     else:
         recording = read_arrays(recording)
-    trains = isinstance(module, StepModule) and isinstance(recording, dict)
-    trains = trains and read_training(recording) is not None
+    trains = isinstance(recording, dict) and read_training(recording) is not None
+    if port:
+        args.path, args.model = port.files(training=trains and port.has_training)
+    module = build_model(args.model)
+    trains = trains and isinstance(module, StepModule)
     if args.plot and not trains:
         raise ConfigError(
             "--plot draws losses, so it needs a recording made with --train-op and --loss, and a "
-            "--model that trains, such as port/training.py:load."
+            "module that trains, such as a translation with a training.py."
         )
     examples = recorded_arguments(module, recording, args.inputs, channels_first, outputs)
     load_weights(module, args.path, examples, optimizers=trains, **options)

@@ -48,9 +48,11 @@ class NpzData(LightningDataModule):
                 )
                 y = None if labels is None else arrays[labels]
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            names = [*([features] if isinstance(features, str) else features), labels]
+            wanted = ", ".join(repr(name) for name in names if name is not None)
             raise ConfigError(
-                f"Cannot take {features!r} and {labels!r} from {path}: {error}. It must be an .npz "
-                "file of numeric arrays under those names."
+                f"Cannot take {wanted} from {path}: {error}. It must be an .npz file of numeric "
+                "arrays under those names, as numpy.savez writes."
             ) from error
         self._batches = array_input_fn(x, y, batch_size, shuffle=shuffle)
         if inputs:

@@ -46,8 +46,9 @@ def lift_checked(
     """
     plain, context = start(), start()
     if not (used := lift(context, (), progress)):
-        form = "layer by layer" if context.graph.keras else "op by op, with no layers"
-        return Lifted(context, Check(None, reason=f"the source is {form}"), [])
+        form = "the Keras model layer by layer" if context.graph.keras else "the graph op by op"
+        reason = f"the source follows {form}, so there is no rewrite to check"
+        return Lifted(context, Check(None, reason=reason), [])
     progress(CHECKS[0])
     # Where the inputs of the other functions cannot be guessed, the network's may be.
     for keys in dict.fromkeys([tuple(plain.program.results), (FORWARD,)]):

@@ -71,6 +71,7 @@ def choose(
         ConfigError: If a name is wrong, or a choice is not evident. It lists the candidates.
     """
     key, served = choose_signature(graph, signature)
+    origin = "the Keras model's" if graph.keras else f"the signature {key!r}"
     specs = {**served.outputs, **served.inputs}
     choice = Choice(names={spec.ref: name for name, spec in specs.items()})
 
@@ -103,14 +104,14 @@ def choose(
         if is_apart and is_asked:
             served = Signature({}, {})
         else:
-            choice.inputs, choice.reasons["inputs"] = tuple(offered), f"the signature {key!r}"
+            choice.inputs, choice.reasons["inputs"] = tuple(offered), origin
         if training and is_apart and not is_asked:
             flag = _flag("train-op", training.op)
             _note_no_training(choice, f"reads other inputs than the signature. Give {flag}")
             for_training = []
     if not outputs and served.outputs:
         choice.outputs = tuple(dict.fromkeys(spec.ref for spec in served.outputs.values()))
-        choice.reasons["outputs"] = f"the signature {key!r}"
+        choice.reasons["outputs"] = origin
     elif not outputs:
         _choose_outputs(graph, choice, modes, bool(inputs))
 
@@ -239,7 +240,7 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
     usable = [ref for ref in found if ref.node not in unreachable]
     is_frozen = not graph.variables  # freezing keeps only what the outputs need
     if (len(usable) == 1 and not choice.training and not choice.notes) or (usable and is_frozen):
-        choice.outputs, choice.reasons["outputs"] = tuple(usable), "nothing else reads them"
+        choice.outputs, choice.reasons["outputs"] = tuple(usable), "the ends of the graph"
         return
     found = [ref for ref in found if graph.spec(ref).shape != ()] or ([] if ends else found)
     found = list(dict.fromkeys([*ends, *found]))
@@ -260,7 +261,7 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
 
 def _choose_inputs(graph: Graph, choice: Choice, needed: Sequence[Ref]) -> None:
     found = [*choice.inputs, *needed]
-    reason = "the placeholders that are read"
+    reason = "the placeholders that are used"
     if pipelines := [graph.nodes[r.node] for r in needed if "Placeh" not in graph.nodes[r.node].op]:
         reason = "the outputs of the input pipeline"
         if not choice.inputs:  # a batch is what the pipeline gave, with what nothing reads

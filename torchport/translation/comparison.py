@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from torchport.translation.ir import FORWARD
+from torchport.translation.ir import FORWARD, Program, Value
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import Translation
-from torchport.translation.writing.model_file import WEIGHTS_FILE
 
+YOUR_BATCH = "your_batch.npz"
 # What each kind of switch is fed, for the graph to do what the network does after `eval()`.
 _IN_EVALUATION = {"training": False, "evaluation": True, "keep_prob": 1, "rate": 0}
 
@@ -40,13 +40,20 @@ def comparison_commands(translation: Translation, folder: Path) -> list[list[Any
         record += ["--outputs", *outputs]
     if feeds := dict(_feeds(translation)):
         record += ["--feed", *(f"{name}={json.dumps(value)}" for name, value in feeds.items())]
-    specs = [translation.specs[ref] for ref in arguments]
-    if any("float" not in (s.dtype or "") or s.shape is None or None in s.shape[1:] for s in specs):
-        record += ["--data", "your_batch.npz"]
-    verify = ["torchport", "verify", folder / WEIGHTS_FILE, "recording.npz"]
-    verify += ["--model", f"{folder / 'model.py'}:load"]
+    if not all(_takes_noise(translation.program, translation.program.inputs[x]) for x in arguments):
+        record += ["--data", YOUR_BATCH]
+    verify = ["torchport", "verify", folder, "recording.npz"]
     verify += ["--batch-statistics"] if translation.is_saved_in_training else []
     return [["torchport", "verify", "--recorder"], record, verify]
+
+
+def _takes_noise(program: Program, value: Value) -> bool:
+    """Whether the recorder can make an input up. Keras declares the ids of words as floats."""
+    is_cast = any(
+        op.kind == "Cast" and not op.outputs[0].is_float for op in program.users.get(value, ())
+    )
+    has_sizes = value.shape is not None and value.rank != 0 and None not in value.shape[1:]
+    return value.is_float and has_sizes and not is_cast
 
 
 def _feeds(translation: Translation) -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchport.translation.ir import Program, Value, uniform
 from torchport.translation.shapes import hints
+from torchport_compat.graph import Shape
 
 MOST_ELEMENTS = 2**26  # in one input
 
@@ -68,7 +69,8 @@ def draw(program: Program, inputs: Sequence[Value], guess: Guess, turn: int) -> 
     steps = min(steps, size) if guess.is_short else steps
     for index, value in enumerate(inputs):
         free = size * (guess.zoom if index else 1)
-        declared = _expected_shape(program, value)
+        declared = expected_shape(program, value)
+        declared = (None,) if declared is None else declared
         shape = [(free if axis else batch) if n is None else n for axis, n in enumerate(declared)]
         if guess.is_short and _is_long(value):
             shape[1] = size
@@ -86,11 +88,11 @@ def draw(program: Program, inputs: Sequence[Value], guess: Guess, turn: int) -> 
     return tensors
 
 
-def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
+def expected_shape(program: Program, value: Value) -> Shape:
     """The declared shape, with what the first layer says about its free axes."""
     shape: Any = value.shape
     if shape is not None and None not in shape[1:]:
-        return shape  # type: ignore[no-any-return]
+        return value.shape
     for op in program.users.get(value, ()):
         other: Any = op.inputs[-1]
         is_applied = op.inputs[0] is value and other is not value and other.shape
@@ -98,12 +100,12 @@ def _expected_shape(program: Program, value: Value) -> Sequence[int | None]:
             sizes = list(shape or (None,) * other.rank)
             axis = 1 if op.attrs.get("data_format", "").startswith("NC") else -1
             sizes[axis] = sizes[axis] or other.shape[-1 if op.attrs.get("transpose_b") else -2]
-            return sizes
+            return tuple(sizes)
         if is_applied and op.kind == "Reshape" and shape is None and uniform(other) != -1:
-            return [None if size == -1 else size for size in hints(other) or [-1]]
+            return tuple(None if size == -1 else size for size in hints(other) or [-1])
         if is_applied and op.kind == "Reshape" and (filled := _to_fit(shape, other)):
-            return filled
-    return (None,) if shape is None else shape
+            return tuple(filled)
+    return value.shape
 
 
 def _to_fit(shape: Any, target: Value) -> list[int | None] | None:

@@ -14,6 +14,7 @@ from torchport.translation import weights
 from torchport.translation.building import construct, run_source
 from torchport.translation.check import Check
 from torchport.translation.checked import CHECKS, Lifted, lift_checked
+from torchport.translation.examples import expected_shape
 from torchport.translation.ir import FORWARD, Program, Request, Value
 from torchport.translation.layers import Layer
 from torchport.translation.lifting.context import Context
@@ -30,7 +31,7 @@ from torchport.translation.writing.scheduling import Missing, Scheduler, find_mi
 from torchport.translation.writing.source import SourceFile, name
 from torchport.translation.writing.statements import Function, Local
 from torchport_compat.errors import TorchportError, printable
-from torchport_compat.graph import Graph, Ref, TensorSpec
+from torchport_compat.graph import Graph, Ref, Shape, TensorSpec
 from torchport_compat.mapping.plan import MappingPlan, Match
 from torchport_compat.mapping.rules import Rules, draft_map
 from torchport_compat.printing import counted, listed
@@ -57,6 +58,7 @@ class Translation:
     Attributes:
         arguments: The inputs that `forward` and each further function take.
         input_names: What the source calls each input.
+        shapes: What the declaration and the first layer say of each input's shape.
         masks: The mask of each pruned variable. The weights have it applied.
         check: What the self-check showed, or None if it was not asked for.
         is_saved_in_training: Whether the graph has its batch norms in training mode only.
@@ -68,6 +70,7 @@ class Translation:
     network: Network
     arguments: Mapping[str, Sequence[Ref]]
     input_names: Mapping[Ref, str]
+    shapes: Mapping[Ref, Shape]
     masks: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -80,6 +83,14 @@ class Translation:
         outputs = zip(self.request.outputs, self.program.results[FORWARD], strict=True)
         values = {**dict(outputs), **self.program.inputs}
         return {ref: TensorSpec(ref, value.dtype, value.shape) for ref, value in values.items()}
+
+    @property
+    def parameters(self) -> list[tuple[str, str, Shape]]:
+        """The name, the dtype and what is known of the shape of each argument of `forward`."""
+        return [
+            (self.input_names[ref], self.program.inputs[ref].dtype, self.shapes[ref])
+            for ref in self.arguments[FORWARD]
+        ]
 
     @property
     def missing(self) -> list[Missing]:
@@ -224,6 +235,7 @@ def translate_graph(
         network,
         arguments,
         input_names,
+        {ref: expected_shape(program, value) for ref, value in program.inputs.items()},
         masks,
         notes,
         warnings,

@@ -7,7 +7,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any, Self
 
-from torchport.translation.comparison import comparison_commands
+from torchport.translation.comparison import YOUR_BATCH, comparison_commands
 from torchport.translation.ir import FORWARD
 from torchport.translation.keras_training.plan import KerasTraining
 from torchport.translation.keras_training.summary import summarize_keras
@@ -115,15 +115,19 @@ class TranslationReport:
     def _next_steps(self) -> str:
         steps: dict[str, list[list[Any]]] = {}
         if self.comparison:
-            steps["To compare, run these commands. The second one needs TensorFlow."] = (
-                self.comparison
-            )
+            advice = "To compare, run these commands. The second one needs TensorFlow"
+            if any(YOUR_BATCH in words for words in self.comparison):
+                advice += ", and a few real examples that you saved with numpy.savez"
+            steps[f"{advice}."] = self.comparison
         if self.training:
             advice = (
                 "To continue training, fit `training.load()` with any Trainer, or add your data "
                 "and run:"
             )
             steps[advice] = [["torchport", "fit", "-c", self.folder / "fit.yaml"]]
+        steps["To export the network as ONNX:"] = [
+            ["torchport", "export", self.folder, "-o", "model.onnx"]
+        ]
         return "\n".join(
             printable(line)
             for advice, commands in steps.items()
