@@ -5,7 +5,6 @@ import torch
 
 from tests.export.exported import export
 from torchport import ops
-from torchport.export import ExportError
 
 
 class Decay(torch.nn.Module):
@@ -52,17 +51,3 @@ def test_control_flow_holds_at_other_sizes_and_values(net, operator, tmp_path, c
     for length, shift in [(1, 0), (6, 1), (6, -1), (9, -1.5)]:
         model.assert_matches(net(), torch.randn(3, length, 4) + shift)
     assert capfd.readouterr() == ("", "")
-
-
-class ReadsItsList(torch.nn.Module):
-    def forward(self, x):
-        states = [x[:, 0]]
-        for step in x.unbind(1):
-            states.append(states[0] + step)
-        return torch.stack(states)
-
-
-def test_what_onnx_cannot_do_in_a_loop_is_named(tmp_path):
-    with pytest.raises(ExportError, match=r"test_control_flow.py, line .* read in the loop"):
-        export(ReadsItsList(), tmp_path, torch.randn(2, 3, 4), {"x": [1]})
-    assert not list(tmp_path.iterdir())

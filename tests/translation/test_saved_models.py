@@ -66,7 +66,9 @@ def test_a_saved_model_gives_tensorflows_outputs_and_its_map_loads(saved, name, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["keras2-masked", "keras3-transformer", "module-scans"])
+@pytest.mark.parametrize(
+    "name", ["keras2-masked", "keras3-transformer", "module-lists", "module-scans"]
+)
 def test_a_saved_model_exports_with_its_free_sizes(saved, name, tmp_path):
     compare_export(saved / name, tmp_path)
 

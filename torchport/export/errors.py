@@ -1,5 +1,6 @@
 """The error of a failed export."""
 
+import contextlib
 import re
 import traceback
 from pathlib import Path
@@ -53,7 +54,7 @@ def untraceable(error: BaseException) -> ExportError:
 
 def _user_line(error: BaseException) -> str:
     """Where in the user's own code the error arose."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

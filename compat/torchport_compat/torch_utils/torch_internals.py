@@ -101,6 +101,11 @@ def check_input_axes(layer: BatchNormBase, input: Tensor) -> None:
     layer._check_input_dim(input)
 
 
+def count_writes(tensor: Tensor) -> int:
+    """How often a tensor, or a view of it, has changed in place. torch has no public counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this is a view of. Storages can be compared, but lead to no tensor."""
     return tensor._base

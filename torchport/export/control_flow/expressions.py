@@ -2,18 +2,20 @@
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import SymBool, SymInt, Tensor
 
-from torchport.export.control_flow import markers
-from torchport.export.control_flow.lists import StackedList
-from torchport.export.control_flow.markers import as_condition, as_tensor, settled
+from torchport.export.control_flow import carrying
+from torchport.export.control_flow.lists import StackedList, is_list
+from torchport.export.control_flow.markers import as_condition, as_size, as_tensor, settled
 from torchport.export.control_flow.source import contains
+from torchport.export.control_flow.variables import Variables
 
 _BINARY = {ast.BitAnd: "and_", ast.BitOr: "or_", ast.Mult: "mul"}
 _COMPARISONS = {
@@ -40,6 +42,14 @@ class Rewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
         return _helper(_choose, node, node.test, _later(node.body), _later(node.orelse))
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        if isinstance(choice := node.value, ast.IfExp) and isinstance(node.targets[0], ast.Name):
+            # As a statement, it is known which variables still hold a list that is chosen.
+            one, other = (ast.Assign(node.targets, x) for x in (choice.body, choice.orelse))
+            branch = ast.copy_location(ast.If(choice.test, [one], [other]), node)
+            return self.visit(ast.fix_missing_locations(branch))
+        return self.generic_visit(node)
 
     def visit_If(self, node: ast.If) -> ast.stmt:
         test = node.test
@@ -99,16 +109,26 @@ def _later(body: ast.expr) -> ast.expr:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
 
 
+def _pure(later: Any) -> Any:
+    """The value of an expression that the model may skip, and that so must change nothing."""
+    variables: Variables = later.__globals__
+    with variables.isolated({}, later.__code__.co_names):
+        return later()
+
+
 def _choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     if (holds := settled(condition)) is not None:
         return then() if holds else otherwise()
-    return markers.branch(condition, lambda: [then()], lambda: [otherwise()])[0]
+    (result,) = carrying.branch(condition, lambda: [_pure(then)], lambda: [_pure(otherwise)])
+    if isinstance(result, StackedList):
+        result.is_shared = True
+    return result
 
 
 def _logical(is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
     if (holds := settled(first)) is not None:
         return second() if holds == is_and else first
-    one, other = as_condition(first), as_condition(second())
+    one, other = as_condition(first), as_condition(_pure(second))
     return one & other if is_and else one | other
 
 
@@ -130,7 +150,7 @@ def _binary(name: str, left: Any, right: Any) -> Any:
 
 def _item(items: Any, index: Any) -> Any:
     if isinstance(index, SymInt) and isinstance(items, list | tuple):
-        return StackedList(len(items), torch.stack(items))[index]
+        return StackedList.of(items)[index]
     return items[_within(items, index) if isinstance(items, Tensor) else index]
 
 
@@ -151,12 +171,18 @@ def _call(function: Any, /, *args: Any, **keywords: Any) -> Any:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if isinstance(owner, Tensor) and name in _METHODS:
         return _METHODS[name](owner, *args, **keywords)
+    if args and is_list(args[0]) and name in LIST_COPIES and not isinstance(args[-1], int):
+        return LIST_COPIES[name](StackedList.of(args[0]), *args[1:])
     if args and isinstance(args[0], StackedList) and name in _ON_LISTS:
         return _ON_LISTS[name](*args, **keywords)
     if args and all(isinstance(x, int | float | SymInt | torch.SymFloat) for x in args):
         is_traced = not all(isinstance(x, int | float) for x in args)
         if is_traced and not keywords and function in _ON_NUMBERS:
             return _ON_NUMBERS[function](*args)
+    if function is torch.broadcast_shapes and any(
+        isinstance(size, SymInt) for shape in args for size in shape
+    ):
+        return _broadcast_shapes(*args)
     return function(*args, **keywords)
 
 
@@ -172,13 +198,26 @@ def _squeeze(x: Tensor, *dims: Any, **named: Any) -> Tensor:
     return x.squeeze(*dims, **named)
 
 
+def _broadcast_shapes(*shapes: Sequence[Any]) -> list[Any]:
+    """A trace cannot ask which of the sizes are 1."""
+    axes = zip_longest(*map(reversed, shapes), fillvalue=1)
+    sizes = (reduce(lambda a, b: torch.where(a == 1, b, a), map(as_tensor, x)) for x in axes)
+    return [*map(as_size, sizes)][::-1]
+
+
 def _range(*bounds: Any) -> Range:
     return Range(*((0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]))
 
 
 _METHODS: dict[str, Callable[..., Any]] = {"unbind": _unbind, "squeeze": _squeeze}
+# Translated models define these two, and `put`.
+LIST_COPIES: dict[str, Callable[..., Any]] = {
+    "scattered": StackedList.scattered,
+    "resized": StackedList.resized,
+}
 _ON_LISTS: dict[str, Callable[..., Any]] = {
-    "list": lambda items: items,
+    **LIST_COPIES,
+    "list": StackedList.of,
     "len": lambda items: items.length,
     "_len": lambda items: items.length,
     "stack": StackedList.stack,
@@ -186,7 +225,7 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     "cat": lambda items, dim=0: items.stack(dim - (dim < 0)).flatten(
         dim - (dim < 0), dim + (dim >= 0)
     ),
-    "put": StackedList.put,  # which translated models define
+    "put": StackedList.put,
 }
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     range: _range,

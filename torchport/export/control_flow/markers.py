@@ -41,6 +41,13 @@ def as_tensor(value: Any) -> Tensor:
     raise Unfollowable(f"a {type(value).__name__} changes in a branch or a loop")
 
 
+def as_size(value: Tensor) -> Any:
+    """A tensor that is known not to be negative, as a number."""
+    size = value.item()
+    assume(size >= 0)
+    return size
+
+
 def as_condition(value: Any) -> Tensor:
     return as_tensor(value).bool().reshape(())
 
@@ -65,8 +72,7 @@ def operator(
             stand_in = symbolic(
                 f"{DOMAIN}::Size", inputs[:1], {"number": number}, dtype=torch.int64, shape=[]
             )
-            shape[axis] = stand_in.item()
-            assume(shape[axis] >= 0)
+            shape[axis] = as_size(stand_in)
             places += [number, index, axis]
     attributes |= {"unknown_sizes": places} if places else {}
     dtypes = [spec.dtype for spec in results]
@@ -77,13 +83,19 @@ def branch(
     condition: Any, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
 ) -> list[Any]:
     """The values that one of two functions gives. They are tensors or numbers."""
-    start = [as_condition(condition)]
-    start = operator(f"{DOMAIN}::IfStart", start, [Spec(torch.bool, [])], number=next(_numbering))
-    values = list(then())
-    first, others = [*map(as_tensor, values)], otherwise()
-    second = [*map(as_tensor, others)]
+    return end_branch(start_branch(condition), then(), otherwise())
+
+
+def start_branch(condition: Any) -> Tensor:
+    inputs, results = [as_condition(condition)], [Spec(torch.bool, [])]
+    return operator(f"{DOMAIN}::IfStart", inputs, results, number=next(_numbering))[0]
+
+
+def end_branch(start: Tensor, values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """Choose between the results of two sides, which have both been traced since `start`."""
+    first, second = [*map(as_tensor, values)], [*map(as_tensor, others)]
     specs = [_common(*pair) for pair in zip(first, second, strict=True)]
-    results = operator(f"{DOMAIN}::IfEnd", [*start, *first, *second], specs) if specs else []
+    results = operator(f"{DOMAIN}::IfEnd", [start, *first, *second], specs) if specs else []
     return [_like(a, b, result=c) for a, b, c in zip(values, others, results, strict=True)]
 
 
@@ -105,8 +117,7 @@ def loop(turn: Turn, initial: Sequence[Any], going: Any, limit: Any) -> tuple[An
     while True:  # a state whose size changes is traced again, without that size
         types = [Spec(torch.int64, []), *specs]
         number, *states = operator(f"{DOMAIN}::LoopStart", inputs, types, number=next(_numbering))
-        index = number.item()
-        assume(index >= 0)
+        index = as_size(number)
         held = [_like(a, result=b) for a, b in zip(initial, states, strict=True)]
         going, values, collected = turn(index, held)
         following = [*map(as_tensor, values)]

@@ -2,13 +2,17 @@
 
 import ast
 import linecache
+import re
 from collections.abc import Sequence
+from copy import deepcopy
+from functools import lru_cache
 from types import FunctionType
 
 _NOT_FOLLOWED = (
     *(ast.With, ast.Try, ast.Match, ast.Global, ast.Nonlocal, ast.NamedExpr),
     *(ast.Yield, ast.YieldFrom, ast.Await),
 )
+_IN_PLACE = re.compile(r"[a-z]\w*_")  # as torch names such methods
 
 
 def body_of(function: FunctionType) -> list[ast.stmt] | None:
@@ -18,15 +22,17 @@ def body_of(function: FunctionType) -> list[ast.stmt] | None:
         return None
     # A model that was translated in memory has no file.
     text = scope.get("__source__") or "".join(linecache.getlines(code.co_filename, scope))
+    node = _definitions(text).get((code.co_name, code.co_firstlineno))
+    return None if node is None or contains(node.body, *_NOT_FOLLOWED) else deepcopy(node.body)
+
+
+@lru_cache(maxsize=8)
+def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     try:
         nodes = ast.walk(ast.parse(text))
     except SyntaxError:  # the file has changed since it was imported
-        return None
-    place = code.co_name, code.co_firstlineno
-    for node in nodes:
-        if isinstance(node, ast.FunctionDef) and (node.name, node.lineno) == place:
-            return None if contains(node.body, *_NOT_FOLLOWED) else node.body
-    return None
+        return {}
+    return {(node.name, node.lineno): node for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
 def contains(block: Sequence[ast.AST], *kinds: type[ast.AST]) -> bool:
@@ -46,7 +52,34 @@ def filled(block: Sequence[ast.AST]) -> set[str]:
             owners += [node.value] if is_written else []
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             owners += node.value.args[:2]  # a helper may do it
-    return {owner.id for owner in owners if isinstance(owner, ast.Name)}
+    names = {owner.id for owner in owners if isinstance(owner, ast.Name)}
+    nodes = [node for part in block for node in ast.walk(part) if isinstance(node, ast.Assign)]
+    renamings = [x for x in nodes if isinstance(x.value, ast.Name | ast.Tuple)]
+    for _ in renamings:  # after `a = b`, a write to `a` is one to `b`
+        names |= _names([x.value for x in renamings if assigned([x]) & names], ast.Load)
+    return names
+
+
+def augmented(block: Sequence[ast.AST]) -> set[str]:
+    """The variables whose tensors may change in place, as by `x += 1` or `x.add_(1)`."""
+    return {x.id for x in _changed_in_place(block) if isinstance(x, ast.Name)}
+
+
+def changes_attribute(block: Sequence[ast.AST]) -> bool:
+    """Whether `block` sets an attribute, or changes one in place."""
+    nodes = [node for part in block for node in ast.walk(part)]
+    places = _changed_in_place(block)
+    places += [x for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store)]
+    places += [x.value for x in nodes if isinstance(x, ast.Attribute) and x.attr == "append"]
+    return any(
+        isinstance(x.value if isinstance(x, ast.Subscript) else x, ast.Attribute) for x in places
+    )
+
+
+def _changed_in_place(block: Sequence[ast.AST]) -> list[ast.AST]:
+    nodes = [node for part in block for node in ast.walk(part)]
+    methods = [x for x in nodes if isinstance(x, ast.Attribute) and _IN_PLACE.fullmatch(x.attr)]
+    return [*(x.target for x in nodes if isinstance(x, ast.AugAssign)), *(x.value for x in methods)]
 
 
 def needed(block: Sequence[ast.stmt], later: set[str]) -> set[str]:

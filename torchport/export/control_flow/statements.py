@@ -2,18 +2,19 @@
 
 import ast
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import SymInt, Tensor, nn, sym_max
 
-from torchport.export.control_flow import markers
-from torchport.export.control_flow.expressions import HELPERS, Range, Rewriter
-from torchport.export.control_flow.lists import StackedList
+from torchport.export.control_flow import carrying, markers
+from torchport.export.control_flow.expressions import HELPERS, LIST_COPIES, Range, Rewriter
+from torchport.export.control_flow.lists import NotCollectable, StackedList, collecting, is_list
 from torchport.export.control_flow.markers import Unfollowable, settled
 from torchport.export.control_flow.source import assigned, body_of, contains, filled, needed
+from torchport.export.control_flow.variables import Variables
 from torchport.export.symbolic_len import is_users
 
 Jump = ast.Return | ast.Break | ast.Continue | None
@@ -24,13 +25,17 @@ _RESULT = "<result>"
 def has_control_flow(module: nn.Module) -> bool:
     """Whether following the module's statements could give more than a plain trace does."""
     kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    methods = (x for kind in kinds for x in vars(kind).values() if isinstance(x, FunctionType))
-    bodies = (body_of(x) for x in methods if is_users(x.__globals__) and x.__name__ != "__init__")
-    nodes = (node for body in bodies for part in body or () for node in ast.walk(part))
+    methods = [x for kind in kinds for x in vars(kind).values() if isinstance(x, FunctionType)]
     return any(
         isinstance(node, ast.If | ast.IfExp | ast.For | ast.While)
         or (isinstance(node, ast.Slice) and isinstance(node.upper, ast.Name))
-        for node in nodes
+        or (isinstance(node, ast.Attribute) and node.attr in ("item", "tolist"))
+        or (isinstance(node, ast.Name) and node.id in LIST_COPIES)
+        or (isinstance(node, ast.Name) and _loops(method.__globals__.get(node.id), method))
+        for method in methods
+        if is_users(method.__globals__) and method.__name__ != "__init__"
+        for part in body_of(method) or ()
+        for node in ast.walk(part)
     )
 
 
@@ -42,12 +47,21 @@ def follow_control_flow(module: nn.Module) -> None:
                 vars(layer)[name] = partial(_run, method.__func__, method.__self__)
 
 
+def _loops(value: Any, caller: FunctionType) -> bool:
+    """Whether this is a function with a loop, from the same file as `caller`."""
+    is_near = isinstance(value, FunctionType) and value.__globals__ is caller.__globals__
+    return is_near and contains(body_of(value) or (), ast.For, ast.While)
+
+
 def _run(function: FunctionType, /, *args: Any, **keywords: Any) -> Any:
     if (body := body_of(function)) is None:
         return function(*args, **keywords)
     arguments = inspect.signature(function).bind(*args, **keywords)
     arguments.apply_defaults()
-    variables = {**function.__globals__, **HELPERS, **arguments.arguments}
+    scope = function.__globals__
+    names = {node.id for part in body for node in ast.walk(part) if isinstance(node, ast.Name)}
+    followed = {x: partial(_run, scope[x]) for x in names if _loops(scope.get(x), function)}
+    variables = Variables({**scope, **followed, **HELPERS}, arguments.arguments)
     frame = _Frame(variables, function.__code__.co_filename)
     frame.run([Rewriter().visit(node) for node in body], {_RESULT})
     return variables.get(_RESULT)
@@ -56,7 +70,7 @@ def _run(function: FunctionType, /, *args: Any, **keywords: Any) -> Any:
 class _Frame:
     """One call's variables. Each method is told which of them are needed `later`."""
 
-    def __init__(self, variables: dict[str, Any], filename: str) -> None:
+    def __init__(self, variables: Variables, filename: str) -> None:
         self.variables, self.filename = variables, filename
 
     def run(self, block: Sequence[ast.stmt], later: set[str]) -> Jump:
@@ -65,25 +79,41 @@ class _Frame:
             if isinstance(node, ast.If | ast.For | ast.While):
                 rest = block[index + 1 :]
                 if isinstance(node, ast.If) and contains([node], ast.Return):
-                    return self._if(node, rest, later)
+                    return self._at(node, partial(self._if, node, rest, later))
                 after = needed(rest, later)
-                jump = (
-                    self._if(node, [], after)
-                    if isinstance(node, ast.If)
-                    else self._loop(node, after)
-                )
+                if isinstance(node, ast.If):
+                    jump = self._at(node, partial(self._if, node, [], after))
+                else:
+                    jump = self._at(node, partial(self._loop, node, after))
             elif isinstance(node, ast.Return):
                 self.variables[_RESULT], jump = node.value and self._value(node.value), node
             elif isinstance(node, ast.Break | ast.Continue):
                 jump = node
             else:
+                self._prepare_write(node)
                 exec(compile(ast.Module([node], []), self.filename, "exec"), self.variables)
             if jump:
                 return jump
         return None
 
+    def _at(self, node: ast.stmt, follow: Callable[[], Jump]) -> Jump:
+        """Call `follow` from the statement's own line, so that an error can name that."""
+        call = ast.copy_location(ast.Call(ast.Name("follow", ast.Load()), [], []), node)
+        code = compile(ast.Expression(ast.fix_missing_locations(call)), self.filename, "eval")
+        jump: Jump = eval(code, {"follow": follow})
+        return jump
+
     def _value(self, node: ast.expr) -> Any:
         return eval(compile(ast.Expression(node), self.filename, "eval"), self.variables)
+
+    def _prepare_write(self, node: ast.stmt) -> None:
+        """Stack a list that `node` writes to, if the inputs decide at which index."""
+        match node:
+            case ast.Assign(targets=[ast.Subscript(ast.Name(name), index)]) | ast.Expr(
+                ast.Call(args=[ast.Name("put"), ast.Name(name), index, _])
+            ) if is_list(self.variables.get(name)) and not isinstance(index, ast.Slice):
+                if isinstance(self._value(index), SymInt | Tensor):
+                    self.variables.stacked(name)
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         self.variables["<item>"] = value
@@ -96,21 +126,25 @@ class _Frame:
         if settled(condition) is not None or contains([node], ast.Raise):
             holds = settled(condition)
             return self.run(blocks[not (condition if holds is None else holds)], later)
-        if self._lists([node]):
-            raise Unfollowable("a list is filled in a branch")
-        before, jumps = dict(self.variables), []
-        returns = contains([node], ast.Return)
-        names = [_RESULT] if returns else sorted(assigned([node]) & later)
+        variables, jumps = self.variables, []
+        before, returns = dict(variables), contains([node], ast.Return)
+        changed = variables.changed_in([*blocks[0], *blocks[1]])
+        names = [_RESULT] if returns else sorted((assigned([node]) | changed) & later)
+        live, shared = needed(blocks[0], later) | needed(blocks[1], later), set()
 
         def take(block: Sequence[ast.stmt]) -> list[Any]:
-            self.variables.update(before)
-            jumps.append(self.run(block, later))
-            if not isinstance(jumps[-1], ast.Return if returns else type(None)):
+            variables.update(before)
+            with variables.isolated({x: before[x] for x in changed}, live):
+                jump = self.run(block, later)
+            if not isinstance(jump, ast.Return if returns else type(None)):
                 raise Unfollowable("a branch leaves its loop")
-            return [self.variables[name] for name in names]
+            jumps.append(jump)
+            shared.update(variables.sharing(names, later))
+            return [variables[name] for name in names]
 
-        results = markers.branch(condition, *(partial(take, block) for block in blocks))
-        self.variables.update(zip(names, results, strict=True))
+        results = carrying.branch(condition, *(partial(take, block) for block in blocks))
+        variables.update(before | dict(zip(names, results, strict=True)))
+        variables.protect(shared)
         return jumps[0]
 
     def _loop(self, node: ast.For | ast.While, later: set[str]) -> Jump:
@@ -170,41 +204,55 @@ class _Frame:
             if isinstance(node, ast.While)
             else later | needed(node.body, later) - assigned([node.target])
         )
-        names = sorted(assigned(node.body) & later)
-        lists = self._lists(node.body, stacking=True)
+        variables = self.variables
+        names = sorted(filled(node.body) - assigned(node.body))
+        # Collecting one item in each iteration is much faster than carrying the whole list.
+        lists = {name: variables.stacked(name) for name in names if is_list(variables.get(name))}
+        for items in lists.values():
+            if items.writes is not None:  # the loop around this one collects it
+                raise NotCollectable(items)
+        before = dict(variables)
+        while True:
+            try:
+                return self._trace_once(node, later, going, limit, item, lists)
+            except NotCollectable as error:
+                if error.items not in lists.values():
+                    raise
+                lists = {name: x for name, x in lists.items() if x is not error.items}
+                variables.update(before)
+
+    def _trace_once(
+        self,
+        node: ast.For | ast.While,
+        later: set[str],
+        going: Any,
+        limit: Any,
+        item: Any,
+        lists: dict[str, StackedList],
+    ) -> None:
+        variables, before = self.variables, dict(self.variables)
+        changed = variables.changed_in(node.body) - lists.keys()
+        names = sorted((assigned(node.body) | changed) & later)
+        shared = variables.sharing(names, later)
         written: list[tuple[StackedList, Any, bool]] = []
 
         def turn(index: Any, states: list[Any]) -> tuple[Any, list[Any], list[Tensor]]:
-            self.variables.update(zip(names, states, strict=True))
-            for items in lists:
-                items.writes = []
-            if isinstance(node, ast.For):
-                self._assign(node.target, item(index))
-            self._straight(node.body, later)
-            again = self._value(node.test) if isinstance(node, ast.While) else True
-            collected, written[:] = [], []
-            for items in lists:
-                writes, items.writes = items.writes or [], None
-                if len(writes) > 1:
-                    raise Unfollowable("an iteration of a loop writes to one list twice")
-                for place, value in writes:
-                    written.append((items, place, markers.is_same_size(place, index)))
-                    collected += [markers.as_tensor(0 if place is None else place), value]
-            return again, [self.variables[name] for name in names], collected
+            variables.update(before)
+            own = {x: before[x] for x in changed} | dict(zip(names, states, strict=True))
+            with variables.isolated(own, later), collecting(lists.values()) as writes:
+                if isinstance(node, ast.For):
+                    self._assign(node.target, item(index))
+                self._straight(node.body, later)
+                again = self._value(node.test) if isinstance(node, ast.While) else True
+            if variables.sharing(names, later) - shared and filled(node.body) & {*names}:
+                raise Unfollowable("two variables come to hold one list in a loop")
+            written[:] = [(x, place, markers.is_same_size(place, index)) for x, place, _ in writes]
+            pairs = ((markers.as_tensor(0 if at is None else at), x) for _, at, x in writes)
+            return again, [variables[name] for name in names], [x for pair in pairs for x in pair]
 
-        final, stacks = markers.loop(turn, [self.variables[name] for name in names], going, limit)
-        self.variables.update(zip(names, final, strict=True))
+        final, stacks = carrying.loop(turn, [before[name] for name in names], going, limit)
+        shared |= variables.sharing(names, later)
+        variables.update(before | dict(zip(names, final, strict=True)))
+        variables.protect(shared)
         for (items, place, in_order), *pair in zip(written, stacks[::2], stacks[1::2], strict=True):
             items.write_all(None if place is None else pair[0], pair[1], in_order)
-
-    def _lists(self, block: Sequence[ast.stmt], stacking: bool = False) -> list[Any]:
-        """The lists from before `block` that it writes to."""
-        names = sorted(filled(block) - assigned(block))
-        names = [x for x in names if isinstance(self.variables.get(x), list | StackedList)]
-        for name in names if stacking else ():
-            if isinstance(items := self.variables[name], list):
-                stacked = StackedList.of(items)
-                self.variables |= {key: stacked for key, x in self.variables.items() if x is items}
-            elif items.writes is not None:
-                raise Unfollowable("two nested loops fill the same list")
-        return [self.variables[name] for name in names]
