@@ -3,7 +3,7 @@
     python tools/check_exports.py [--parts public models ops] [--only NAME...] [--shard 1/2]
 
 The public models are the graphs in $TORCHPORT_SHARED. The others, and the cases of single ops, are
-the tests' fixtures. An op may be refused only if docs/export.md lists it.
+the tests' fixtures.
 """
 
 import argparse
@@ -20,15 +20,10 @@ sys.path.insert(0, str(ROOT))
 
 from tests.helpers.archives import FIXTURES, unpacked  # noqa: E402
 from tests.helpers.translations import compare_case_export, compare_export  # noqa: E402
-from torchport.export import ExportError  # noqa: E402
 
 # Recorded models that draw random numbers, or that do not translate
 APART = ("module-sampling", "module-table", "module-words", "holes-")
 PARTS = ("public", "models", "ops")
-# The cases that meet a limit which docs/export.md gives
-LIMITED = """BroadcastArgs-0 CombinedNonMaxSuppression-0 CombinedNonMaxSuppression-1
-    CombinedNonMaxSuppression-2 Mean-7 Mean-10 SpaceToBatchND-1 Sum-11 Transpose-4 Unique-2
-    UniqueWithCounts-2 module-lists module-loops""".split()  # noqa: SIM905
 
 
 def cases(part: str) -> list[Path]:
@@ -67,7 +62,7 @@ def main() -> int:
     warnings.filterwarnings("ignore", "The outputs .* are random")
     for part in options.parts:
         compare = compare_case_export if part == "ops" else compare_export
-        counts = dict.fromkeys(("exported", "refused as listed", "wrong"), 0)
+        counts = dict.fromkeys(("exported", "wrong"), 0)
         chosen = [case for case in cases(part) if case.name.startswith(tuple(options.only))]
         for case in chosen[options.shard]:
             start = time.perf_counter()
@@ -76,10 +71,8 @@ def main() -> int:
                     compare(case, Path(scratch))
                 counts["exported"] += 1
             except Exception as error:
-                is_known = isinstance(error, ExportError) and case.name in LIMITED
-                counts["refused as listed" if is_known else "wrong"] += 1
-                if not is_known:
-                    print(f"{case.name}: {' '.join(str(error).split())[:400]}", flush=True)
+                counts["wrong"] += 1
+                print(f"{case.name}: {' '.join(str(error).split())[:400]}", flush=True)
             if (seconds := time.perf_counter() - start) > options.slow:
                 print(f"{case.name} took {seconds:.0f} s", flush=True)
         print(f"{part}: {', '.join(f'{n} {what}' for what, n in counts.items())}", flush=True)

@@ -35,6 +35,12 @@ def test_an_op_that_onnx_lacks_exports_as_an_algorithm(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_suppression_by_class_exports_with_a_free_batch(tmp_path):
+    case = unpacked("translation/ops_tf2.tar.xz") / "CombinedNonMaxSuppression-0"
+    compare_case_export(case, tmp_path)
+
+
+@pytest.mark.slow
 def test_a_beam_search_exports(tmp_path):
     compare_export(unpacked(MODELS) / "rnn-beam-search", tmp_path)
 

@@ -11,11 +11,14 @@ from torch.onnx.ops import symbolic
 
 from torchport.export.algorithms import ALGORITHMS
 from torchport.export.complex_numbers import COMPLEX_FUNCTIONS
+from torchport.export.computed_axes import COMPUTED_AXES
 from torchport.export.control_flow import follow_control_flow
+from torchport.export.empty_tensors import EMPTY_TENSORS
 from torchport.export.errors import untraceable
 from torchport.export.functions import FUNCTIONS
 from torchport.export.packed_sequences import pack, pad, run_stock_layer
 from torchport.export.recurrent_operators import STOCK_KERNELS, run_cell, run_stock_kernel
+from torchport.export.sorting import SORTING
 from torchport.export.symbolic_len import use_symbolic_len
 from torchport.export.translated_ops import TRANSLATED_OPS
 from torchport.nn import RNN
@@ -55,6 +58,9 @@ def _with_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
         **FUNCTIONS,
         **ALGORITHMS,
         **COMPLEX_FUNCTIONS,
+        **COMPUTED_AXES,
+        **EMPTY_TENSORS,
+        **SORTING,
         **TRANSLATED_OPS,
         interpolate: _resize,
         pack_kernel: pack,

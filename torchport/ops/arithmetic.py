@@ -101,6 +101,7 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return torch.where(condition[(..., *[None] * (x.dim() - condition.dim()))], x, y)
 
 
+@replaceable
 def reduce(x: Tensor, how: str, dim: Ints, keepdim: bool = False) -> Tensor:
     """Reduce along some axes, with TensorFlow's rules.
 

@@ -182,6 +182,7 @@ def space_to_depth(x: Tensor, block: int, channels_first: bool = False) -> Tenso
     return torch.unflatten(x.unflatten(2, (-1, block)), 1, (-1, block)).transpose(2, 3).flatten(3)
 
 
+@replaceable
 def space_to_batch(x: Tensor, blocks: Sequence[int], paddings: Pairs) -> Tensor:
     """Split the spatial axes into blocks, and make each position in a block a batch of its own.
 
@@ -204,6 +205,7 @@ def space_to_batch(x: Tensor, blocks: Sequence[int], paddings: Pairs) -> Tensor:
     return x.permute(*within, 0, *across, *range(2 * count + 1, x.dim())).flatten(0, count)
 
 
+@replaceable
 def batch_to_space(x: Tensor, blocks: Sequence[int], crops: Pairs) -> Tensor:
     """The inverse of `space_to_batch`.
 

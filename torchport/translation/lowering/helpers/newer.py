@@ -52,17 +52,17 @@ def suppress_by_class(
     """Each image's best boxes with their scores and classes, padded with zeros, and their count."""
     classes = scores.shape[2]
     total = min(total, per_class * classes) if pad_per_class else total
-    images, counts = [], []
-    for own_boxes, own_scores in zip(boxes.expand(-1, -1, classes, -1), scores, strict=True):
-        rows = []
+    boxes, images, counts = boxes.expand(-1, -1, classes, -1), [], []
+    for image in range(len(scores)):
+        found = boxes.new_zeros(0, 6)
         for label in range(classes):
-            box, score = own_boxes[:, label], own_scores[:, label]
+            box, score = boxes[image, :, label], scores[image, :, label]
             kept = ops.non_max_suppression(box, score, per_class, overlap, threshold)
-            rows.append(F.pad(torch.column_stack([box, score])[kept], (0, 1), value=label))
-        found = torch.cat(rows)
-        found = found[found[:, 4].argsort(descending=True, stable=True)[:total]]
-        images.append(F.pad(found, (0, 0, 0, total - len(found))))
-        counts.append(found.new_full((), len(found), dtype=torch.int32))
+            rows = torch.column_stack([box, score, torch.full_like(score, label)])
+            found = torch.cat([found, rows[kept]])
+        found = found[found[:, 4].argsort(descending=True, stable=True)]
+        images.append(F.pad(found, (0, 0, 0, total))[:total])
+        counts.append(found.new_full((), min(len(found), total), dtype=torch.int32))
     best = torch.stack(images)
     corners = best[..., :4].clamp(0, 1) if clip else best[..., :4]
     return corners, best[..., 4], best[..., 5], torch.stack(counts)
