@@ -86,6 +86,24 @@ def test_the_layout_changes_only_the_rounding(between):
     assert all(parameter.is_contiguous() for parameter in fast.parameters())
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Conv2d(3, 1, 1), nn.Conv2d(1, 4, (3, 5), (1, 4), (1, 0))],
+        lambda: [nn.Conv2d(3, 4, (1, 6)), nn.ConvTranspose2d(4, 1, (3, 5), (1, 4), (1, 0))],
+        lambda: [nn.Conv2d(3, 6, 1, stride=2)],
+    ],
+    ids=["one channel across its width", "its transpose", "strided 1x1"],
+)
+def test_convolutions_that_torch_gets_wrong_in_that_layout_stay_contiguous(layers):
+    def net():
+        torch.manual_seed(0)
+        body = nn.Sequential(*layers(), nn.Flatten())
+        return nn.Sequential(body, nn.Linear(body(torch.ones(1, 3, 6, 6)).numel(), 4))
+
+    assert_same_weights(train(net()), train(net(), channels_last=False), atol=1e-5)
+
+
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_the_kernels_get_the_layout_that_was_asked_for(channels_last):
     layouts = set()

@@ -1,13 +1,11 @@
 """Convolutions and transposed convolutions with SAME padding at any stride."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from torchport.nn.conv_kernels import CONVOLVE, TRANSPOSE
 from torchport.nn.initializers import Initializer, initialize
 from torchport.nn.padding import (
     Ints,
@@ -20,53 +18,7 @@ from torchport.nn.padding import (
 )
 from torchport.nn.regularizers import Regularizer, add_regularizers
 from torchport_compat.errors import ConfigError
-from torchport_compat.torch_utils.torch_internals import ConvBase
-
-_WIDE_WINDOW = 15  # past this, oneDNN can be several times slower on a contiguous input
-
-
-def _arranged(
-    convolve: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Any, *settings: Any
-) -> Tensor:
-    """A 2-D convolution, of an input that is arranged as the CPU's kernels run fastest."""
-    if torch.compiler.is_compiling() or input.dim() != 4:
-        return convolve(input, weight, bias, *settings)
-    if weight.shape[3] > _WIDE_WINDOW and input.is_cpu and input.stride(1) > 1:
-        pixels = input.contiguous(memory_format=torch.channels_last)
-        return convolve(pixels, weight, bias, *settings).contiguous()
-    (_, stride), (_, padding), *_ = settings
-    if (weight.shape[3], input.shape[3], stride, padding) != (1, 1, 1, 0) or not input.is_cpu:
-        return convolve(input, weight, bias, *settings)
-    # TensorFlow code often spells a signal as one column, and the kernels work along rows.
-    turned = (x if isinstance(x, int) else x[::-1] for x in settings)
-    row = convolve(input.squeeze(3).unsqueeze(2), weight.mT, bias, *turned).squeeze(2)
-    if input.stride(1) == 1 < input.stride(3):
-        return row.mT.unsqueeze(2).movedim(3, 1)  # the strides by which torch knows channels-last
-    return row.unsqueeze(3).contiguous()
-
-
-_CONVOLVE: dict[int, Callable[..., Tensor]] = {
-    1: F.conv1d,
-    2: partial(_arranged, F.conv2d),
-    3: F.conv3d,
-}
-_TRANSPOSE: dict[int, Callable[..., Tensor]] = {
-    1: F.conv_transpose1d,
-    2: partial(_arranged, F.conv_transpose2d),
-    3: F.conv_transpose3d,
-}
-
-
-def safe_to_convolve(input: Tensor, window: Sequence[int], stride: Sequence[int]) -> Tensor:
-    """`input`, in a memory layout that the CPU's kernels handle.
-
-    In torch 2.13, the gradient of a strided 1x1 convolution corrupts the heap if the channels
-    are few and lie last in memory, as they do after `permute`.
-    """
-    is_at_risk = max(window) == 1 < max(stride) and input.shape[-len(window) - 1] < 16
-    if is_at_risk and input.is_cpu and not torch.compiler.is_exporting():
-        return input.clone(memory_format=torch.contiguous_format)
-    return input
+from torchport_compat.torch_utils.torch_internals import ConvBase, output_padding
 
 
 class _TensorFlowConv(ConvBase):
@@ -114,12 +66,16 @@ class Conv(_TensorFlowConv):
     """What `Conv1d`, `Conv2d` and `Conv3d` share."""
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        input = safe_to_convolve(input, self.kernel_size, self.stride)
-        if self.padding != "same":
-            return super()._conv_forward(input, weight, bias)
-        spans = window_spans(self.kernel_size, self.dilation)
-        margins = same_margins(input.shape[-len(spans) :], spans, self.stride)
-        return self._convolve_same(input, weight, bias, margins)
+        axes = len(self.kernel_size)
+        if self.padding == "same":
+            spans = window_spans(self.kernel_size, self.dilation)
+            margins = same_margins(input.shape[-axes:], spans, self.stride)
+            return self._convolve_same(input, weight, bias, margins)
+        padding = [0] * axes if isinstance(self.padding, str) else self.padding
+        if self.padding_mode != "zeros":
+            margins = [(amount, amount) for amount in padding]
+            input, padding = pad(input, margins, mode=self.padding_mode), [0] * axes
+        return CONVOLVE[axes](input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _convolve_same(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, margins: Margins
@@ -130,16 +86,13 @@ class Conv(_TensorFlowConv):
         else:
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             input, padding = pad(input, margins, mode=mode), [0] * axes
-        return _CONVOLVE[axes](
-            input, weight, bias, self.stride, padding, self.dilation, self.groups
-        )
+        return CONVOLVE[axes](input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_TensorFlowConv):
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         if not isinstance(self.padding, str):
-            output: Tensor = super().forward(input, output_size)
-            return output
+            return self._transpose(input, self.padding, output_padding(self, input, output_size))
         axes = len(self.kernel_size)
         spans = window_spans(self.kernel_size, self.dilation)
         sizes = self._output_sizes(input.shape[-axes:], spans, output_size)
@@ -152,13 +105,16 @@ class _ConvTranspose(_TensorFlowConv):
             extra = [max(step - span, 0) for step, span in zip(self.stride, spans, strict=True)]
         else:
             padding, extra = [0] * axes, [step - 1 for step in self.stride]
-        output = _TRANSPOSE[axes](
-            input, self.weight, self.bias, self.stride, padding, extra, self.groups, self.dilation
-        )
+        output = self._transpose(input, padding, extra)
         for axis, (cut, size) in enumerate(zip(cuts, sizes, strict=True), -axes):
             if output_size is not None or output.shape[axis] != size:
                 output = output.narrow(axis, cut, size)
         return output
+
+    def _transpose(self, input: Tensor, padding: Sequence[int], extra: Sequence[int]) -> Tensor:
+        return TRANSPOSE[len(self.kernel_size)](
+            input, self.weight, self.bias, self.stride, padding, extra, self.groups, self.dilation
+        )
 
     def _output_sizes(
         self, sizes: Sequence[int], spans: Sequence[int], output_size: Sequence[int] | None

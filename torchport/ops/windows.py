@@ -8,16 +8,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torchport.nn import pooling
-from torchport.nn.conv import safe_to_convolve
+from torchport.nn.conv_kernels import CONVOLVE, TRANSPOSE
 from torchport.nn.padding import Ints, Margins, pad, per_axis, same_margins, window_spans
 
 Padding = str | Sequence[Sequence[int]]
 
-_CONV: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
-_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 _MAX = {1: pooling.MaxPool1d, 2: pooling.MaxPool2d, 3: pooling.MaxPool3d}
 _AVERAGE = {1: pooling.AvgPool1d, 2: pooling.AvgPool2d, 3: pooling.AvgPool3d}
 
@@ -54,8 +51,7 @@ def conv(
     stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
     margins = _margins(x.shape[2:], weight.shape[2:], stride, dilation, padding)
     groups = int(x.shape[1]) // weight.shape[1]
-    x = safe_to_convolve(pad(x, margins), weight.shape[2:], stride)
-    y = _CONV[axes](x, weight, None, stride, 0, dilation, groups)
+    y = CONVOLVE[axes](pad(x, margins), weight, None, stride, [0] * axes, dilation, groups)
     return y if channels_first else y.movedim(1, -1)
 
 
@@ -94,7 +90,7 @@ def conv_transpose(
     stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
     groups = kernel.shape[-2] if depthwise else 1
     spare = [step - 1 for step in stride]  # the input may reach past its last window
-    y = _TRANSPOSED[axes](x, weight, None, stride, 0, spare, groups, dilation)
+    y = TRANSPOSE[axes](x, weight, None, stride, [0] * axes, spare, groups, dilation)
     margins = _margins(sizes, weight.shape[2:], stride, dilation, padding)
     for axis, (size, (before, _)) in enumerate(zip(sizes, margins, strict=True), 2):
         y = y.narrow(axis, before, size)

@@ -48,6 +48,41 @@ def has_script_code() -> bool:
     return bool(torch.jit._state._python_cu.get_functions())  # type: ignore[func-returns-value]
 
 
+def output_padding(layer: Any, input: Tensor, output_size: Sequence[int] | None) -> list[int]:
+    """What a transposed convolution adds to reach `output_size`. torch has no public way to ask."""
+    window = layer.kernel_size
+    settings = layer.stride, layer.padding, window, len(window), layer.dilation
+    return list(layer._output_padding(input, output_size, *settings))
+
+
+def is_plain_call(*operands: Tensor) -> bool:
+    """Whether no trace, mode, transform or subclass could see which CPU kernel a call takes."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(operands)
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided for x in operands)
+    )
+
+
+def unfolding_conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], pad: Sequence[int]
+) -> Tensor:
+    """A channels-last `F.conv2d` without oneDNN. The public switch for that affects all threads."""
+    # The kernel's gradient needs both operands dense, and their strides on axes of size 1 must
+    # tell the layout too, which only `to` sees to.
+    last = torch.channels_last
+    input, weight = (
+        x.contiguous(memory_format=last).to(x, memory_format=last) for x in (input, weight)
+    )
+    kernel = torch._C._nn.thnn_conv2d  # type: ignore[attr-defined]
+    output: Tensor = kernel(input, weight, weight.shape[2:], bias, stride, pad)
+    return output
+
+
 def makes_sparse_gradient(node: torch.autograd.graph.Node) -> bool:
     """Whether this is an embedding's or a gather's backward that was asked for a sparse result."""
     return any(getattr(node, name, False) for name in ("_saved_sparse", "_saved_sparse_grad"))

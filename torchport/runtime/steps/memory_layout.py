@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchport.nn.conv_kernels import needs_contiguous
+from torchport.nn.padding import per_axis
 from torchport_compat.torch_utils import torch_internals
 from torchport_compat.torch_utils.trees import tensors
 
@@ -48,7 +50,8 @@ class _ChannelsLast(Tensor):
             operands = list(tensors((args, kwargs)))
             plain = [x for x in operands if type(x) is not cls]
             # Autograd is off inside a custom Function, whose backward may need contiguous memory.
-            if function in _BLIND and torch.is_grad_enabled() and all(map(_is_ordinary, plain)):
+            is_blind = function in _BLIND and not _is_unsafe_convolution(function, args, kwargs)
+            if is_blind and torch.is_grad_enabled() and all(map(_is_ordinary, plain)):
                 result = function(*args, **kwargs)
                 if type(result) is Tensor and not any(result is x for x in plain):
                     _mark(result)
@@ -92,6 +95,16 @@ def _convert_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | Non
         converted.register_hook(Tensor.contiguous)
     _mark(converted)
     return (converted, *args[1:])
+
+
+def _is_unsafe_convolution(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if function not in (F.conv2d, F.conv_transpose2d):
+        return False
+    weight, stride, groups = (
+        args[position] if position < len(args) else kwargs.get(name, 1)
+        for position, name in [(1, "weight"), (3, "stride"), (6, "groups")]
+    )
+    return needs_contiguous(weight, per_axis(stride, 2), groups)
 
 
 def _is_ordinary(x: Tensor) -> bool:
