@@ -209,7 +209,7 @@ class TFOptimizer(Optimizer):
                 # Fused kernels walk raw memory, and on a CPU they never check its layout.
                 strides = parameter.stride()
                 if grad.stride() != strides:
-                    grad = _laid_out_like(parameter, grad)
+                    grad = _with_strides_of(parameter, grad)
                 for name in names:
                     if state[name].stride() != strides:
                         state[name] = _laid_out_like(parameter, state[name])
@@ -303,6 +303,12 @@ def _is_fusable(parameter: Tensor) -> bool:
             parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
         )
     )
+
+
+def _with_strides_of(parameter: Tensor, grad: Tensor) -> Tensor:
+    if parameter.is_contiguous() and grad.is_contiguous():  # they differ on axes of size 1 alone
+        return grad.as_strided(parameter.shape, parameter.stride())
+    return _laid_out_like(parameter, grad)
 
 
 def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
