@@ -85,3 +85,19 @@ def test_each_op_in_the_table_has_a_recorded_case(manual):
     }  # TensorFlow 1.15 no longer runs them
     assert listed - {name.partition("-")[0] for name in CASES + NEWER_CASES} == unrecordable
     assert len(listed) >= 200
+
+
+def test_the_sum_of_squares_has_the_plain_formulas_derivatives():
+    tensors = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3), ()]
+    ]
+    frozen = torch.ones(2, dtype=torch.float64)
+
+    def penalty(*own):
+        return ops.sum_of_squares([*own, frozen])
+
+    assert penalty(*tensors).item() == pytest.approx(
+        sum(x.square().sum().item() for x in tensors) + 2
+    )
+    assert torch.autograd.gradcheck(penalty, tensors)
+    assert torch.autograd.gradgradcheck(penalty, tensors)

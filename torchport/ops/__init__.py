@@ -17,6 +17,7 @@ from torchport.ops.arithmetic import (
     selu,
     shift_bits,
     sparse_matmul,
+    sum_of_squares,
     top_k,
     truncated_normal,
 )
@@ -143,6 +144,7 @@ __all__ = [
     "split",
     "stack_written",
     "stitch",
+    "sum_of_squares",
     "svd",
     "top_k",
     "truncated_normal",

@@ -1,7 +1,8 @@
 """Elementwise ops and reductions whose edges or gradients differ from torch's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,6 +100,37 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         [[1.0, 1.0], [0.0, 0.0]]
     """
     return torch.where(condition[(..., *[None] * (x.dim() - condition.dim()))], x, y)
+
+
+def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
+    """Add up the squares of all elements, as an L2 penalty does.
+
+    The gradient takes one pass over each tensor, where that of `x.square().sum()` takes three.
+
+    Args:
+        tensors: One or more tensors.
+
+    Returns:
+        The sum.
+
+    Example:
+        >>> sum_of_squares([torch.tensor([1.0, 2.0]), torch.tensor(3.0)])
+        tensor(14.)
+    """
+    total: Tensor = _SumOfSquares.apply(*tensors)  # type: ignore[no-untyped-call]
+    return total
+
+
+class _SumOfSquares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return torch.stack([(x * x).sum() for x in tensors]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        factor, pairs = 2 * gradients[0], zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
+        return tuple(x * factor if is_needed else None for x, is_needed in pairs)
 
 
 @replaceable

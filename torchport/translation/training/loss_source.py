@@ -167,16 +167,19 @@ class LossWriter:
 
 def penalty_method(writer: Writer, title: str, penalties: Sequence[Penalty]) -> ast.stmt:
     """A method that adds up penalties on the network's weights."""
-    body, terms = [], []
-    kinds = ["square" if penalty.power == 2 else "abs" for penalty in penalties]
-    names = Namespace().take_all([{"square": "squares", "abs": "sizes"}[k] for k in kinds])
-    for (scale, _, variables), kind, own in zip(penalties, kinds, names, strict=True):
+    body, terms, names = [], [], Namespace()
+    for scale, power, variables in penalties:
         chosen = writer.parameters({p: None for v in variables for p in writer.homes[v]})
         if chosen.template.startswith("[own for"):
-            body += writer.lines("weights = {}", chosen)
-            chosen = code("weights")
-        body += writer.lines(f"{own} = [weight.{kind}().sum() for weight in {{}}]", chosen)
-        terms.append(code(f"{{}} * torch.stack({own}).sum()", scale))
+            weights = name(names.take("weights"))
+            body += writer.lines("{} = {}", weights, chosen)
+            chosen = code("{}", weights)
+        if power == 2:
+            terms.append(code("{} * ops.sum_of_squares({})", scale, chosen))
+        else:
+            sizes = name(names.take("sizes"))
+            body += writer.lines("{} = [weight.abs().sum() for weight in {}]", sizes, chosen)
+            terms.append(code("{} * torch.stack({}).sum()", scale, sizes))
     body += writer.lines("return {}", _added(terms))
     return writer.block(f"def {title}(self) -> Tensor", body)
 
