@@ -6,6 +6,7 @@ held to TensorFlow's recorded outputs or loss.
 
 import argparse
 import json
+import logging
 import math
 import os
 import runpy
@@ -79,7 +80,7 @@ class Model:
     def __post_init__(self) -> None:
         self.case = json.loads((self.source / "case.json").read_text())
 
-    def arrays(self, file: str, prefix: str) -> list[np.ndarray]:
+    def arrays(self, file: str | Path, prefix: str) -> list[np.ndarray]:
         with np.load(self.source / file) as recorded:
             count = sum(key.startswith(prefix) for key in recorded)
             return [recorded[f"{prefix}{index}"] for index in range(count)]
@@ -134,23 +135,33 @@ def inference(model: Model) -> dict[str, float]:
         return model.race({"TensorFlow": model.tensorflow(), "torchport": ours})
 
 
-def training(model: Model) -> dict[str, float]:
-    port, train = model.cache / "training", model.case["train"]
+def training(model: Model) -> dict[str, float] | None:
+    """The times of a step, or None for a model that was saved without its training."""
+    port, is_keras = model.cache / "training", model.case["kind"] == "keras"
+    if not (train := model.case.get("train")) and not is_keras:
+        return None
     if not port.exists():
-        names = {key: train[key] for key in ("inputs", "loss", "fixed")}
-        names |= {"outputs": model.case["outputs"], "train_op": train["op"]}
+        names = {}
+        if train:
+            names = {key: train[key] for key in ("inputs", "loss", "fixed")}
+            names |= {"outputs": model.case["outputs"], "train_op": train["op"]}
         torchport.translate(model.source / model.case["path"], port, **names)
-    load = import_training(port).load
-    batch = tuple(map(torch.from_numpy, model.arrays("train.npz", "step0_in_")))
-    first_loss = np.load(model.source / "train.npz")["losses"][0]
+    if not (port / "training.py").exists():
+        return None
+    theirs, load = model.tensorflow(train=True), import_training(port).load
+    recording = (model.cache if is_keras else model.source) / "train.npz"
+    loss = model.peer.ask("record", recording) if is_keras else np.load(recording)["losses"][0]
+    batch = tuple(map(torch.from_numpy, model.arrays(recording, "step0_in_")))
+    if is_keras:  # it trains with dropout, so only its evaluation can be compared
+        np.testing.assert_allclose(load().eval().evaluate_batch(batch)["loss"].item(), loss, 1e-4)
 
     class Clock(StepCallback):
         def __init__(self) -> None:
             self.times: list[float] = []
 
         def on_step_end(self, trainer: Any, module: Any, step: int) -> None:
-            if not self.times:
-                np.testing.assert_allclose(float(module.last_loss), first_loss, rtol=1e-4)
+            if not self.times and not is_keras:
+                np.testing.assert_allclose(float(module.last_loss), loss, rtol=1e-4)
             self.times.append(model.now())
 
     def estimator(clock: Clock, steps: int) -> None:
@@ -171,7 +182,7 @@ def training(model: Model) -> dict[str, float]:
         return (clock.times[-1] - clock.times[1]) / calls
 
     ours = {"Estimator": partial(timed, estimator), "stock Trainer": partial(timed, trainer)}
-    return model.race({"TensorFlow": model.tensorflow(train=True), **ours})
+    return model.race({"TensorFlow": theirs, **ours})
 
 
 def onnx(model: Model) -> dict[str, float] | str:
@@ -259,6 +270,7 @@ def main() -> None:
         return
     torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)  # each Trainer introduces itself
     results: dict[str, dict[str, dict[str, float]]] = {part: {} for part in options.parts}
     print(f"{'':<32}the peer's time, torchport's, and their ratio")
     with ExitStack() as stack:
@@ -278,9 +290,9 @@ def main() -> None:
             (cache / name).mkdir(parents=True, exist_ok=True)
             model = Model(file.parent, cache / name, peers[major], options)
             for part in options.parts:
-                if part == "training" and "train" not in model.case:
-                    continue
                 times = {"inference": inference, "training": training, "onnx": onnx}[part](model)
+                if times is None:
+                    continue
                 print(f"{name:<22}{part:<10}{describe(times)}", flush=True)
                 if not isinstance(times, str) and counts(model, times):
                     results[part][name] = times

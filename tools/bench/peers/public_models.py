@@ -138,12 +138,28 @@ class FunctionModel:
         return convert.from_function(self.function, self.specs, opset=OPSET)[0]
 
 
-def load_keras(path):
+class KerasStep:
+    """A compiled Keras model's traced training step, on its recorded inputs."""
+
+    def __init__(self, folder, case):
+        self.model = load_keras(folder / case["path"], compile=True)
+        (x,), (y,) = (arrays(folder / "io.npz", f"b_{side}_") for side in ("in", "out"))
+        y = np.roll(y, 1)  # labels of the right kind, which the model does not yet predict
+        if "sparse" in str(getattr(self.model, "loss", None)):
+            y = y.argmax(-1)
+        self.batch = tf.constant(x), tf.constant(y)
+        self.function = tf.function(self.model.train_step)
+
+    def __call__(self):
+        return self.function(self.batch)
+
+
+def load_keras(path, compile=False):
     if zipfile.is_zipfile(path):
         import keras
     else:
         import tf_keras as keras
-    return keras.models.load_model(path, compile=False)
+    return keras.models.load_model(path, compile=compile)
 
 
 class Server:
@@ -159,7 +175,13 @@ class Server:
         if case["tensorflow"] == 1:
             self.model = SessionModel(folder, case, train, self.threads)
         else:
-            self.model = FunctionModel(folder, case)
+            self.model = (KerasStep if train else FunctionModel)(folder, case)
+
+    def record(self, path):
+        """Write a Keras model's batch as a graph's train.npz holds it, and return its test loss."""
+        x, y = self.model.batch
+        np.savez(path, step0_in_0=x, step0_in_1=y)
+        return float(self.model.model.test_step((x, y))["loss"])
 
     def time(self, calls, clock):
         """The mean seconds of a call, by the function of `time` that `clock` names."""
