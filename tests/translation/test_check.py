@@ -3,6 +3,7 @@
 import gc
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,6 +44,16 @@ def test_a_wrong_lift_is_dropped_and_the_others_stay(monkeypatch, tmp_path, temp
         report = translate_model(source, tmp_path)
     assert [layer.path for layer in report.layers] == ["conv1", "norm1", "logits"]
     assert_recorded_outputs(imported(tmp_path / "model.py").load(), source, report)
+
+
+def test_a_lift_is_kept_if_only_rounding_switches_its_relus(monkeypatch, tmp_path):
+    monkeypatch.setitem(driver.LIFTS, "activations", lift_relu_as("F.relu({} + 64.0 - 64.0)"))
+    graph = GraphBuilder()
+    tiny = graph.constant("tiny", np.float32(1e-6))
+    graph.add("Relu", "y", graph.add("Mul", "small", graph.placeholder("x", None, 4), tiny))
+    report = torchport.translate(graph.save(tmp_path / "graph.pb"), tmp_path / "port")
+    assert (report.check.passed, report.warnings) == (True, [])
+    assert "64.0" in (tmp_path / "port/model.py").read_text()
 
 
 def test_the_report_says_what_was_chosen_made_and_checked(tmp_path):

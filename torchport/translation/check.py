@@ -5,6 +5,7 @@ It shows that the lifts changed nothing. It cannot show that the op table is Ten
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -81,8 +82,11 @@ class _Run(NamedTuple):
 class Reference:
     """What the plain program gives: in evaluation at one size, and in training at another."""
 
-    def __init__(self, program: Program, inputs: Sequence[Value], plain: Subject) -> None:
+    def __init__(
+        self, program: Program, inputs: Sequence[Value], make_plain: Callable[[], Subject]
+    ) -> None:
         self.reason = ""
+        self._make_plain, plain = make_plain, make_plain()
         self._runs: list[_Run] = []
         self._calls = _SPARE_CALLS + 100 * len(program.ops)
         self._names = {parts[0].value: name for name, parts in plain.sources.items()}
@@ -118,22 +122,38 @@ class Reference:
         """Run another module of the same function."""
         if self._is_too_large:
             return Check(None, reason=self.reason)
-        outputs, gradients = [0.0], [0.0]
         try:
-            subject = make()
-            for expected in self._runs:
-                run = _run(subject, expected.inputs, expected.training, self._calls)
-                outputs += map(_output_error, run.outputs, expected.outputs)
-                gradients += self._gradient_errors(subject, run, expected)
+            worst = self._errors(make(), self._runs)
         except Exception as error:
             return Check(False, reason=f"they raised {_brief(error)}")
         if not self._runs:
             return Check(None, reason=self.reason)
+        if worst[0] <= OUTPUT_TOLERANCE and worst[1] > GRADIENT_TOLERANCE:
+            with suppress(Exception):  # not all source runs in float64
+                worst = worst[0], self._errors_in_float64(make)[1]
         shapes = tuple(tuple(tuple(x.shape) for x in run.inputs) for run in self._runs)
-        worst = max(outputs), max(gradients)
         passed = worst[0] <= OUTPUT_TOLERANCE and worst[1] <= GRADIENT_TOLERANCE
         reason = f"outputs differ by {worst[0]:.1e} and gradients by {worst[1]:.1e}"
         return Check(passed, shapes, *worst, "" if passed else reason)
+
+    def _errors(self, subject: Subject, runs: Sequence[_Run]) -> tuple[float, float]:
+        """The largest difference of an output, and of a gradient."""
+        outputs, gradients = [0.0], [0.0]
+        for expected in runs:
+            run = _run(subject, expected.inputs, expected.training, self._calls)
+            outputs += map(_output_error, run.outputs, expected.outputs)
+            gradients += self._gradient_errors(subject, run, expected)
+        return max(outputs), max(gradients)
+
+    def _errors_in_float64(self, make: Callable[[], Subject]) -> tuple[float, float]:
+        """A wrong gradient stays wrong, but the ReLUs that rounding switched now agree."""
+        plain, subject, runs = self._make_plain(), make(), []
+        plain.module.double()
+        subject.module.double()
+        for run in self._runs:
+            inputs = [x.double() if x.is_floating_point() else x for x in run.inputs]
+            runs.append(_run(plain, inputs, run.training, self._calls))
+        return self._errors(subject, runs)
 
     def _gradient_errors(self, subject: Subject, run: _Run, expected: _Run) -> list[float]:
         pairs = [(run.gradients[k], x) for k, x in expected.gradients.items() if isinstance(k, int)]

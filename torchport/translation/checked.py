@@ -56,7 +56,7 @@ def lift_checked(
         taken = {ref: joined.inputs[ref] for ref in needed_inputs(joined)[FORWARD]}
         arguments = {FORWARD: list(taken)}
         network = lay_out(joined, arguments, names, is_tidy=False)
-        reference = Reference(joined, list(taken.values()), _subject(network, plain, read))
+        reference = Reference(joined, list(taken.values()), partial(_subject, network, plain, read))
         if not reference.reason:
             break
     progress(CHECKS[1])
