@@ -252,6 +252,20 @@ def test_a_pickle_or_a_cut_file_is_refused(tmp_path):
             torchport.verify(nn.Linear(2, 1), tmp_path / "recording.npz")
 
 
+@pytest.mark.parametrize(("turns", "offset", "is_blamed"), [(24, 0, True), (2, 0.01, False)])
+def test_a_model_that_amplifies_rounding_is_told_from_a_wrong_one(turns, offset, is_blamed):
+    class Logistic(nn.Module):
+        def forward(self, x):
+            for _ in range(turns):
+                x = 4 * x * (1 - x)
+            return x
+
+    x = np.random.default_rng(0).random((4, 8), "float32")
+    report = torchport.verify(Logistic(), {"x": x, "y": Logistic()(x.astype(float)) + offset})
+    assert not report.passed
+    assert ("amplifies rounding" in report.cause) == is_blamed
+
+
 def test_the_command(cli, tmp_path):
     model = ["--model", f"{verify_ports.__file__}:ConvNet"]
     status, out, _ = cli("verify", RECORDED / "convnet", CONVNET, *model)

@@ -35,6 +35,7 @@ LAYER = re.compile(
     r"|Relu6?|LeakyRelu|Elu|Selu|Tanh|Sigmoid|Softplus|Softmax|(Resource)?Gather(V2)?"
     r"|TensorArrayGatherV3|TensorListStack"
 )
+NOISE = re.compile(r"Random|TruncatedNormal|Multinomial")
 SAMPLES = 64  # the elements of each variable that are followed through training
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))(?=[/\\]|$)", re.IGNORECASE)
 MODEL_FOLDER_SIGN = re.compile(r"checkpoint|.*\.(index|meta)|saved_model\.pb(txt)?")
@@ -750,6 +751,14 @@ def check_inference(again: Dict[str, Any], first: Dict[str, Any], needed: List[A
     for name in first:
         a, b = storable(first[name]), storable(again[name])
         if a.dtype.kind == "f" and not np.allclose(a, b, 1e-4, 1e-5, equal_nan=True):
+            drawn = [x.name for x in needed if NOISE.search(x.op.type)]
+            others = [x for x in drawn if "dropout" not in x.lower()]
+            if others:
+                raise fail(
+                    f"{name} changes from run to run, since it reads the random {others[0]}. Make "
+                    "that tensor an input, both here with --inputs and in the port. If it is "
+                    "dropout's, switch that off with --feed."
+                )
             raise fail(
                 f"{name} changes from run to run. Is dropout on? {remedy} Or feed its rate as 0."
             )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from torchport.migrate.verification.difference import (
 )
 from torchport.migrate.verification.experiments import Change, experiments
 from torchport.migrate.verification.pairing import TensorPair
+from torchport.migrate.verification.recording import Recorded
 
 _CLOSE = 1e-4
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -67,6 +69,27 @@ def is_rounding(pair: TensorPair) -> bool:
     value = pair.recorded.value
     is_measured = value.dtype.kind == "f" and math.isfinite(pair.difference.absolute)
     return is_measured and pair.difference.absolute < 1e-5 * float(np.abs(value).mean())
+
+
+def nudged(tensor: Recorded) -> Recorded:
+    """An input with its last bits changed. Whole numbers stay, since they may be indices."""
+    x = tensor.value
+    if x.dtype.kind != "f":
+        return tensor
+    return replace(tensor, value=np.where(x == np.round(x), x, np.nextafter(x, np.zeros_like(x))))
+
+
+def amplified_rounding(pair: TensorPair, again: TensorPair) -> str | None:
+    """The cause, if `nudged` inputs move the module's own result about as far as it is off."""
+    if pair.actual is None or again.actual is None or pair.actual.dtype.kind != "f":
+        return None
+    moved = difference(pair.actual, again.actual).absolute
+    if not pair.difference.absolute / 4 <= moved < math.inf:
+        return None
+    return (
+        f"The model amplifies rounding on these inputs: changing only their last bits moves its "
+        f"own result by {moved:.1e}. Record real inputs with --data, or raise the tolerance."
+    )
 
 
 def _not_comparable(pair: TensorPair) -> str | None:

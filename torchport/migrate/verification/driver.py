@@ -10,7 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchport.migrate.verification import running
-from torchport.migrate.verification.causes import is_rounding, likely_cause
+from torchport.migrate.verification.causes import (
+    amplified_rounding,
+    is_rounding,
+    likely_cause,
+    nudged,
+)
 from torchport.migrate.verification.difference import difference
 from torchport.migrate.verification.experiments import Change
 from torchport.migrate.verification.pairing import TensorPair, pair_layers, pair_outputs
@@ -103,10 +108,10 @@ def verify(
         pairs = pair_layers(inner, run, paths, tolerance)
         return pairs + pair_outputs(results, run, keys, run.channels_first or not has_maps)
 
-    def pairs_now() -> list[TensorPair]:
+    def pairs_now(given: list[Recorded] = fed) -> list[TensorPair]:
         """Run again, in the layout that was chosen. A change may well make the module fail."""
         try:
-            return paired(running.run_module(module, fed, run.channels_first, sizes))
+            return paired(running.run_module(module, given, run.channels_first, sizes))
         except Exception:
             return []
 
@@ -125,7 +130,7 @@ def verify(
             unused = unused_parameters(module, parameters, run.arguments, passes_now)
             report = replace(report, unused=tuple(unused))
         else:
-            report = replace(report, cause=_cause(report, pairs, run, pairs_now))
+            report = replace(report, cause=_cause(report, pairs, run, fed, pairs_now))
     if is_graph:
         note = "The reference is the graph's translation on random inputs, not TensorFlow itself."
         return replace(report, notes=(note, *report.notes), reference="the graph's translation")
@@ -195,16 +200,20 @@ def _cause(
     report: VerifyReport,
     pairs: list[TensorPair],
     run: running.ForwardPass,
-    pairs_now: Callable[[], list[TensorPair]],
+    fed: list[Recorded],
+    pairs_now: Callable[[list[Recorded]], list[TensorPair]],
 ) -> str | None:
     at = next(i for i, row in enumerate(report.comparisons) if row.status == "differs")
     pair, tolerance = pairs[at], report.tolerance
     if is_rounding(pair) and not _is_far_off(pairs, tolerance):
         return _RAISE_IT
+    for again in pairs_now([nudged(tensor) for tensor in fed])[at : at + 1]:
+        if cause := amplified_rounding(pair, again):
+            return cause
 
     def mends(change: Change) -> bool:
         with change():
-            return any(p.difference.error <= tolerance for p in pairs_now()[at : at + 1])
+            return any(p.difference.error <= tolerance for p in pairs_now(fed)[at : at + 1])
 
     earlier = run.activations[: pair.source.position + 1] if pair.source else []
     swapped = report.comparisons[at].kind == "output" and _other_output(pair, run, tolerance)
