@@ -31,6 +31,14 @@ def test_the_suggested_export_keeps_the_axes_that_tensorflow_left_free(cli, tmp_
         np.testing.assert_allclose(output, recorded[f"{size}_out_0"], atol=1e-4)
 
 
+def test_a_batch_size_that_the_graph_needs_stays_fixed(cli, tmp_path):
+    graph = GraphBuilder()
+    graph.add("Reshape", "y", graph.placeholder("x", 1, 4), graph.constant("shape", [2, 2]))
+    assert cli("translate", graph.save(tmp_path / "graph.pb"), "-o", "port")[0] == 0
+    status, out, _ = cli("export", "port", "-o", "model.onnx")
+    assert (status, "x [1, 4]" in out) == (0, True)
+
+
 def test_verify_replays_training_where_the_recording_has_it(cli):
     assert cli("demo", "--files-only", "-o", "digits")[0] == 0
     assert cli("translate", DATA / "tf_run", "-o", "port", "--no-check")[0] == 0

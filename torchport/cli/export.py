@@ -92,10 +92,14 @@ def run(args: argparse.Namespace) -> None:
     mapping = mapping_options(args)
     examples = _examples(args)
     if port:
+        from torchport.export.arguments import positional_examples
+
         args.path, factory = port.files()
         network = build_model(factory)
+        examples = positional_examples(network, examples or port.example_inputs(network))
         options["dynamic_axes"] = options["dynamic_axes"] or port.free_axes(args.input_names)
-        report = _export(network, args, examples or port.example_inputs(network), mapping, options)
+        options["dynamic_batch"] &= port.takes_any_batch(network, examples)
+        report = _export(network, args, examples, mapping, options)
     elif args.model:
         report = _export(resolve(args.model), args, examples, mapping, options)
     else:

@@ -54,24 +54,26 @@ class TranslatedFolder:
 
     def example_inputs(self, network: "nn.Module") -> tuple[Any, ...]:
         """Made-up arguments of the declared shapes, on which the network runs."""
-        from torchport_compat.torch_utils.state import dry_run
-
         remedy = "Give an example of each input with --input-shape or --inputs."
         if unknown := [name for name, _, shape in self.inputs if shape is None]:
             raise ConfigError(f"TensorFlow did not save the shape of {listed(unknown)}. {remedy}")
         for size in _FREE_SIZES:
-            shapes = [
-                Shape(name, _filled(shape, size), dtype) for name, dtype, shape in self.inputs
-            ]
+            shapes = [Shape(name, _filled(shape, size), kind) for name, kind, shape in self.inputs]
             examples = tuple(map(make_example, shapes))
-            try:
-                with dry_run(network, weights=False):
-                    network(*examples)
+            if not (fault := _fault(network, examples)):
                 return examples
-            except (RuntimeError, IndexError, ValueError) as error:
-                reason = str(error).partition("\n")[0]
         tried = listed([f"{shape.name} {shape.sizes}" for shape in shapes])
-        raise ConfigError(f"The network does not run on a made-up {tried} ({reason}). {remedy}")
+        raise ConfigError(f"The network does not run on a made-up {tried} ({fault}). {remedy}")
+
+    def takes_any_batch(self, network: "nn.Module", examples: tuple[Any, ...]) -> bool:
+        """False if the graph declares a batch size, and the network fails at twice that."""
+        import torch
+
+        shape = self.inputs[0][2] if self.inputs else None
+        if not shape or shape[0] is None:
+            return True
+        doubled = [torch.cat([x, x]) if x.shape[:1] == (shape[0],) else x for x in examples]
+        return not _fault(network, doubled)
 
     def free_axes(self, names: Sequence[str] | None = None) -> dict[str, list[int]]:
         """The free axes of the inputs that have any besides the first, under these new names."""
@@ -81,6 +83,20 @@ class TranslatedFolder:
             for name, (_, _, shape) in zip(names, self.inputs, strict=False)
             if shape and None in shape[1:]
         }
+
+
+def _fault(network: "nn.Module", arguments: Sequence[Any]) -> str:
+    """Why the network does not run on these arguments, or nothing if it does."""
+    import torch
+
+    from torchport_compat.torch_utils.state import dry_run
+
+    try:
+        with dry_run(network, weights=False), torch.no_grad():
+            network(*arguments)
+    except (RuntimeError, IndexError, ValueError) as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    return ""
 
 
 def _filled(shape: Sequence[int | None] | None, size: int) -> list[int]:
