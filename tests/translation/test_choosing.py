@@ -51,7 +51,7 @@ def test_several_training_ops_are_offered_and_a_loss_picks_one():
 
 
 @pytest.mark.parametrize(
-    "name", ["deep_q", "centre_loss", "penn_treebank", "actor_by_fed_gradient"]
+    "name", ["deep_q", "centre_loss", "penn_treebank", "actor_by_fed_gradient", "tagger"]
 )
 def test_the_output_is_the_prediction_and_no_target_or_hidden_layer(name):
     assert chosen(name)[1] == case_of(name)["outputs"]

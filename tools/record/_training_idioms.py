@@ -761,6 +761,18 @@ def critic_after_targets(p):
 
 
 @case
+def tagger(p):
+    """A CRF's likelihood, which branches on the length and loops over the steps."""
+    hidden = tf.layers.dense(p.input("x", [None, 4, 2]), 3, name="logits")
+    p.output = tf.reshape(hidden, [tf.shape(hidden)[0], -1, 3], "scores")  # of no known length
+    tags = tf.reshape(p.input("tags", [None, 4], tf.int32), [tf.shape(hidden)[0], -1])
+    lengths = p.input("extra_steps", [None], tf.int32) + 2
+    likelihoods, _ = tf.contrib.crf.crf_log_likelihood(p.output, tags, lengths)
+    p.loss = -tf.reduce_mean(likelihoods)
+    return momentum(0.05).minimize(p.loss)
+
+
+@case
 def worker(p):
     """A3C: a worker's gradients go to the shared network."""
     p.refused = "ApplyMomentum"

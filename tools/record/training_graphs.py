@@ -2,11 +2,14 @@
 
 Each folder of the archive has a checkpoint with its graph, `case.json`, `train.npz` with the next
 batches, their losses and the first output, and in `last/` the checkpoint after them. A case with
-"refused" cannot be carried on, and names the node that is to blame.
+"refused" cannot be carried on, and names the node that is to blame. Given names, it records
+only those.
 """
 
 import json
 import os
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -88,6 +91,9 @@ def record(name, build, folder):
 if __name__ == "__main__":
     tf.logging.set_verbosity(tf.logging.ERROR)
     root = Path(tempfile.mkdtemp())
-    for case_name, builder in CASES.items():
-        record(case_name, builder, root / case_name)
+    if sys.argv[1:]:
+        shutil.unpack_archive(str(TARGET), str(root))
+    for case_name in sys.argv[1:] or CASES:
+        shutil.rmtree(root / case_name, ignore_errors=True)
+        record(case_name, CASES[case_name], root / case_name)
     pack(root, TARGET)

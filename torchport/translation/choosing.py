@@ -16,6 +16,7 @@ from torchport_compat.graph import Graph, Ref, Signature, TensorSpec
 from torchport_compat.printing import first_lines, listed, table
 
 _MOST_CANDIDATES = 12
+_ONLY_NETWORK = "Only the network was translated. "
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Choice:
     def leave_training(self, error: Exception) -> None:
         """Go on without training that nobody asked for, and that failed."""
         self.training = self.compiled = None
-        self.warnings.append(f"Only the network was translated. {error}")
+        self.warnings.append(f"{_ONLY_NETWORK}{error}")
 
 
 def choose(
@@ -251,11 +252,14 @@ def _choose_outputs(graph: Graph, choice: Choice, modes: Collection[str], has_in
     if placeholders := needs(found):
         lines += ["They are computed from:", describe(graph, placeholders)]
     likeliest = min(
-        (usable or found)[:_MOST_CANDIDATES], key=lambda ref: len(needs([ref])), default="NAME"
+        (usable or found)[:_MOST_CANDIDATES],
+        key=lambda ref: (edges.is_in_loss(ref), len(needs([ref]))),
+        default="NAME",
     )
     flags = [_flag("output", likeliest), *(_flag("input", ref) for ref in choice.inputs)]
     flags += [_flag("train-op", choice.training.op)] if choice.training else []
     lines += ["Name any tensors with --output, as in:", _command(graph, flags), *choice.notes]
+    lines += [warning.removeprefix(_ONLY_NETWORK) for warning in choice.warnings]
     raise ConfigError("\n".join(lines))
 
 

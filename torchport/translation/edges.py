@@ -82,7 +82,7 @@ def predictions(graph: Graph, loss: Ref, inputs: Collection[Ref]) -> list[Ref]:
         for ref in node.inputs
         if ref.node in learned and ref.node not in compared
     ]
-    found = list(dict.fromkeys(found))
+    found = _before_branches(graph, found, learned)
     # The sigmoid's cross-entropy reads both the logits and terms that it made from them.
     later = downstream(graph, [n.name for ref in found for n in graph.consumers[ref.node]])
     found = [ref for ref in found if ref.node not in later or ref.node not in tail]
@@ -90,6 +90,33 @@ def predictions(graph: Graph, loss: Ref, inputs: Collection[Ref]) -> list[Ref]:
     read = [source.node for ref in found for source in graph.nodes[ref.node].inputs]
     hidden = graph.needed(read, controls=False)
     return [ref for ref in found if ref.node not in hidden]
+
+
+def _before_branches(graph: Graph, refs: list[Ref], learned: Collection[str]) -> list[Ref]:
+    """A tensor in a branch cannot be an output, so take what enters it, as a CRF's logits do."""
+    conds, loops = (
+        {name.rpartition("/")[0] + "/" for name, node in graph.nodes.items() if node.op == op}
+        for op in ("Merge", "LoopCond")
+    )
+    scopes, found, seen = tuple(conds - loops), list(dict.fromkeys(refs)), set(refs)
+    outside = []
+    for ref in found:
+        node = graph.nodes[ref.node]
+        is_result = node.op == "Merge" and node.name.rpartition("/")[0] + "/" in scopes
+        if sum(map(node.name.startswith, scopes)) <= is_result:
+            outside.append(ref)
+        else:
+            found += (new := [x for x in node.inputs if x.node in learned and x not in seen])
+            seen.update(new)
+    if outside == found:
+        return found
+    later = downstream(graph, [user.name for ref in outside for user in graph.consumers[ref.node]])
+    return [ref for ref in outside if ref.node not in later]
+
+
+def is_in_loss(ref: Ref) -> bool:
+    """Whether a tensor's scope says that it is a part of a loss."""
+    return bool(_OF_A_LOSS.search(ref.node))
 
 
 def _is_prediction(graph: Graph, ref: Ref) -> bool:
@@ -168,7 +195,8 @@ def first_numbers(graph: Graph, outputs: Collection[Ref]) -> list[Ref]:
     needed = graph.needed([ref.node for ref in outputs], controls=False)
     texts = [name for name in needed if is_source(graph.nodes[name])]
     data = downstream(graph, texts, _SIZES) & needed
-    learned = downstream(graph, [name for name in data if _is_layer(graph.nodes[name], data)])
+    layers = [name for name in data if _is_layer(graph.nodes[name], data)]
+    learned = downstream(graph, [*layers, *(x.name for x in weighted_ops(graph, needed, data))])
     nodes = [node for node in graph.nodes.values() if node.name in data]
     read = [ref for node in nodes if node.name in learned for ref in node.inputs]
     found = {ref: None for ref in read if ref.node in data and ref.node not in learned}
