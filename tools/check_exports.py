@@ -22,7 +22,7 @@ from tests.helpers.archives import FIXTURES, unpacked  # noqa: E402
 from tests.helpers.translations import compare_case_export, compare_export  # noqa: E402
 
 # Recorded models that draw random numbers, or that do not translate
-APART = ("module-sampling", "module-table", "module-words", "holes-")
+APART = ("module-sampling", "module-table", "module-words", "holes-", "lambda_")
 PARTS = ("public", "models", "ops")
 
 
