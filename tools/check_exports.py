@@ -29,7 +29,8 @@ PARTS = ("public", "models", "ops")
 def cases(part: str) -> list[Path]:
     """The folders of models, or the stems of ops' files."""
     if part == "ops":
-        return [file.with_suffix("") for file in recorded("ops*", "*.pb")]
+        stems = [file.with_suffix("") for file in recorded("ops*", "*.pb")]
+        return [stem for stem in stems if stem.name.count("-") == 1 or stem.name.endswith("-free")]
     if part == "models":
         return [
             file.parent

@@ -54,7 +54,8 @@ TEXT = """# Translated ops and layers
 The tests hold each op on tensors of numbers to outputs and gradients recorded from TensorFlow
 1.15 or 2, and the lists, branches and loops to whole recorded models. The exceptions are `TopK` and
 `BatchNormWithGlobalNormalization`, which 1.15 no longer runs. `tools/fuzz/translations.py`
-compares random graphs.
+compares random graphs, or with `--ops` single ops on zeros, ties, infinities, empty tensors,
+shifted indices and other dtypes.
 
 ## Where they differ
 
@@ -67,7 +68,22 @@ compares random graphs.
   TensorFlow rounds that probability to 0.
 - `Dequantize` works on stored weights only. Graphs that compute in eight bits are refused.
 - Ops on strings and the GPU-only `CudnnRNN` have no translation.
-- Arithmetic on `uint16` and `uint32` is done in `int64`. torch has hardly any for `uint64`.
+- Arithmetic and comparisons on `uint16` and `uint32` are done in `int64`. Many other ops on those
+  types, and nearly all on `uint64`, raise torch's error when they run.
+- So do linear algebra, `AvgPool3D` and the gradient of `BesselI1e` in `float16`, and
+  `EuclideanNorm` of integers.
+- An empty batch raises an error in a Fourier transform, in a `Max` or `Min` across the batch, and
+  in a `Reshape` that has both a 0 and a -1, unless that only flattens each example. Other empty
+  axes, such as the channels, also raise one in pools, convolutions, losses, decoders and the `Mean`
+  of integers.
+- Where TensorFlow's gradient is NaN or infinite, as for `Cumprod` at 0, torch's may be finite.
+  Infinite inputs and the poles of `Digamma` may give NaN in one and an infinity in the other.
+- Among equal scores, `CTCBeamSearchDecoder` may choose another path. `Svd` may choose other vectors
+  for equal values.
+- At a tie, `MaxPool3D` and `RGBToHSV` divide the gradient in another way. `DynamicStitch` gives
+  none to a row that it overwrites.
+- Where TensorFlow 1.15 and 2 differ, the translation follows 2: `Mean` of `uint8` does not
+  overflow, `TruncateDiv` truncates floats, and `NonMaxSuppression` takes the first of equal scores.
 - An op with a setting that cannot be translated is refused, and the message names the setting.
 """
 

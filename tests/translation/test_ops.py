@@ -14,6 +14,7 @@ from torchport import ops
 ARCHIVE = "translation/ops.tar.xz"
 NEWER = "translation/ops_tf2.tar.xz"
 HARD = "translation/ops_hard.tar.xz"
+VARIED = "translation/ops_varied.tar.xz"
 CASES, NEWER_CASES, HARD_CASES = (
     [name.removesuffix(".pb") for name in folders_in(archive) if name.endswith(".pb")]
     for archive in (ARCHIVE, NEWER, HARD)
@@ -39,6 +40,36 @@ def test_a_newer_op_gives_tensorflows_outputs_and_gradients(name):
 @pytest.mark.parametrize("name", HARD_CASES)
 def test_an_op_gives_tensorflows_outputs_on_hard_inputs(name):
     compare_case(unpacked(HARD) / name)
+
+
+@pytest.mark.parametrize(
+    "edge",
+    ["free", "ties", "masked", "zeros", "infinite", "no_rows", "below", "above", "int32", "*int8"],
+)
+def test_the_ops_give_tensorflows_outputs_and_gradients_at_an_edge(edge):
+    """tools/record/varied_ops.py says what each edge is."""
+    files = sorted(unpacked(VARIED).glob(f"*-{edge}.pb"))
+    assert files
+    for file in files:
+        try:
+            compare_case(file.with_suffix(""))
+        except Exception as error:
+            error.add_note(f"in the case {file.stem}")
+            raise
+
+
+@pytest.mark.parametrize("labels", [[0, -1], [2, 0]])
+def test_ctc_refuses_the_labels_that_tensorflow_refuses(labels):
+    indices, lengths = torch.tensor([[0, 0], [0, 1]]), torch.tensor([4])
+    with pytest.raises(ValueError, match="CTC labels must be from 0 to 1"):
+        ops.ctc_loss(torch.zeros(4, 1, 3), indices, torch.tensor(labels), lengths)
+
+
+@pytest.mark.parametrize("function", [ops.sqrt, ops.rsqrt, ops.reciprocal])
+def test_a_root_has_second_derivatives(function):
+    x = torch.tensor([0.5, 2.0, 3.0], dtype=torch.float64, requires_grad=True)
+    gradient = torch.tensor([1.0, 0.0, -2.0], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(function, x, gradient)
 
 
 @pytest.mark.parametrize("name", RANDOM)

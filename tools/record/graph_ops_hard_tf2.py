@@ -1,4 +1,7 @@
-"""Record hard inputs for the ops that an ONNX export computes by an algorithm of its own."""
+"""Record hard inputs for the ops that an ONNX export computes by an algorithm of its own.
+
+A few other cases show which rules of TensorFlow 1.15 its successor keeps.
+"""
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -44,6 +47,10 @@ built(
     gradients=False,
 )
 
+# The blank and higher numbers pad a row.
+padded = np.where(np.isin(np.arange(len(labels)), [2, 8, 9]), [3] * 9 + [7, 3], labels)
+built("CTCLoss", loss, noise(6, 4, 4), places, np.int32(padded), i32(5, 6, 6, 1))
+
 # Without a search for pivots, the first of these divides by 0, and the second by nearly 0.
 PIVOTS = f32([[0, 2, 1], [0, 0, 3], [4, 1, 0]], [[1e-20, 1, 2], [1, 1, 0], [3, 0, 1]])
 forward("MatrixInverse", PIVOTS)
@@ -78,6 +85,25 @@ logarithm("Igamma", f32(0.01, 20, 5, 30), f32(1e-9, 2, 40, 30))
 logarithm("Igammac", f32(0.01, 0.5, 5, 30), f32(0.5, 60, 40, 31))
 for order in (0.0, 1.0, 3.0):
     forward("Polygamma", f32(0.5, 1, 7.25, 1000), a=order)
+
+
+def contrast(x):
+    """Each point's distance from itself is 0, where the slope of the root is infinite."""
+    return tf.norm(x[:, None] - x, axis=-1) * (1 - tf.eye(tf.shape(x)[0]))
+
+
+built("Sqrt", contrast, noise(3, 2))
+built("Sqrt", lambda x: tf.gradients(tf.sqrt(x) * x, x), f32(0.25, 2, 9))
+case("Mean", np.uint8([200, 200, 7]), axis=0)
+case("TruncateDiv", f32(7, -7), f32(2, 2))
+forward(
+    "NonMaxSuppressionV2",
+    np.float32(np.arange(20).reshape(5, 4)),
+    f32(*[1] * 5),
+    max_output_size=4,
+    iou_threshold=0.5,
+)
+built("Pow", tf.pow, f32(-2, -0.5, 0, 3), f32(2, -3, 2, 0.5))
 
 EDGES = f32(0, -0.0, 1, -1, 2 - 2**-23, 2**-126, 3.4028235e38, np.inf, -np.inf, np.nan)
 for dtype in (tf.int32, tf.int16, tf.uint8):

@@ -1,5 +1,6 @@
 """The arithmetic of TensorFlow's SAME padding, in one place."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,4 +62,6 @@ def is_symmetric(margins: Margins) -> bool:
 def pad(input: Tensor, margins: Margins, value: float = 0.0, mode: str = "constant") -> Tensor:
     """Add the margins to the last axes of `input`."""
     amounts = [amount for margin in reversed(margins) for amount in margin]
+    if value == -math.inf and not input.is_floating_point():
+        value = torch.iinfo(input.dtype).min
     return F.pad(input, amounts, mode, value if mode == "constant" else None)

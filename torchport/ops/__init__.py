@@ -67,6 +67,7 @@ from torchport.ops.rearranging import (
     split,
     stack_written,
 )
+from torchport.ops.roots import reciprocal, rsqrt, sqrt
 from torchport.ops.sequences import ctc_greedy_decode, gather_tree, mfcc, spectrogram
 from torchport.ops.sparse import fill_empty_rows, sparse_reshape
 from torchport.ops.windows import (
@@ -122,11 +123,13 @@ __all__ = [
     "nth_element",
     "one_hot",
     "pad",
+    "reciprocal",
     "reduce",
     "resize_area",
     "resize_bicubic",
     "reverse_sequence",
     "rgb_to_hsv",
+    "rsqrt",
     "scatter_nd",
     "segment_reduce",
     "select",
@@ -142,6 +145,7 @@ __all__ = [
     "sparse_to_dense",
     "spectrogram",
     "split",
+    "sqrt",
     "stack_written",
     "stitch",
     "sum_of_squares",

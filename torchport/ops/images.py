@@ -192,13 +192,15 @@ def hsv_to_rgb(x: Tensor) -> Tensor:
     return torch.mul(1 - saturation + saturation * pure.clamp(0, 1), value)
 
 
-def adjust_colours(x: Tensor, hue: Tensor | float = 0, saturation: Tensor | float = 1) -> Tensor:
+def adjust_colours(
+    x: Tensor, hue: Tensor | float = 0, saturation: Tensor | float | None = None
+) -> Tensor:
     """Shift the hue of RGB images, and scale their saturation.
 
     Args:
         x: Images with three channels on the last axis.
         hue: The shift, as a fraction of the colour circle.
-        saturation: The factor for the saturation.
+        saturation: The factor for the saturation, if any.
 
     Returns:
         The adjusted RGB images.
@@ -207,9 +209,15 @@ def adjust_colours(x: Tensor, hue: Tensor | float = 0, saturation: Tensor | floa
         >>> adjust_colours(torch.tensor([1.0, 0.0, 0.0]), hue=0.5)
         tensor([0., 1., 1.])
     """
+    if isinstance(hue, Tensor) or hue:
+        # A shift keeps each pixel's least and greatest channel, even if they are negative.
+        least = x.amin(-1, keepdim=True)
+        angle, strength, value = rgb_to_hsv(x - least).unbind(-1)
+        x = hsv_to_rgb(torch.stack([(angle + hue) % 1, strength, value], -1)) + least
+    if saturation is None:
+        return x
     angle, strength, value = rgb_to_hsv(x).unbind(-1)
-    adjusted = [(angle + hue) % 1, (strength * saturation).clamp(0, 1), value]
-    return hsv_to_rgb(torch.stack(adjusted, -1))
+    return hsv_to_rgb(torch.stack([angle, (strength * saturation).clamp(0, 1), value], -1))
 
 
 def _grid(x: Tensor, old: int, new: int, align_corners: bool) -> tuple[Tensor, Tensor]:

@@ -205,11 +205,12 @@ def segment_reduce(x: Tensor, ids: Tensor, how: str, count: int | None = None) -
     shape, index = [size + 1, *rows.shape[1:]], ids.expand_as(rows)
     if how in ("amax", "amin"):
         result = rows.new_full(shape, extreme(x.dtype, how)).scatter_reduce(0, index, rows, how)
-        empty = 0
-        if count is not None:
-            limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
-            empty = limits.min if how == "amax" else limits.max  # type: ignore[assignment]
-        return torch.where(members > 0, result, empty)[:size]
+        if count is None:
+            return torch.where(members > 0, result, 0)[:size]
+        if x.is_floating_point():  # TensorFlow starts its search at the last finite number
+            last = torch.finfo(x.dtype).min if how == "amax" else torch.finfo(x.dtype).max
+            result = torch.where(result == extreme(x.dtype, how), last, result)
+        return result[:size]
     if how == "prod":
         return rows.new_ones(shape).scatter_reduce(0, index, rows, how)[:size]
     result = rows.new_zeros(shape).scatter_add(0, index, rows)

@@ -112,7 +112,7 @@ def ctc_loss(logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -
     Args:
         logits: `[time, batch, classes]`. The last class is the blank.
         indices: The `(example, position)` of each label.
-        labels: The labels' classes.
+        labels: The labels' classes. The blank, or any higher number, pads the end of a row.
         lengths: The number of steps in each sequence.
 
     Returns:
@@ -124,8 +124,15 @@ def ctc_loss(logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -
         tensor([0.6931])
     """
     time, batch, classes = logits.shape
-    targets = sparse_to_dense(indices, [batch, time], labels, labels.new_zeros(()))
+    is_label = labels < classes - 1
+    indices, labels = indices[is_label], labels[is_label]
     counts = indices[:, 0].bincount(minlength=batch)
+    # torch would read outside the logits.
+    if ((labels < 0) | (indices[:, 1] >= counts[indices[:, 0]])).any():
+        raise ValueError(
+            f"CTC labels must be from 0 to {classes - 2}. Higher ones may only pad a row's end."
+        )
+    targets = sparse_to_dense(indices, [batch, time], labels, labels.new_zeros(()))
     scores = logits.log_softmax(-1)
     return F.ctc_loss(scores, targets.long(), lengths.long(), counts, classes - 1, "none")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchport.nn import pooling
 from torchport.nn.conv_kernels import CONVOLVE, TRANSPOSE
 from torchport.nn.padding import Ints, Margins, pad, per_axis, same_margins, window_spans
+from torchport.ops.arithmetic import extreme
 
 Padding = str | Sequence[Sequence[int]]
 
@@ -163,10 +164,10 @@ def max_pool_with_argmax(
     """
     places = torch.arange(x.numel(), device=x.device).view(x.shape)
     places = places if across_batch else places[:1].expand_as(x)
-    values, best = _patches(x, window, stride, padding, 1, -math.inf).max(3, keepdim=True)
-    return values.squeeze(3), _patches(places, window, stride, padding, 1).gather(3, best).squeeze(
-        3
-    )
+    ranked = x if x.is_floating_point() else x.double()  # no integer is below all others
+    best = _patches(ranked, window, stride, padding, 1, -math.inf).argmax(3, keepdim=True)
+    values, indices = (_patches(y, window, stride, padding, 1).gather(3, best) for y in (x, places))
+    return values.squeeze(3), indices.squeeze(3)
 
 
 def extract_patches(
@@ -210,8 +211,13 @@ def dilate(
         >>> dilate(torch.arange(4.0).view(1, 2, 2, 1), torch.ones(2, 2, 1)).item()
         4.0
     """
-    patches = _patches(x, kernel.shape[:2], stride, padding, dilation, -math.inf)
-    return (patches + kernel.flatten(0, 1)).max(3).values
+    window = kernel.shape[:2], stride, padding, dilation
+    sums = _patches(x, *window, -math.inf) + kernel.flatten(0, 1)
+    if not x.is_floating_point():  # the lowest integer does not stay so in a sum
+        sums = torch.where(
+            _patches(torch.ones_like(x), *window) > 0, sums, extreme(x.dtype, "amax")
+        )
+    return sums.max(3).values
 
 
 def _weight(kernel: Tensor, depthwise: bool) -> Tensor:

@@ -33,12 +33,12 @@ def _loss(logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -> T
     """The forward recursion, over each example's labels with a blank before and after each."""
     batch, blank = logits.shape[1], logits.shape[2] - 1
     rows, columns = indices[:, 0], 2 * indices[:, 1] + 1
-    counts = (rows == torch.arange(batch)[:, None]).long().sum(1, keepdim=True)
-    (places,) = operator(
-        "Range", [as_tensor(0), 2 * counts.max() + 1, as_tensor(1)], [Spec(torch.int64, [None])]
-    )
+    is_own = rows == torch.arange(batch)[:, None]
+    counts = (is_own & (labels < blank)).long().sum(1, keepdim=True)
+    bounds = [as_tensor(0), 2 * is_own.long().sum(1).max() + 1, as_tensor(1)]
+    (places,) = operator("Range", bounds, [Spec(torch.int64, [None])])
     unlabelled = ((1 - places % 2) * blank).expand(batch, -1)
-    targets = unlabelled.index_put((rows, columns), labels.long())
+    targets = unlabelled.index_put((rows, columns), labels.long().minimum(as_tensor(blank)))
     may_skip = targets != _delayed(targets, 2, -1)
     scores = _scores(logits, lengths)
 

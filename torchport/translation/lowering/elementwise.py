@@ -1,5 +1,6 @@
 """Ops that work on each element alone."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,14 @@ from torchport.translation.lowering.operands import operand, operands, torch_dty
 from torchport.translation.lowering.table import lowers, template
 
 _SAME_NAME = """Abs Acos Acosh Angle Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Exp
-    Expm1 Floor Igamma Igammac IsFinite IsInf IsNan Lgamma Log Log1p NextAfter Round Rsqrt Sigmoid
-    Sin Sinh Sqrt Tan Tanh"""
+    Expm1 Floor Igamma Igammac IsFinite IsInf IsNan Lgamma Log Log1p NextAfter Round Sigmoid Sin
+    Sinh Tan Tanh"""
+_LARGEST_EPSILON = 0.1
 _BINARY = ("Atan2", "Igamma", "Igammac", "NextAfter")
 _TEMPLATES = {
     "Neg": "-{0}",
     "Square": "{0} ** 2",
     "Sign": "torch.sgn({0})",
-    "Reciprocal": "1 / {0}",
-    "Inv": "1 / {0}",
     "Rint": "torch.round({0})",
     "LogicalNot": "~{0}",
     "Invert": "~{0}",
@@ -47,21 +47,18 @@ _TEMPLATES = {
     # A gradient penalty or a saliency map has these in its forward pass.
     "TanhGrad": "{1} * (1 - {0} ** 2)",
     "SigmoidGrad": "{1} * {0} * (1 - {0})",
-    "SqrtGrad": "0.5 * {1} / {0}",
-    "RsqrtGrad": "-0.5 * {1} * {0} ** 3",
-    "ReciprocalGrad": "-{1} * {0} ** 2",
     "ReluGrad": "{0} * ({1} > 0)",
     "Relu6Grad": "{0} * (({1} > 0) & ({1} < 6))",
     "EluGrad": "torch.where({1} < 0, {0} * ({1} + 1), {0})",
     "SeluGrad": "torch.where({1} < 0, {0} * ({1} + 1.7580993408), {0} * 1.0507009874)",
     "SoftplusGrad": "{0} * torch.sigmoid({1})",
 }
+_ROOTS = {"Sqrt": "sqrt", "Rsqrt": "rsqrt", "Reciprocal": "reciprocal", "Inv": "reciprocal"}
+_SLOPES = {"SqrtGrad": "0.5 / {0}", "RsqrtGrad": "-0.5 * {0} ** 3", "ReciprocalGrad": "-{0} ** 2"}
 _OPERATORS = {
     "Add": "{} + {}",
     "Sub": "{} - {}",
     "Mul": "{} * {}",
-    "RealDiv": "{} / {}",
-    "Pow": "{} ** {}",
     "FloorMod": "{} % {}",
     "SquaredDifference": "({} - {}) ** 2",
     "Equal": "{} == {}",
@@ -97,11 +94,34 @@ def add_many(op: Op, *terms: Value) -> Code:
     return code(" + ".join(["{}"] * len(terms)), *terms)
 
 
-@lowers("Div", "TruncateDiv")
+@lowers("Div", "RealDiv", "TruncateDiv")
 def divide(op: Op, x: Value, y: Value) -> Code:
     if is_integer(x) or op.kind == "TruncateDiv":
         return call("torch.div", x, operand(y), rounding_mode="trunc")
     return code("{} / {}", *operands(x, y))
+
+
+@lowers(*_ROOTS)
+def root(op: Op, x: Value) -> Code:
+    """torch's own reads better and is faster, so it stays where no gradient can meet a 0."""
+    name = _ROOTS[op.kind]
+    if x.is_float and not _is_kept_from_zero(x):
+        return call(f"ops.{name}", x)
+    return code("1 / {}", x) if name == "reciprocal" else call(f"torch.{name}", x)
+
+
+@lowers(*_SLOPES)
+def root_gradient(op: Op, y: Value, gradient: Value) -> Code:
+    slope = code(_SLOPES[op.kind], y)
+    return code("{0} * torch.where(({0} == 0) & ~{1}.isfinite(), 0, {1})", gradient, slope)
+
+
+@lowers("Pow")
+def power(op: Op, x: Value, y: Value) -> Code:
+    if not y.is_float or _has_no_gradient(y) or _is_positive(x):
+        return code("{} ** {}", *operands(x, y))
+    # Where the base has no logarithm, the exponent's gradient is 0. In torch it would be NaN.
+    return code("{0} ** torch.where({0} > 0, {1}, {1}.detach())", x, y)
 
 
 @lowers("FloorDiv")
@@ -154,7 +174,9 @@ def leaky_relu_gradient(op: Op, gradient: Value, x: Value) -> Code:
 
 @lowers("ApproximateEqual")
 def approximately_equal(op: Op, x: Value, y: Value) -> Code:
-    return code("torch.abs({} - {}) < {}", *operands(x, y), setting(op, "tolerance"))
+    tolerance = setting(op, "tolerance")
+    limit = int(tolerance) if is_integer(x) else tolerance
+    return code("torch.abs({} - {}) < {}", *operands(x, y), limit)
 
 
 @lowers("Polygamma")
@@ -189,3 +211,17 @@ def _ordered(low: Value, high: Value) -> bool:
     if low.const is None or high.const is None or low.rank or high.rank:
         return False
     return bool(low.const < high.const)
+
+
+def _has_no_gradient(x: Value) -> bool:
+    return x.host or x.const is not None or (x.kind == "Cast" and is_integer(x.op.inputs[0]))
+
+
+def _is_positive(x: Value, below: float = math.inf) -> bool:
+    return x.const is not None and bool(((x.const > 0) & (x.const < below)).all())
+
+
+def _is_kept_from_zero(x: Value) -> bool:
+    """Whether it has a lower bound or an epsilon, or else takes no gradient."""
+    limit = {"Maximum": math.inf, "Add": _LARGEST_EPSILON}.get(x.kind, 0)
+    return _has_no_gradient(x) or any(limit and _is_positive(y, limit) for y in x.op.inputs)

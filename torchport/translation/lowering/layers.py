@@ -83,7 +83,8 @@ def add_bias(op: Op, x: Value, bias: Value) -> Code:
 
 @lowers("BiasAddGrad")
 def sum_over_positions(op: Op, x: Value) -> Code:
-    return code("{}.movedim({}, 0).flatten(1).sum(dim=1)", x, 1 if _is_first(op) else -1)
+    total = code("{}.movedim({}, 0).flatten(1).sum(dim=1)", x, 1 if _is_first(op) else -1)
+    return total if x.is_float else code("{}.to({}.dtype)", total, x)
 
 
 @lowers("FusedBatchNorm")

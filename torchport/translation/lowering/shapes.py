@@ -28,6 +28,10 @@ template("BroadcastGradientArgs", "ops.broadcast_axes({0}, {1})")
 
 @lowers("Reshape")
 def reshape(op: Op, x: Value, shape: Value) -> Code:
+    wanted = shape.op.inputs if shape.kind == "Pack" and (x.rank or 0) > 1 else ()
+    # torch's reshape cannot find the -1 of an empty batch.
+    if len(wanted) == 2 and _is_batch_of(wanted[0], x) and is_constant(wanted[1], -1):
+        return method(x, "flatten", 1)
     return method(x, "reshape", *spread(integers(shape)))
 
 
@@ -170,3 +174,7 @@ def arange(op: Op, start: Value, stop: Value, step: Value) -> Code:
 @lowers("LinSpace")
 def linspace(op: Op, start: Value, stop: Value, count: Value) -> Code:
     return call("torch.linspace", *map(number, (start, stop, count)), **placed(start.dtype))
+
+
+def _is_batch_of(size: Value, x: Value) -> bool:
+    return size.kind == "Dim" and size.op.inputs[0] is x and size.op.attrs["axis"] == 0
