@@ -43,6 +43,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def shape_text(shape: Sequence[int | None] | None, unknown: str = "shape not recorded") -> str:
+    """A shape with a question mark for each free size, or `unknown` if even its rank is free."""
+    if shape is None:
+        return unknown
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
 def byte_size(size: float) -> str:
     """Write "512 B" or "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):

@@ -13,7 +13,7 @@ from torchport.translation.training.analysis import analyse, training_ops
 from torchport.translation.training.plan import Training
 from torchport_compat.errors import CheckpointError, ConfigError, TorchportError, printable, suggest
 from torchport_compat.graph import Graph, Ref, Signature, TensorSpec
-from torchport_compat.printing import first_lines, listed, table
+from torchport_compat.printing import first_lines, listed, shape_text, table
 
 _MOST_CANDIDATES = 12
 _ONLY_NETWORK = "Only the network was translated. "
@@ -136,12 +136,6 @@ def describe(graph: Graph, refs: Iterable[Ref], names: Mapping[Ref, str] | None 
         for spec in map(graph.spec, refs)
     ]
     return indent("\n".join(first_lines(table(rows).splitlines(), _MOST_CANDIDATES)), "  ")
-
-
-def shape_text(shape: Sequence[int | None] | None) -> str:
-    if shape is None:
-        return "shape not recorded"
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def _flag(name: str, value: object) -> str:

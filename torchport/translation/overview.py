@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from textwrap import indent
 
 from torchport.translation import edges
-from torchport.translation.choosing import choose, describe, shape_text
+from torchport.translation.choosing import choose, describe
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.reach import downstream
 from torchport.translation.saved_model import flatten, saved_functions
@@ -14,7 +14,7 @@ from torchport.translation.training.gradients import Gradients
 from torchport.translation.training.summary import summarize
 from torchport_compat.errors import ConfigError, TorchportError, printable
 from torchport_compat.graph import Graph, Node, Ref, TensorSpec
-from torchport_compat.printing import counted, first_lines, listed, table
+from torchport_compat.printing import counted, first_lines, listed, shape_text, table
 
 _MOST_LAYERS, _MOST_OPS = 200, 8
 _ROLES = {"keep_prob": "a dropout's keep_prob", "rate": "a dropout's rate"}

@@ -34,7 +34,7 @@ from torchport_compat.errors import TorchportError, printable
 from torchport_compat.graph import Graph, Ref, Shape, TensorSpec
 from torchport_compat.mapping.plan import MappingPlan, Match
 from torchport_compat.mapping.rules import Rules, draft_map
-from torchport_compat.printing import counted, listed
+from torchport_compat.printing import counted, listed, shape_text
 
 STAGES = ("Normalizing", *STEPS, *CHECKS)
 
@@ -290,9 +290,8 @@ def _lost_in_training(graph: Graph, context: Context) -> list[str]:
 
 
 def _described(label: str, value: Value) -> str:
-    sizes = ["?" if size is None else str(size) for size in value.shape or ()]
     kind = "" if value.dtype == "float32" else f" {value.dtype}"
-    return label + kind + ("" if value.shape is None else f" [{', '.join(sizes)}]")
+    return f"{label}{kind} {shape_text(value.shape, '')}".rstrip()
 
 
 def _refusal(graph: Graph, missing: Sequence[Missing]) -> MissingOpsError:

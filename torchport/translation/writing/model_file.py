@@ -21,6 +21,7 @@ from torchport.translation.writing.functions import Scope, definition, function_
 from torchport.translation.writing.network import Network
 from torchport.translation.writing.paths import FEATURES, block_member_names
 from torchport.translation.writing.source import SourceFile, attribute, docstring, name
+from torchport_compat.printing import shape_text
 
 CLASS_NAME = "Net"
 WEIGHTS_FILE = "weights.safetensors"
@@ -174,8 +175,7 @@ class _Classes:
 
 def _stub(op: Op, reason: str, title: str, file: SourceFile) -> ast.stmt:
     def describe(value: Value) -> str:
-        sizes = ["?" if size is None else str(size) for size in value.shape or ()]
-        return value.dtype + ("" if value.shape is None else f" [{', '.join(sizes)}]")
+        return f"{value.dtype} {shape_text(value.shape, '')}".rstrip()
 
     inputs = [x for x in op.inputs if x.dtype != "resource" or x.kind != "Const"]
     types = [code("Any" if x.dtype in ("string", "list") else "Tensor") for x in inputs]
