@@ -52,6 +52,9 @@ def test_an_input_of_unknown_shape_needs_an_example(cli, tmp_path):
     assert cli("translate", graph.save(tmp_path / "graph.pb"), "-o", "port")[0] == 0
     status, _, err = cli("export", "port", "-o", "model.onnx")
     assert (status, "the shape of x. Give an example" in err) == (1, True)
+    np.savez("batch.npz", **{"scope/input": np.ones((2, 3), "float32")})
+    status, out, _ = cli("export", "port", "-o", "model.onnx", "--inputs", "batch.npz")
+    assert (status, "x [batch, 3]" in out) == (0, True)
 
 
 @pytest.mark.parametrize("metadata", [{}, {"torchport_inputs": json.dumps([1])}])

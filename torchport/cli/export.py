@@ -96,6 +96,8 @@ def run(args: argparse.Namespace) -> None:
 
         args.path, factory = port.files()
         network = build_model(factory)
+        if isinstance(examples, dict) and not any(name in examples for name, *_ in port.inputs):
+            examples = tuple(examples.values())  # they may have TensorFlow's names
         examples = positional_examples(network, examples or port.example_inputs(network))
         options["dynamic_axes"] = options["dynamic_axes"] or port.free_axes(args.input_names)
         options["dynamic_batch"] &= port.takes_any_batch(network, examples)
