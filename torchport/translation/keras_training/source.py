@@ -51,7 +51,7 @@ def training_source(
     Raises:
         ConfigError: If a variable cannot be trained among the network's parameters.
     """
-    title = f"Trains the network of model.py on from step {plan.step:,}, as it was compiled."
+    title = f"Continues the training of model.py from step {plan.step:,}, as it was compiled."
     writer = Writer(SourceFile(title), parameters_of(translation), network)
     parameters = dict(network.named_parameters())
     penalized = [variable for penalty in plan.penalties for variable in penalty.variables]

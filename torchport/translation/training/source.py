@@ -62,7 +62,7 @@ def training_source(
     Raises:
         ConfigError: If an update cannot be made on the network's parameters.
     """
-    file = SourceFile(f"Trains the network of model.py on from step {training.step:,}.")
+    file = SourceFile(f"Continues the training of model.py from step {training.step:,}.")
     homes = parameters_of(translation)
     if unheld := [update for update in training.updates if update.variable not in homes]:
         raise TrainingError(unheld[0].node, "trains a variable that the network does not hold")
