@@ -16,6 +16,7 @@ from torch import nn
 from torchport.translation.canned import DRAFT_FILE, Draft, draft_estimator
 from torchport.translation.choosing import Choice, choose
 from torchport.translation.choosing_compiled import choose_compiled, with_training
+from torchport.translation.comparison import recording_of_training
 from torchport.translation.ir import Request
 from torchport.translation.normalize.modes import mode_placeholders
 from torchport.translation.pipeline import STAGES, Translation, translate_graph
@@ -148,6 +149,7 @@ def translate(
                 if choice.training is not None:
                     from torchport.translated import write_training  # Lightning takes seconds
 
+                    report.training_recording = recording_of_training(translation, choice.training)
                     report.notes += write_training(
                         partial, translation, choice.training, pruning, steps_per_epoch
                     )

@@ -63,6 +63,8 @@ def test_a_graph_in_training_mode_is_verified_with_batch_statistics(cli, tmp_pat
         ("dropout", "--feed keep_prob=1"),
         ("batch_norm", "--feed is_training=false"),
         ("sparse_adam", "--data your_batch.npz"),
+        ("batch_norm", "--feed is_training=false --train-feed is_training=true"),
+        ("fed_rate", "--inputs x:0 labels:0 rate:0 --outputs logits/BiasAdd:0 --train-op"),
     ],
 )
 def test_the_recorder_is_told_of_switches_and_integers(cli, tmp_path, name, words):

@@ -660,10 +660,12 @@ def record(model: RestoredModel, args: argparse.Namespace) -> Dict[str, Any]:
     for name in layers:
         tensors[name]["automatic"] = name not in named
     arrays = {"manifest": np.array(json.dumps({"version": FORMAT_VERSION, "tensors": tensors}))}
-    groups = [("input", inputs, given), ("layer", layers, layer_results)]
+    read = {tensor.name for tensor in needed}
+    # An input that only training reads is named for its position in a batch.
+    fed = [name for name in inputs if inputs[name].name in read or not args.train_op]
+    groups = [("input", fed, given), ("layer", layers, layer_results)]
     for kind, order, values in [*groups, ("output", outputs, results)]:
         arrays.update({f"{kind}/{name}": storable(values[name]) for name in order})
-    read = {tensor.name for tensor in needed}
     if args.train_op:
         arrays.update(record_training(model, inputs, read, args))
     for name in set(settings(graph, args.feed + args.train_feed, model.inputs)) - read:
@@ -837,7 +839,7 @@ def parse_arguments() -> argparse.Namespace:
         help="the size limit, met by dropping layers (default: 64)",
     )
     parser.add_argument("--signature", help="a SavedModel's signature (default: serving_default)")
-    parser.add_argument("--meta", help="the graph, if it does not lie beside the checkpoint")
+    parser.add_argument("--meta", help="the graph, if it is not beside the checkpoint")
     parser.add_argument("--no-layers", action="store_true", help="do not record every layer")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     args = parser.parse_args()

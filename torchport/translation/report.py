@@ -17,7 +17,7 @@ from torchport.translation.training.summary import summarize
 from torchport.translation.writing.model_file import global_names
 from torchport_compat.errors import printable
 from torchport_compat.graph import TensorSpec
-from torchport_compat.printing import counted, first_lines, listed, table
+from torchport_compat.printing import counted, first_lines, listed, shape_text, table
 
 _MOST_LAYERS = 40
 
@@ -39,6 +39,7 @@ class TranslationReport:
         missing: The functions of `model.py` that are left to write.
         comparison: The commands that compare the network with TensorFlow, each as its words.
         training: What `training.py` does, if there is one.
+        training_recording: The words of the recorder's command that takes training steps too.
     """
 
     path: Path
@@ -56,6 +57,7 @@ class TranslationReport:
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    training_recording: list[Any] = field(default_factory=list)
 
     @classmethod
     def of(cls, translation: Translation, folder: Path, reasons: Mapping[str, str]) -> Self:
@@ -119,6 +121,12 @@ class TranslationReport:
             if any(YOUR_BATCH in words for words in self.comparison):
                 advice += ", and a few real examples that you saved with numpy.savez"
             steps[f"{advice}."] = self.comparison
+        if self.comparison and self.training_recording:
+            advice = (
+                "To compare the next losses too, set any dropout in model.py to 0, save some "
+                "examples with numpy.savez, and record like this instead:"
+            )
+            steps[advice] = [self.training_recording]
         if self.training:
             advice = (
                 "To continue training, fit `training.load()` with any Trainer, or add your data "
@@ -135,6 +143,5 @@ class TranslationReport:
         )
 
     def _row(self, spec: TensorSpec, *, is_input: bool) -> list[str]:
-        sizes = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
         use = "not needed by forward" if is_input and spec not in self.arguments else ""
-        return [str(spec.ref), spec.dtype or "", "" if spec.shape is None else f"[{sizes}]", use]
+        return [str(spec.ref), spec.dtype or "", shape_text(spec.shape), use]
