@@ -41,7 +41,7 @@ def test_a_small_convolution_has_torchs_values_gradients_and_layout(seed):
         ours, wanted = layer(x), [x, *layer.parameters()]
         kernels.add(kernel_of(ours))
         torchs = F.conv2d(*wanted, stride=stride, padding=padding)
-        if not needs_contiguous(layer.weight, stride, 1):
+        if not needs_contiguous(layer.weight, stride, (1, 1), 1):
             assert ours.is_contiguous() == torchs.is_contiguous()
         plain = [own.double().clone(memory_format=torch.contiguous_format) for own in wanted]
         exact = F.conv2d(*plain, stride=stride, padding=padding).float()

@@ -92,8 +92,9 @@ def test_the_layout_changes_only_the_rounding(between):
         lambda: [nn.Conv2d(3, 1, 1), nn.Conv2d(1, 4, (3, 5), (1, 4), (1, 0))],
         lambda: [nn.Conv2d(3, 4, (1, 6)), nn.ConvTranspose2d(4, 1, (3, 5), (1, 4), (1, 0))],
         lambda: [nn.Conv2d(3, 6, 1, stride=2)],
+        lambda: [nn.Conv2d(3, 16, (1, 6)), nn.Conv2d(16, 3, (3, 1), 2, (2, 1), (1, 2))],
     ],
-    ids=["one channel across its width", "its transpose", "strided 1x1"],
+    ids=["one channel across its width", "its transpose", "strided 1x1", "a padded column"],
 )
 def test_convolutions_that_torch_gets_wrong_in_that_layout_stay_contiguous(layers):
     def net():

@@ -15,24 +15,34 @@ _WIDE_WINDOW = 15  # past this, oneDNN can be several times slower on a contiguo
 _FEW_PATCH_VALUES = 2**16  # up to this, oneDNN's fixed cost outweighs its faster arithmetic
 
 
-def needs_contiguous(weight: Tensor, stride: Sequence[int], groups: int) -> bool:
+def needs_contiguous(
+    weight: Tensor, stride: Sequence[int], dilation: Sequence[int], groups: int
+) -> bool:
     """Whether the CPU's kernels can fail on this convolution if its channels lie last in memory.
 
-    That is where they lie after `permute`. In torch 2.13, the gradient of a strided 1x1
-    convolution of few channels then corrupts the heap. And a single channel that is strided
-    across its rows but not down them gives wrong values wherever the result is one pixel wide.
+    That is where they lie after `permute`. In torch 2.13, three kinds of strided convolution fail:
+
+    - With a 1x1 window and few channels, the gradient corrupts the heap.
+    - With dilation, a window that falls wholly on the padding causes a crash.
+    - With one channel and a stride along the rows alone, a result one pixel wide is wrong.
     """
-    if stride[-1] > 1 == weight.shape[1] == groups and len(stride) > 1 and stride[-2] == 1:
-        return True
-    return max(stride) > 1 == max(weight.shape[2:]) and weight.shape[1] * groups < 16
+    if max(stride) == 1:
+        return False
+    channels = weight.shape[1] * groups
+    return (
+        (max(weight.shape[2:]) == 1 and channels < 16)
+        or max(dilation) > 1
+        or (channels == 1 and len(stride) > 1 and stride[-2] == 1 < stride[-1])
+    )
 
 
 def _safely(
     convolve: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Any, *settings: Any
 ) -> Tensor:
-    stride, _, _, groups, *_ = settings
+    stride, groups = settings[0], settings[3]
+    dilation = settings[4 if len(settings) > 4 else 2]  # a transposed convolution takes it last
     is_recorded = torch.compiler.is_exporting() or isinstance(input, Proxy)
-    if not is_recorded and input.is_cpu and needs_contiguous(weight, stride, groups):
+    if not is_recorded and input.is_cpu and needs_contiguous(weight, stride, dilation, groups):
         # Unlike `contiguous`, this also resets the strides on axes of size 1.
         input, weight = (x.clone(memory_format=torch.contiguous_format) for x in (input, weight))
     return convolve(input, weight, bias, *settings)

@@ -31,6 +31,10 @@ _BLIND = {
     for owner in (torch, F, Tensor)
     if hasattr(owner, name)
 }
+_PARAMETERS = {
+    F.conv2d: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    F.conv_transpose2d: ("input", "weight", "bias", "stride", "padding", "_", "groups", "dilation"),
+}
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
 }
@@ -98,13 +102,11 @@ def _convert_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | Non
 
 
 def _is_unsafe_convolution(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if function not in (F.conv2d, F.conv_transpose2d):
+    if function not in _PARAMETERS:
         return False
-    weight, stride, groups = (
-        args[position] if position < len(args) else kwargs.get(name, 1)
-        for position, name in [(1, "weight"), (3, "stride"), (6, "groups")]
-    )
-    return needs_contiguous(weight, per_axis(stride, 2), groups)
+    given = dict(zip(_PARAMETERS[function], args, strict=False), **kwargs)
+    stride, dilation = (per_axis(given.get(name, 1), 2) for name in ("stride", "dilation"))
+    return needs_contiguous(given["weight"], stride, dilation, given.get("groups", 1))
 
 
 def _is_ordinary(x: Tensor) -> bool:
