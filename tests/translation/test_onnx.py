@@ -28,6 +28,12 @@ def test_an_op_exports_with_tensorflows_outputs(name, tmp_path):
     compare_case_export(unpacked(OPS) / name, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["FloorDiv-4-free", "RFFT-1-free"])
+def test_an_op_on_free_sizes_exports(name, tmp_path):
+    """A quotient of sizes may be negative, and `tf.signal.stft` holds its sizes in tensors."""
+    compare_case_export(unpacked("translation/ops_varied.tar.xz") / name, tmp_path)
+
+
 @pytest.mark.parametrize("name", ["Bitcast-0", "MatrixInverse-0"])
 def test_an_op_that_onnx_lacks_exports_as_an_algorithm(name, tmp_path):
     """tests/export/test_algorithms.py has every algorithm, and tools/check_exports.py every op."""

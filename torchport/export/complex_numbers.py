@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fft
 from torch.nn import functional as F
 
 from torchport.nn.replacing import Replacements
+from torchport_compat.torch_utils.torch_internals import assume
 
 Parts = tuple[Any, Any]
 
@@ -68,6 +69,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "conj_physical": lambda z: _joined(z[0], -z[1]),
 }
 _MOVES = "expand index_select repeat reshape unsqueeze"
+_TRANSFORMS = fft.fft, fft.fft2, fft.fftn, fft.ifft, fft.ifft2, fft.ifftn
 
 
 def _by_rule(function: Any, rule: Callable[..., Tensor], *operands: Any, **options: Any) -> Any:
@@ -101,13 +103,20 @@ def _to(input: Tensor, *args: Any, **options: Any) -> Any:
 def _real_transform(function: Any, input: Tensor, s: Any = None, **options: Any) -> Any:
     """Cut or pad the axes here, where a trace would have to know which of the two it is."""
     sizes = [] if s is None or options else list(s)
-    if sizes and function is torch.fft.irfftn:
+    if sizes and function is fft.irfftn:
         sizes[-1] = sizes[-1] // 2 + 1
     for axis, size in enumerate(sizes, -len(sizes)):
         if isinstance(input.shape[axis], torch.SymInt):
             padded = _pad(input, [0, 0] * (-1 - axis) + [0, size])
             input = on_each_part(Tensor.index_select, padded, axis, torch.arange(size))
-    return function(input, s, **options)
+    return _transform(function, input, s, **options)
+
+
+def _transform(function: Any, input: Tensor, *args: Any, **options: Any) -> Any:
+    """torch refuses an empty input, and a trace cannot ask about sizes that values decide."""
+    for size in input.shape:
+        assume(size > 0)
+    return function(input, *args, **options)
 
 
 def _named(names: str) -> list[Any]:
@@ -118,7 +127,8 @@ def _named(names: str) -> list[Any]:
 COMPLEX_FUNCTIONS: Replacements = {
     **{f: partial(_by_rule, f, rule) for names, rule in _RULES.items() for f in _named(names)},
     **{f: partial(on_each_part, f) for f in _named(_MOVES)},
-    **{f: partial(_real_transform, f) for f in (torch.fft.rfftn, torch.fft.irfftn)},
+    **{f: partial(_real_transform, f) for f in (fft.rfftn, fft.irfftn)},
+    **{f: partial(_transform, f) for f in _TRANSFORMS},
     F.pad: _pad,
     Tensor.to: _to,
 }

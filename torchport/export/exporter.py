@@ -18,6 +18,7 @@ from torchport.export.checking import Checker
 from torchport.export.control_flow import has_control_flow
 from torchport.export.errors import ExportError
 from torchport.export.flat_model import FlatModel
+from torchport.export.floor_division import round_quotients_down
 from torchport.export.integer_graph import use_integer_kernels
 from torchport.export.labelling import label, readable_shapes
 from torchport.export.naming import Names
@@ -173,6 +174,7 @@ def export_onnx(
             traced = trace(model, requests, control_flow)
             axes = resolve_axes(requests, traced.shapes)
             shapes = readable_shapes(traced.shapes, axes)
+            round_quotients_down(traced.program.graph_module)
             graph = translate(traced, opset)
             quantized = use_integer_kernels(graph)
             lower_opset(graph, opset)
