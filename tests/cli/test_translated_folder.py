@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -44,6 +45,13 @@ def test_verify_replays_training_where_the_recording_has_it(cli):
     assert cli("translate", DATA / "tf_run", "-o", "port", "--no-check")[0] == 0
     status, out, _ = cli("verify", "port", "digits/recording.npz", "--batch-statistics")
     assert (status, "also over 20 steps of training" in out) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["awkward.keras", "awkward.h5"])
+def test_a_keras_file_passes_against_what_the_recorder_made_of_it(cli, name):
+    source = Path(__file__).parents[1] / "fixtures/verify" / name
+    assert cli("translate", source, "-o", "port", "--no-check")[0] == 0
+    assert cli("verify", "port", f"{source}.npz")[0] == 0
 
 
 def test_an_input_of_unknown_shape_needs_an_example(cli, tmp_path):

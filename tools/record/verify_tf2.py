@@ -46,10 +46,26 @@ def record_closed_signatures():
             subprocess.run([sys.executable, RECORDER, *arguments], check=True)
 
 
+def record_awkward_keras_files():
+    """Half precision, inputs that are used out of order, and an RNN that writes dropout's seed."""
+    cases = [(tf.keras, "awkward.keras", "float16"), (keras, "awkward.h5", "mixed_float16")]
+    for library, file, policy in cases:
+        library.utils.set_random_seed(0)
+        library.mixed_precision.set_global_policy(policy)
+        late, early = (library.Input((3, 2), name=name) for name in ("late-Input", "early-Input"))
+        x = library.layers.LSTM(2, recurrent_dropout=0.2, return_sequences=True)(early)
+        x = library.layers.Concatenate()([x, late])
+        library.Model([late, early], library.layers.Dense(2)(x)).save(file)
+        library.mixed_precision.set_global_policy("float32")
+        arguments = [file, "--no-layers", "-o", f"{file}.npz", "--force"]
+        subprocess.run([sys.executable, RECORDER, *arguments], check=True)
+
+
 def main():
     os.chdir(ROOT / "tests/fixtures/verify")
     save_keras_model()
     record_closed_signatures()
+    record_awkward_keras_files()
     inference = ["--outputs", "fc/BiasAdd", "probabilities", "--feed", "is_training=false"]
     for arguments in (
         ["keras", "-o", "keras.npz"],

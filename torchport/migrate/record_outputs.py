@@ -314,7 +314,30 @@ def read_keras(tensorflow: Any, path: str) -> Any:
     )
 
 
-def load_keras(tensorflow: Any, path: str) -> RestoredModel:
+def in_float32(model: Any) -> Any:
+    """Half precision rounds in the third digit, so no port could pass against it."""
+    found = set()
+
+    def widened(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: widened(value) for key, value in item.items()}
+        if isinstance(item, (list, tuple)):
+            return type(item)(map(widened, item))
+        if isinstance(item, str) and re.fullmatch("(mixed_)?b?float16", item):
+            found.add(item)
+            return "float32"
+        return item
+
+    config = widened(model.get_config())
+    if not found:
+        return model
+    warn(f"The model computes in {max(found)}. It is recorded in float32, as a translation runs.")
+    copy = type(model).from_config(config)
+    copy.set_weights(model.get_weights())
+    return copy
+
+
+def load_keras(tensorflow: Any, path: str, scratch: str) -> RestoredModel:
     """A whole Keras model, frozen in inference mode."""
     tf = tensorflow.compat.v1
     if not tf.executing_eagerly():
@@ -329,8 +352,11 @@ def load_keras(tensorflow: Any, path: str) -> RestoredModel:
     if not getattr(model, "inputs", None):
         raise fail(f"{path} does not say what its inputs are. Export it as a SavedModel.")
     specs = [tf.TensorSpec(x.shape, x.dtype, x.name.split(":")[0]) for x in model.inputs]
+    model = in_float32(model)  # a copy of a Sequential may not know its inputs
     call = tf.function(lambda *xs: model(list(xs) if len(xs) > 1 else xs[0], training=False))
     traced = call.get_concrete_function(*specs)
+    if any(op.type.startswith("Assign") for op in traced.graph.get_operations()):
+        return load_unfrozen(tf, call, specs, os.path.join(scratch, "export"))
     function = convert_variables_to_constants_v2(traced, lower_control_flow=False)
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
@@ -338,6 +364,22 @@ def load_keras(tensorflow: Any, path: str) -> RestoredModel:
     inputs = {x.op.name: find(session.graph, x.name) for x in function.inputs}
     outputs = {f"output_{i}": find(session.graph, x.name) for i, x in enumerate(function.outputs)}
     return RestoredModel(session, inputs, outputs)
+
+
+def load_unfrozen(tf: Any, call: Any, specs: List[Any], folder: str) -> RestoredModel:
+    """A call that writes a variable cannot be frozen. Keras 3's RNNs write dropout's seed."""
+
+    def serve(*xs: Any) -> Dict[str, Any]:
+        return {f"output_{i}": y for i, y in enumerate(tf.nest.flatten(call(*xs)))}
+
+    numbered = [tf.TensorSpec(x.shape, x.dtype, f"input_{i}") for i, x in enumerate(specs)]
+    root, signature = tf.Module(), tf.function(serve).get_concrete_function(*numbered)
+    root.held = list(signature.variables)
+    tf.saved_model.save(root, folder, signature)
+    session, inputs, outputs = load_saved_model(tf, folder, "", [], freeze=False)
+    inputs = {spec.name: inputs[f"input_{i}"] for i, spec in enumerate(specs)}
+    names = [f"output_{i}" for i in range(len(outputs))]
+    return RestoredModel(session, inputs, {name: outputs[name] for name in names})
 
 
 def load_graph(tf: Any, path: str, inputs: List[str], prefix: str = "") -> RestoredModel:
@@ -366,7 +408,9 @@ def load_graph(tf: Any, path: str, inputs: List[str], prefix: str = "") -> Resto
     return RestoredModel(session, {}, {})
 
 
-def load_saved_model(tf: Any, path: str, key: str, fed: List[str]) -> RestoredModel:
+def load_saved_model(
+    tf: Any, path: str, key: str, fed: List[str], freeze: bool = True
+) -> RestoredModel:
     from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
     loader, session = SavedModelLoader(path), tf.Session(graph=tf.Graph())
@@ -396,7 +440,11 @@ def load_saved_model(tf: Any, path: str, key: str, fed: List[str]) -> RestoredMo
     sparse = [name for infos in sides for name in infos if not infos[name].name]
     if sparse:
         warn(f"Sparse or ragged, and left out: {sparse}. --inputs can name dense tensors instead.")
-    elif outputs and all("PartitionedCall" in tensor.op.type for tensor in outputs.values()):
+    elif (
+        freeze
+        and outputs
+        and all("PartitionedCall" in tensor.op.type for tensor in outputs.values())
+    ):
         try:
             return inlined(tf, path, key, model)
         except Exception as error:  # it rests on a part of TensorFlow that is not public
@@ -870,7 +918,7 @@ def load(tensorflow: Any, args: argparse.Namespace, scratch: str) -> RestoredMod
     if is_saved_model:
         return load_saved_model(tf, path, args.signature, args.inputs)
     if is_keras:
-        return load_keras(tensorflow, as_keras_file(path, scratch))
+        return load_keras(tensorflow, as_keras_file(path, scratch), scratch)
     if is_graph:
         return load_graph(tf, path, args.inputs)
     return load_checkpoint(tf, path, args.meta and on_disk(args.meta, scratch), args.inputs)
