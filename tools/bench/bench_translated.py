@@ -7,10 +7,10 @@ held to TensorFlow's recorded outputs or loss.
 import argparse
 import json
 import logging
-import math
 import os
 import runpy
 import shutil
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -46,6 +46,10 @@ WARM_UP = 3
 Timer = Callable[[int], float]  # from a number of calls to the seconds that each took
 
 
+class PeerCrashError(RuntimeError):
+    """A signal ended TensorFlow, as oneDNN's faults do on some processors."""
+
+
 class Peer:
     """A process with TensorFlow in it: see peers/public_models.py."""
 
@@ -55,6 +59,8 @@ class Peer:
     def ask(self, *request: object) -> Any:
         print(json.dumps(request, default=str), file=self.process.stdin, flush=True)
         if not (answer := self.process.stdout.readline()):
+            if (status := self.process.wait()) < 0:
+                raise PeerCrashError(f"TensorFlow crashes: {signal.strsignal(-status)}")
             self.log.seek(0)
             raise RuntimeError(f"TensorFlow failed at {request}:\n{self.log.read()[-3000:]}")
         return json.loads(answer)
@@ -194,9 +200,8 @@ def onnx(model: Model) -> dict[str, float] | str:
     if not ours.exists():
         free = [np.flatnonzero(np.not_equal(a[n].shape, b[n].shape)).tolist() for n in places]
         axes = dict(zip(feed, free, strict=True))
-        try:  # the file is held to TensorFlow's outputs below, and so need not be to torch's
-            options: dict[str, Any] = {"dynamic_batch": False, "tolerance": math.inf}
-            torchport.export_onnx(net, ours, tuple(a[n] for n in places), axes, **options)
+        try:
+            torchport.export_onnx(net, ours, tuple(a[n] for n in places), axes, dynamic_batch=False)
         except ExportError as error:
             return f"torchport refuses: {error}"
     if not (theirs.exists() or refusal.exists()):
@@ -227,6 +232,9 @@ def onnx(model: Model) -> dict[str, float] | str:
     except Exception as error:
         return f"tf2onnx's file is wrong: {error}"
     return model.race({"tf2onnx": peer, "torchport": timer})
+
+
+JOBS = {"inference": inference, "training": training, "onnx": onnx}
 
 
 def describe(times: Mapping[str, float] | str) -> str:
@@ -280,17 +288,21 @@ def main() -> None:
             name, major = file.parent.name, json.loads(file.read_text())["tensorflow"]
             if options.models and name not in options.models:
                 continue
-            if major not in peers:
-                python = TF1_PYTHON if major == 1 else TF2_PYTHON
-                peers[major] = stack.enter_context(started(python, options.threads))
             if options.renew:
                 (cache / name / "torchport.onnx").unlink(missing_ok=True)
                 for port in ("network", "training"):
                     shutil.rmtree(cache / name / port, ignore_errors=True)
             (cache / name).mkdir(parents=True, exist_ok=True)
-            model = Model(file.parent, cache / name, peers[major], options)
             for part in options.parts:
-                times = {"inference": inference, "training": training, "onnx": onnx}[part](model)
+                if major not in peers:
+                    python = TF1_PYTHON if major == 1 else TF2_PYTHON
+                    peers[major] = stack.enter_context(started(python, options.threads))
+                model = Model(file.parent, cache / name, peers[major], options)
+                try:
+                    times = JOBS[part](model)
+                except PeerCrashError as error:
+                    times = str(error)
+                    del peers[major]
                 if times is None:
                     continue
                 print(f"{name:<22}{part:<10}{describe(times)}", flush=True)
