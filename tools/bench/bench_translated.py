@@ -33,6 +33,7 @@ from harness import PEERS, TF1_PYTHON, TF2_PYTHON
 import torchport
 from torchport.export import ExportError
 from torchport.runtime import StepCallback
+from torchport.runtime.allocator import keep_freed_memory
 from torchport.translated import import_training
 
 PARTS = {
@@ -266,6 +267,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.15, help="of the peer in each round")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--keep-freed-memory", action="store_true", help="as RunConfig's setting")
     clocks = ("perf_counter", "process_time")
     parser.add_argument("--clock", choices=clocks, default=clocks[0], help="wall or CPU time")
     return parser.parse_args()
@@ -277,6 +279,8 @@ def main() -> None:
         print("Set TORCHPORT_SHARED to time the public models.")
         return
     torch.set_num_threads(options.threads)
+    if options.keep_freed_memory:
+        keep_freed_memory()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)  # each Trainer introduces itself
     results: dict[str, dict[str, dict[str, float]]] = {part: {} for part in options.parts}
