@@ -95,6 +95,7 @@ def contrast(x):
 built("Sqrt", contrast, noise(3, 2))
 built("Sqrt", lambda x: tf.gradients(tf.sqrt(x) * x, x), f32(0.25, 2, 9))
 case("Mean", np.uint8([200, 200, 7]), axis=0)
+case("FloorDiv", f32(1, -3), f32(0, 2))
 case("TruncateDiv", f32(7, -7), f32(2, 2))
 forward(
     "NonMaxSuppressionV2",

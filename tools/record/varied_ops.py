@@ -34,7 +34,7 @@ DIFFERENT = rf"""(Random|TruncatedNormal|Multinomial).*
     (\w+Pool|Conv|Depthwise|InTopK|Softmax\w+|Reshape|SparseReshape|Mean-6).*-no_columns"""
 # TensorFlow should refuse these inputs, or its result is a fault of 1.15, such as stray memory.
 UNSOUND = rf"""\w*DynamicStitch-0-(above|no_rows)  (SparseReshape|UnravelIndex)-.*-below
-    FakeQuantWithMinMaxVars.*-{_TIED}  FloorDiv-5-ties  (NonMaxSuppression|ResizeBicubic).*-float16
+    FakeQuantWithMinMaxVars.*-{_TIED}  (NonMaxSuppression|ResizeBicubic).*-float16
     (AccumulateNV2-.|DepthwiseConv2dNative-.|FusedBatchNorm\w*-[12]|GatherV2-13)-no_rows"""
 REFUSALS = ValueError, TypeError, IndexError, OverflowError, NotImplementedError, tf.errors.OpError
 

@@ -127,7 +127,9 @@ def power(op: Op, x: Value, y: Value) -> Code:
 @lowers("FloorDiv")
 def floor_divide(op: Op, x: Value, y: Value) -> Code:
     # For floats, TensorFlow floors the rounded quotient: 1 // 0.1 is 10, and in torch it is 9.
-    return code("{} // {}" if is_integer(x) else "torch.floor({} / {})", *operands(x, y))
+    quotient = code("{} // {}" if is_integer(x) else "torch.floor({} / {})", *operands(x, y))
+    # It has no gradient, where torch's would be NaN for a divisor of 0.
+    return quotient if is_integer(x) or _is_positive(y) else method(quotient, "detach")
 
 
 @lowers("Mod", "TruncateMod")
