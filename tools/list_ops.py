@@ -68,8 +68,9 @@ shifted indices and other dtypes.
   TensorFlow rounds that probability to 0.
 - `Dequantize` works on stored weights only. Graphs that compute in eight bits are refused.
 - Ops on strings and the GPU-only `CudnnRNN` have no translation.
-- Arithmetic and comparisons on `uint16` and `uint32` are done in `int64`. Many other ops on those
-  types, and nearly all on `uint64`, raise torch's error when they run.
+- Ops on `uint16`, `uint32` and `uint64` are done in `int64`. A few raise an error when they run:
+  `Dilation2D` and `SegmentMean` on those types, and on `uint64` also division, `Mean`, `Relu`,
+  `RightShift`, pools, `SegmentMax` and `SegmentMin`.
 - So do linear algebra, `AvgPool3D` and the gradient of `BesselI1e` in `float16`, and
   `EuclideanNorm` of integers.
 - An empty batch raises an error in a Fourier transform, in a `Max` or `Min` across the batch, and
@@ -82,8 +83,9 @@ shifted indices and other dtypes.
   for equal values.
 - At a tie, `MaxPool3D` and `RGBToHSV` divide the gradient in another way. `DynamicStitch` gives
   none to a row that it overwrites.
-- Where TensorFlow 1.15 and 2 differ, the translation follows 2: `Mean` of `uint8` does not
-  overflow, `TruncateDiv` truncates floats, and `NonMaxSuppression` takes the first of equal scores.
+- Where TensorFlow 1.15 and 2 differ, the translation follows 2: `Mean` of unsigned integers does
+  not overflow, `TruncateDiv` truncates floats, and `NonMaxSuppression` takes the first of equal
+  scores.
 - An op with a setting that cannot be translated is refused, and the message names the setting.
 """
 

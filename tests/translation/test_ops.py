@@ -44,7 +44,7 @@ def test_an_op_gives_tensorflows_outputs_on_hard_inputs(name):
 
 @pytest.mark.parametrize(
     "edge",
-    ["free", "ties", "masked", "zeros", "infinite", "no_rows", "below", "above", "int32", "*int8"],
+    ["free", "ties", "masked", "zeros", "infinite", "no_rows", "below", "above", "*int[0-9]*"],
 )
 def test_the_ops_give_tensorflows_outputs_and_gradients_at_an_edge(edge):
     """tools/record/varied_ops.py says what each edge is."""

@@ -18,9 +18,9 @@ from _graphs import ops_arrays, ops_layers, ops_math  # noqa: F401
 from _graphs.ops import CASES, record, words
 
 # The edges of each op's first case, all that read a size, and the others that have shown a fault
-KEPT = r"""\w+-0-(ties|masked|no_rows|below|above|int32|uint8)  .*-free
+KEPT = r"""\w+-0-(ties|masked|no_rows|below|above|int32|uint\d+)  .*-free
     (Dilation2D|MaxPool|MaxPoolWithArgmax)-\d-u?int8  \w+Segment(Max|Min)-.*-infinite
-    (Sqrt|Rsqrt|Reciprocal)Grad-0-zeros  Reshape-6-no_rows"""
+    (Sqrt|Rsqrt|Reciprocal)Grad-0-zeros  Reshape-6-no_rows  Arg(Max|Min)-1-uint64"""
 _TIED = "(zeros|ties|masked|infinite)"
 _EMPTY = "no_(rows|columns)"
 # docs/ops.md lists these differences.
@@ -28,14 +28,17 @@ DIFFERENT = rf"""(Random|TruncatedNormal|Multinomial).*
     (CTCBeamSearchDecoder|NonMaxSuppression|MaxPool3D|RGBToHSV|Svd|Digamma).*-{_TIED}
     (CropAndResize|CumulativeLogsumexp|LinSpace|LogMatrixDeterminant|Pow)-.*-infinite
     (Cholesky|Matrix(Inverse|TriangularSolve)|Qr|SelfAdjoint|Svd|AvgPool3D|BesselI1e).*-float16
-    EuclideanNorm-.*int\d+  Mean-.*-uint8  TruncateDiv-.*-float\d+  DynamicStitch-1-float\d+
+    EuclideanNorm-.*int\d+  Mean-.*-uint\d+  TruncateDiv-.*-float\d+  DynamicStitch-1-float\d+
+    (Dilation2D|SegmentMean|ResizeBicubic)-.*-uint16  (Relu\w*|RightShift)-.*-uint64
     (Max|Min)-(0|1|10)-no_rows  (Max|Min)-7-free
     (I?R?FFT|AudioSpectrogram|Dilation2D|GatherTree).*-{_EMPTY}
     (\w+Pool|Conv|Depthwise|InTopK|Softmax\w+|Reshape|SparseReshape|Mean-6).*-no_columns"""
 # TensorFlow should refuse these inputs, or its result is a fault of 1.15, such as stray memory.
+# It runs uint32 and uint64 through XLA, which settles ties in its own way.
 UNSOUND = rf"""\w*DynamicStitch-0-(above|no_rows)  (SparseReshape|UnravelIndex)-.*-below
     FakeQuantWithMinMaxVars.*-{_TIED}  (NonMaxSuppression|ResizeBicubic).*-float16
-    (AccumulateNV2-.|DepthwiseConv2dNative-.|FusedBatchNorm\w*-[12]|GatherV2-13)-no_rows"""
+    (AccumulateNV2-.|DepthwiseConv2dNative-.|FusedBatchNorm\w*-[12]|GatherV2-13)-no_rows
+    (Arg(Max|Min)-0|TopKV2-.|ClipByValue-1)-uint(32|64)"""
 REFUSALS = ValueError, TypeError, IndexError, OverflowError, NotImplementedError, tf.errors.OpError
 
 
@@ -67,7 +70,7 @@ def shifted(amount, inputs):
     return [np.asarray(x + amount, x.dtype) if x.dtype.kind == "i" else x for x in inputs]
 
 
-TYPES = words("float64 float16 int64 int32 int8 uint8")
+TYPES = words("float64 float16 int64 int32 int8 uint8 uint16 uint32 uint64")
 VARIANTS = {
     "zeros": partial(drawn, [0]),
     "ties": partial(drawn, [-2.5, -1, -0.5, 0, 0, 0.5, 1, 1, 2]),

@@ -160,6 +160,8 @@ def reduce(x: Tensor, how: str, dim: Ints, keepdim: bool = False) -> Tensor:
     if how in ("amax", "amin"):
         start = rows.new_full([*rows.shape[:-1], 1], extreme(x.dtype, how))
         rows = torch.cat([rows, start], -1)
+    if how == "mean" and x.dtype == torch.uint64:
+        raise NotImplementedError("torch cannot take a mean of uint64. Cast it to int64 first.")
     if how == "mean" and not (x.is_floating_point() or x.is_complex()):
         result = rows.sum(-1).div(count, rounding_mode="trunc")
     else:
