@@ -26,11 +26,12 @@ Tensors = dict[str, Tensor]
 _MAX_PROBE_VALUES = 2**22
 _ON_EXAMPLES = "on the example inputs"
 _COMPARABLE = 10  # rounding is blamed for a difference of up to this many times torch's own
+_SUSPECT = 100  # and suspected up to this, since the ratio of two rounding errors varies widely
 _DRAWS = 4
 
 
 class _RoundingError(ExportError):
-    """A difference of about the size of torch's own rounding error."""
+    """A difference that may be due to rounding."""
 
 
 class Checker:
@@ -180,7 +181,8 @@ class Checker:
                 f"{message} The model amplifies rounding: in torch alone, this output differs "
                 f"between float32 and float64 by {own:.2g}. Raise the tolerance."
             )
-        raise ExportError(f"{message} {self._advice(where)}")
+        kind = _RoundingError if difference <= _SUSPECT * own < torch.inf else ExportError
+        raise kind(f"{message} {self._advice(where)}")
 
     def _rounding(self, name: str, expected: Tensor, inputs: Tensors) -> float:
         """How far torch's own output is from that in float64, or 0 if that cannot be told."""
