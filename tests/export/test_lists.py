@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.export.exported import export
+from torchport import nn
 from torchport.export import ExportError
 
 
@@ -56,6 +57,46 @@ class ComputedSizes(torch.nn.Module):
         return torch.stack(rows)
 
 
+class Detections(torch.nn.Module):
+    """Each step finds another number of rows, and perhaps none."""
+
+    def forward(self, x):
+        found = []
+        for step in x.unbind(1):
+            found.append(step[step[:, 0] > 0])
+        return torch.cat(found), found[-1], found[0]
+
+
+class Pyramid(torch.nn.Module):
+    """Its items differ along two axes, and are set from the last to the first."""
+
+    def forward(self, x):
+        count = x.shape[1]
+        levels, widths, total = [None] * count, [], torch.zeros(())
+        for level in range(count):
+            levels[count - 1 - level] = x[:, : level + 1][x[:, level, 0] > 0]
+            widths.append(torch.arange(level + 2))
+        for level in range(count):
+            total = total / 2 + levels[level].sum() + levels[level].shape[1]
+        return total, torch.cat(widths, -1)
+
+
+class Rescales(torch.nn.Module):
+    def forward(self, x):
+        images, scale, found = x[:, None], x.abs().mean().clamp(0.5, 1.5), []
+        while scale > 0.3:
+            size = [(n * scale).ceil().int().item() + 1 for n in x.shape[1:]]
+            found.append(nn.resize(images, size).flatten())
+            scale = scale * 0.5
+        return torch.cat(found)
+
+
+class UsesOnlyASize(torch.nn.Module):
+    def forward(self, x):
+        kept = x[x > 0] if x.sum() > 0 else torch.zeros(1)
+        return torch.arange(kept.shape[0])
+
+
 class InPlace(torch.nn.Module):
     def forward(self, x):
         y, marks = x * 2, torch.zeros(4)
@@ -71,9 +112,19 @@ class InPlace(torch.nn.Module):
     "net",
     [
         Filters,
+        Detections,
+        UsesOnlyASize,
         *(
             pytest.param(net, marks=pytest.mark.slow)
-            for net in (InPlace, ReadsItsList, NestedLoops, ComputedIndex, ComputedSizes)
+            for net in (
+                InPlace,
+                ReadsItsList,
+                NestedLoops,
+                ComputedIndex,
+                ComputedSizes,
+                Pyramid,
+                Rescales,
+            )
         ),
     ],
 )
@@ -82,6 +133,24 @@ def test_writes_hold_at_other_sizes_and_values(net, tmp_path):
     model = export(net(), tmp_path, torch.randn(2, 3, 4) + 2, {"x": [1]})
     for length, shift in [(1, 0), (6, 0), (6, 2), (9, -3)]:
         model.assert_matches(net(), torch.randn(3, length, 4) + shift)
+
+
+class StacksItsFinds(torch.nn.Module):
+    def forward(self, x):
+        found = []
+        for step in x.unbind(1):
+            found.append(step[step > -10])
+        return torch.stack(found)
+
+
+@pytest.mark.slow
+def test_items_that_turn_out_unequal_fail_to_stack_as_they_do_in_torch(tmp_path):
+    x = torch.randn(2, 3, 4)
+    model = export(StacksItsFinds(), tmp_path, x, {"x": [1]})
+    model.assert_matches(StacksItsFinds(), x)
+    x[0, 1, 0] = -20
+    with pytest.raises(Exception, match="indices element out of data bounds"):
+        model.run(x)
 
 
 class TwoNames(torch.nn.Module):

@@ -38,7 +38,10 @@ def readable_shapes(
 def label(model: ir.Model, shapes: Mapping[str, Sequence[Size]], step: int | None) -> None:
     """Name and declare the inputs and outputs, which `shapes` lists in order."""
     graph = model.graph
+    lengths = _resize_lengths(model)
     _forget_tracing(model)
+    for sizes, length in lengths.items():
+        sizes.type, sizes.shape = ir.TensorType(ir.DataType.INT64), ir.Shape([length])
     for weight in list(graph.initializers.values()):
         name = unused_name(str(weight.name).removeprefix("module."), shapes)
         if name not in graph.initializers:
@@ -50,6 +53,17 @@ def label(model: ir.Model, shapes: Mapping[str, Sequence[Size]], step: int | Non
     model.metadata_props["torchport_version"] = model.producer_version
     if step is not None:
         model.metadata_props["global_step"] = str(step)
+
+
+def _resize_lengths(model: ir.Model) -> dict[ir.Value, int]:
+    """ONNX's checker needs the length of a Resize's sizes, and cannot infer it in a subgraph."""
+    lengths = {}
+    for node in (node for graph in model.graph.subgraphs() for node in graph):
+        if node.op_type == "Resize" and len(node.inputs) > 3 and node.inputs[3] is not None:
+            axes = node.attributes.get_ints("axes") or node.outputs[0].shape
+            if axes is not None:
+                lengths[node.inputs[3]] = len(axes)
+    return lengths
 
 
 def _forget_tracing(model: ir.Model) -> None:

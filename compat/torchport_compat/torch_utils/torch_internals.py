@@ -83,6 +83,12 @@ def unfolding_conv2d(
     return output
 
 
+def size_symbols() -> set[Any]:
+    """All that the running trace has made so far. Only its private fake mode knows them."""
+    mode: Any = torch._guards.detect_fake_mode()
+    return set(mode.shape_env.var_to_range)
+
+
 def makes_sparse_gradient(node: torch.autograd.graph.Node) -> bool:
     """Whether this is an embedding's or a gather's backward that was asked for a sparse result."""
     return any(getattr(node, name, False) for name in ("_saved_sparse", "_saved_sparse_grad"))

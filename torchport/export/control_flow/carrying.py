@@ -9,11 +9,15 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from torchport.export.control_flow import markers
 from torchport.export.control_flow.lists import NotCollectable, StackedList, is_list
-from torchport.export.control_flow.markers import Turn, Unfollowable
+from torchport.export.control_flow.markers import Spec, Turn, Unfollowable
+from torchport.export.control_flow.ragged import RaggedItems
+from torchport_compat.torch_utils.torch_internals import size_symbols
 
 Side = Callable[[], Sequence[Any]]
 
@@ -23,6 +27,10 @@ _postponed: ContextVar[list[Exception] | None] = ContextVar("postponed", default
 
 class _TypesFound(Exception):
     """A loop has to be traced again."""
+
+
+class _RaggedFound(Exception):
+    """A loop has to be traced again, with one more state."""
 
 
 def branch(condition: Any, then: Side, otherwise: Side) -> list[Any]:
@@ -54,7 +62,37 @@ def branch(condition: Any, then: Side, otherwise: Side) -> list[Any]:
 
 
 def loop(turn: Turn, initial: Sequence[Any], going: Any, limit: Any) -> tuple[Any, Any]:
-    """`markers.loop`, with lists among the states."""
+    """`markers.loop`, with lists among the states, and `RaggedItems` for what it cannot stack.
+
+    Such items are joined into a further state, and their shapes are stacked in their place.
+    """
+    count, outer = len(initial), size_symbols()
+    ragged: dict[int, Spec] = {}
+
+    def joining_turn(index: Any, states: list[Any]) -> tuple[Any, list[Any], list[Tensor]]:
+        again, values, collected = turn(index, states[:count])
+        known = len(ragged)
+        for place, item in enumerate(collected):
+            sizes = [size if free_symbols(size) <= outer else None for size in item.shape]
+            if place in ragged or any(size is None for size in sizes):
+                ragged[place] = Spec(item.dtype, sizes)
+        if len(ragged) > known:
+            raise _RaggedFound
+        for place, joined in zip(ragged, states[count:], strict=True):
+            values.append(torch.cat([joined, collected[place].flatten()]))
+            collected[place] = torch.stack([*map(markers.as_tensor, collected[place].shape)])
+        return again, values, collected
+
+    while True:
+        with suppress(_RaggedFound):
+            empty = [torch.zeros(0, dtype=spec.dtype) for spec in ragged.values()]
+            final, stacks = _loop_with_lists(joining_turn, [*initial, *empty], going, limit)
+            for (place, spec), joined in zip(ragged.items(), final[count:], strict=True):
+                stacks[place] = RaggedItems.split(joined, stacks[place], spec.shape)
+            return final[:count], stacks
+
+
+def _loop_with_lists(turn: Turn, initial: Sequence[Any], going: Any, limit: Any) -> tuple[Any, Any]:
     starts = [StackedList.of(x) if is_list(x) else x for x in initial]
 
     def packed_turn(index: Any, states: list[Any]) -> tuple[Any, list[Any], list[Tensor]]:

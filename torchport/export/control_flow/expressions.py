@@ -222,9 +222,7 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     "_len": lambda items: items.length,
     "stack": StackedList.stack,
     "stack_written": StackedList.stack,
-    "cat": lambda items, dim=0: items.stack(dim - (dim < 0)).flatten(
-        dim - (dim < 0), dim + (dim >= 0)
-    ),
+    "cat": StackedList.concatenate,
     "put": StackedList.put,
 }
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torchport.export.control_flow import markers
 from torchport.export.control_flow.markers import Spec, Unfollowable, as_tensor, is_same_size
+from torchport.export.control_flow.ragged import RaggedItems, largest
 
 
 class NotCollectable(Unfollowable):
@@ -25,12 +27,15 @@ class StackedList:
 
     Attributes:
         contents: That tensor, or None before the first write.
+        ragged: The same items, if one loop wrote them all and their sizes may differ.
         writes: Inside a loop that collects its items, the index and the item of the write.
         is_shared: Whether it stands for a list that another variable may hold too.
     """
 
-    def __init__(self, length: Any, stacked: Tensor | None = None) -> None:
-        self._length, self.contents = length, stacked
+    def __init__(
+        self, length: Any, stacked: Tensor | None = None, ragged: RaggedItems | None = None
+    ) -> None:
+        self._length, self.contents, self.ragged = length, stacked, ragged
         self.writes: list[tuple[Any, Tensor]] | None = None
         self.is_shared = self._grows = False
 
@@ -38,7 +43,7 @@ class StackedList:
     def of(cls, items: "Sequence[Tensor | None] | StackedList") -> "StackedList":
         """A copy of a list of either kind."""
         if isinstance(items, StackedList):
-            return cls(items.length, items.contents)
+            return cls(items.length, items.contents, items.ragged)
         written = [item for item in items if item is not None]
         if not written:
             return cls(len(items))
@@ -72,6 +77,11 @@ class StackedList:
             raise Unfollowable("a list is read before anything is written to it")
         return self.contents.movedim(0, dim)
 
+    def concatenate(self, dim: int = 0) -> Tensor:
+        if self.ragged and self.writes is None and dim % len(self.ragged.sizes) == 0:
+            return self.ragged.concatenate()
+        return self.stack(dim - (dim < 0)).flatten(dim - (dim < 0), dim + (dim >= 0))
+
     def __bool__(self) -> bool:
         return bool(self.length > 0)
 
@@ -80,6 +90,8 @@ class StackedList:
             return None
         if isinstance(index, slice):
             raise Unfollowable("a list of a varying length is sliced")
+        if self.ragged and self.writes is None:
+            return self.ragged.item(as_tensor(index).reshape(1))
         return self.stack().index_select(0, as_tensor(index).reshape(1)).squeeze(0)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -136,7 +148,19 @@ class StackedList:
             # torch's own index_put would broadcast an item of another shape.
             inputs, spec = [rows, indices[:, None], items], Spec(rows.dtype, rows.shape)
             (self.contents,) = markers.operator("ScatterND", inputs, [spec])
-        self._length = self.contents.shape[0]
+        self._length, self.ragged = self.contents.shape[0], None
+
+    def write_ragged(self, indices: Tensor | None, items: RaggedItems, in_order: bool) -> None:
+        """`write_all` for items whose sizes may differ. Only a blank list can keep them so."""
+        if not self.is_blank:
+            self.write_all(indices, items.stack(), in_order)
+            return
+        rows, shapes = copy(self), copy(self)
+        rows.write_all(indices, items.rows, in_order)
+        shapes.write_all(indices, items.shapes + 1, in_order)  # so that 0 marks an unset item
+        found = torch.where(shapes.stack() > 0, shapes.stack() - 1, largest(items.shapes))
+        self.ragged = RaggedItems(rows.stack(), found, items.sizes)
+        self._length, self.contents = rows.length, self.ragged.stack()
 
     def _ready_for(self, items: Tensor) -> Tensor:
         """The stack so far, with the sizes of `items` if it has none of its own yet."""

@@ -65,18 +65,25 @@ def operator(
     kind: str, inputs: Sequence[Tensor], results: Sequence[Spec], **attributes: Any
 ) -> list[Tensor]:
     """An ONNX operator whose results may have sizes that the trace cannot know."""
-    shapes, places = [list(spec.shape) for spec in results], []
-    for index, shape in enumerate(shapes):
-        for axis in (axis for axis, size in enumerate(shape) if size is None):
-            number = next(_numbering)
-            stand_in = symbolic(
-                f"{DOMAIN}::Size", inputs[:1], {"number": number}, dtype=torch.int64, shape=[]
-            )
-            shape[axis] = as_size(stand_in)
-            places += [number, index, axis]
-    attributes |= {"unknown_sizes": places} if places else {}
+    shapes = [[_stand_in(inputs[0]) if n is None else n for n in spec.shape] for spec in results]
     dtypes = [spec.dtype for spec in results]
-    return list(symbolic_multi_out(kind, inputs, attributes, dtypes=dtypes, shapes=shapes))
+    outputs = symbolic_multi_out(kind, inputs, attributes, dtypes=dtypes, shapes=shapes)
+    return [*map(_measured, outputs, results)]
+
+
+def _stand_in(anchor: Tensor) -> Any:
+    """A size that only declares a shape. Nothing computes with it, so its node is dropped."""
+    number: dict[str, Any] = {"number": next(_numbering)}
+    return as_size(symbolic(f"{DOMAIN}::Size", [anchor], number, dtype=torch.int64, shape=[]))
+
+
+def _measured(x: Tensor, spec: Spec) -> Tensor:
+    """`x`, with its unknown sizes read from it. So it stays in the graph if only they are used."""
+    if all(size is not None for size in spec.shape):
+        return x
+    found = symbolic("Shape", [x], dtype=torch.int64, shape=[x.dim()])
+    shape = [as_size(found[axis]) if n is None else n for axis, n in enumerate(spec.shape)]
+    return symbolic("Identity", [x], dtype=x.dtype, shape=shape)
 
 
 def branch(

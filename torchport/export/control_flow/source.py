@@ -102,5 +102,14 @@ def needed(block: Sequence[ast.stmt], later: set[str]) -> set[str]:
 
 
 def _names(block: Sequence[ast.AST], use: type[ast.AST]) -> set[str]:
-    nodes = (node for part in block for node in ast.walk(part))
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+    """The variables that `block` loads or stores, without those of its comprehensions."""
+    found = set()
+    for node in block:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, use):
+            found.add(node.id)
+        inner = _names([*ast.iter_child_nodes(node)], use)
+        if generators := getattr(node, "generators", None):
+            inner -= assigned([each.target for each in generators])
+            inner |= _names([generators[0].iter], use)  # which is evaluated outside
+        found |= inner
+    return found

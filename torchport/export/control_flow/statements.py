@@ -255,4 +255,5 @@ class _Frame:
         variables.update(before | dict(zip(names, final, strict=True)))
         variables.protect(shared)
         for (items, place, in_order), *pair in zip(written, stacks[::2], stacks[1::2], strict=True):
-            items.write_all(None if place is None else pair[0], pair[1], in_order)
+            write = items.write_all if isinstance(pair[1], Tensor) else items.write_ragged
+            write(None if place is None else pair[0], pair[1], in_order)

@@ -14,7 +14,6 @@ DOMAIN = "torchport"
 def nest_subgraphs(model: ir.Model) -> None:
     """Replace all markers, in place."""
     graph = model.graph
-    _measure_sizes(graph)
     passes.RemoveUnusedNodesPass()(model)
     for node in list(graph):  # an inner one ends before the one around it
         if (node.domain, node.op_type) == (DOMAIN, "IfEnd"):
@@ -24,27 +23,6 @@ def nest_subgraphs(model: ir.Model) -> None:
     model.opset_imports.pop(DOMAIN, None)
     if any(node.domain == DOMAIN for node in graph.all_nodes()):
         raise ExportError("A value from inside a loop is used after it.")
-
-
-def _measure_sizes(graph: ir.Graph) -> None:
-    """Replace each stand-in for a size by the size of the result that it stands for."""
-    stand_ins = {
-        node.attributes.get_int("number"): node
-        for node in graph
-        if (node.domain, node.op_type) == (DOMAIN, "Size")
-    }
-    for node in list(graph):
-        if "unknown_sizes" not in node.attributes:
-            continue
-        places = node.attributes.pop("unknown_sizes").as_ints()
-        for number, index, axis in zip(places[::3], places[1::3], places[2::3], strict=True):
-            if number in stand_ins:
-                tape = ir.tape.Tape()
-                shape = tape.op("Shape", [node.outputs[index]], {"start": axis, "end": axis + 1})
-                stand_ins[number].outputs[0].replace_all_uses_with(tape.op("Squeeze", [shape]))
-                node.append(tape.nodes)
-    if stand_ins:
-        graph.sort()
 
 
 def _nest_branches(graph: ir.Graph, end: ir.Node) -> None:
