@@ -105,8 +105,8 @@ def test_convolutions_that_torch_gets_wrong_in_that_layout_stay_contiguous(layer
     assert_same_weights(train(net()), train(net(), channels_last=False), atol=1e-5)
 
 
-@pytest.mark.parametrize("channels_last", [True, False])
-def test_the_kernels_get_the_layout_that_was_asked_for(channels_last):
+def saved_layouts(net, **settings):
+    """Whether each activation that the backward pass gets is channels-last."""
     layouts = set()
 
     def note(saved):
@@ -116,8 +116,40 @@ def test_the_kernels_get_the_layout_that_was_asked_for(channels_last):
         return saved
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        train(Net(BETWEEN["batch norm"]), max_steps=1, channels_last=channels_last)
-    assert layouts == {channels_last}
+        train(net, max_steps=1, **settings)
+    return layouts
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_kernels_get_the_layout_that_was_asked_for(channels_last):
+    assert saved_layouts(Net(BETWEEN["batch norm"]), channels_last=channels_last) == {channels_last}
+
+
+OUR_LAYERS = {
+    "convolution": lambda: torchport.nn.Conv2d(4, 4, 3, padding="same"),
+    "strided convolution": lambda: torchport.nn.Conv2d(4, 4, 3, 2, "same"),
+    "dilated convolution": lambda: torchport.nn.Conv2d(4, 4, 3, 1, "same", dilation=2),
+    "depthwise convolution": lambda: torchport.nn.Conv2d(4, 4, 3, 2, "same", groups=4),
+    "pointwise convolution": lambda: torchport.nn.Conv2d(4, 4, 1),
+    "transposed convolution": lambda: torchport.nn.ConvTranspose2d(4, 4, 2, 2, "same"),
+    "batch norm": lambda: torchport.nn.BatchNorm2d(4),
+    "unfused batch norm": lambda: torchport.nn.BatchNorm2d(4, fused=False),
+    "max pool": lambda: torchport.nn.MaxPool2d(3, 1, "same"),
+    "overhanging max pool": lambda: torchport.nn.MaxPool2d(3, 2, "same"),
+    "average pool": lambda: torchport.nn.AvgPool2d(3, 1, "same"),
+    "overhanging average pool": lambda: torchport.nn.AvgPool2d(3, 2, "same"),
+}
+
+
+@pytest.mark.parametrize("layer", OUR_LAYERS.values(), ids=OUR_LAYERS)
+def test_our_own_layers_keep_the_layout(layer):
+    def net():
+        torch.manual_seed(0)
+        body = [nn.Conv2d(3, 4, 3, padding=1), layer(), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+        return nn.Sequential(*body, nn.Flatten())
+
+    assert saved_layouts(net()) == {True}
+    assert_same_weights(train(net()), train(net(), channels_last=False), atol=1e-5)
 
 
 def test_an_activation_that_is_kept_is_an_ordinary_tensor_to_its_user():

@@ -35,8 +35,11 @@ _PARAMETERS = {
     F.conv2d: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
     F.conv_transpose2d: ("input", "weight", "bias", "stride", "padding", "_", "groups", "dilation"),
 }
-_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
-    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+_METHODS = "size dim numel __len__ is_floating_point new_zeros new_ones new_full"
+_PROPERTIES = "shape ndim dtype layout device is_cpu is_cuda requires_grad"
+# These read neither the values nor the strides.
+_QUERIES = {getattr(Tensor, name) for name in _METHODS.split()} | {
+    getattr(Tensor, name).__get__ for name in _PROPERTIES.split()
 }
 
 
