@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=5)
     parser.add_argument("--steps", type=int, default=300, help="in each iteration")
-    parser.add_argument("--rounds", type=int, default=1, help="each round has its own seed")
+    parser.add_argument("--rounds", type=int, default=3, help="each round has its own seed")
     args = parser.parse_args()
     their_seeds, our_seeds = count(), count()
     theirs = TF1_PYTHON, PEERS / "ensemble_search.py", args.iterations, args.steps

@@ -53,10 +53,12 @@ def two_processes(model, rounds):
         "plain DDP, 128 examples": ours("ddp", model),
         "torchport, 128 examples": ours("two-processes", model),
         "one process, 64 examples": ours("one-thread", model),
+        "two of those side by side": ours("side-by-side", model),
     }
     samples = compare(f"Step on two processes of one thread: {model}", contenders, rounds)
-    _, two, one = map(median_seconds, samples.values())
+    _, two, one, apart = map(median_seconds, samples.values())
     print(f"  Two processes have {2 * one / two:.2f} times the throughput of one.")
+    print(f"  Two that exchange nothing have {2 * one / apart:.2f} times.")
 
 
 def main():

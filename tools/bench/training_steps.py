@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import cycle, islice
 
 import lightning
@@ -114,6 +115,15 @@ def plain_ddp(net, x, y, steps, clock):
         other.join()
 
 
+def side_by_side(*args):
+    """Two runs of one thread that exchange nothing: the most that two processes can reach."""
+    run = partial(estimator, *args, threads=1)
+    other = multiprocessing.get_context("fork").Process(target=run)
+    other.start()
+    run()
+    other.join()
+
+
 CONTENDERS = {
     "estimator": estimator,
     "lightning": plain_lightning,
@@ -125,6 +135,7 @@ CONTENDERS = {
     "one-thread": lambda *args: estimator(*args, threads=1),
     "two-processes": lambda *args: estimator(*args, threads=1, devices=2),
     "ddp": plain_ddp,
+    "side-by-side": side_by_side,
 }
 
 
