@@ -137,7 +137,10 @@ class LayerQuantizer(nn.Module):
     def _hand_on(self, output: Tensor, passed: int) -> Tensor:
         if passed < len(self._followers):
             self._passed = passed
-            self._handed_on = None if self._is_confirmed else output.detach().clone()
+            # Reading an activation takes it out of channels-last memory, which changes rounding.
+            # So every pass reads it, or the first after a resume would differ.
+            values = output.detach()
+            self._handed_on = None if self._is_confirmed else values.clone()
             return output
         self._passed, self._handed_on, self._is_confirmed = None, None, True
         rounded: Tensor = output if self.outputs is None else self.outputs(output)
